@@ -1,0 +1,1 @@
+"""Attention over packed, padded and plain batches. Knows torch and the kernel libraries only."""

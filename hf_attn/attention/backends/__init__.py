@@ -1,0 +1,1 @@
+"""One module a backend. Each lists its kernels, and each kernel says what it cannot do."""

@@ -1,0 +1,70 @@
+"""`AttentionConfig`: what one layer's attention computes."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+BACKEND_NAMES = ("flash_dense", "flash_varlen", "torch_varlen", "xformers", "sdpa")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    """The settings of one attention layer.
+
+    Queries align with the end of their sample's keys. Two queries on five keys:
+
+        causal       sliding_window=3     chunk_size=2
+        x x x x .    . x x x .            . . x x .
+        x x x x x    . . x x x            . . . . x
+
+    Attributes:
+        backend: "auto", or the name of the one backend to use.
+        causal: Whether a query sees only the keys up to itself.
+        sliding_window: Query i sees key j only if `|i - j| < sliding_window`.
+        chunk_size: A query sees only its own chunk, counted from the start of its sample.
+        scale: Multiplies the scores. `None` is `head_dim ** -0.5`.
+        softcap: Scores become `softcap * tanh(scores / softcap)`.
+        dropout: The share of attention weights to drop. Pass 0 outside training.
+    """
+
+    backend: str = "auto"
+    causal: bool = True
+    sliding_window: int | None = None
+    chunk_size: int | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.backend != "auto" and self.backend not in BACKEND_NAMES:
+            raise ValueError(
+                f"unknown backend {self.backend!r}: use auto or one of {BACKEND_NAMES}"
+            )
+        for name, size in (
+            ("sliding_window", self.sliding_window),
+            ("chunk_size", self.chunk_size),
+        ):
+            if size is not None and (
+                isinstance(size, bool) or not isinstance(size, Integral) or size < 1
+            ):
+                raise ValueError(f"{name} must be a positive integer, or None for none, got {size}")
+        if self.scale is not None and not -math.inf < self.scale < math.inf:
+            raise ValueError(f"scale must be finite, got {self.scale}")
+        if self.softcap is not None and not 0 < self.softcap < math.inf:
+            raise ValueError(f"softcap must be positive, or None for no cap, got {self.softcap}")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, got {self.dropout}")
+
+
+def visible(config: AttentionConfig, query: Tensor, key: Tensor) -> Tensor:
+    """Whether the queries see the keys, given their broadcastable positions in one sample."""
+    distance = query - key
+    seen = distance >= 0 if config.causal else torch.ones_like(distance, dtype=torch.bool)
+    if config.sliding_window is not None:
+        seen &= distance.abs() < config.sliding_window
+    if config.chunk_size is not None:
+        seen &= query // config.chunk_size == key // config.chunk_size
+    return seen

@@ -1,0 +1,82 @@
+"""Choosing the kernel for a call, from what each one says it cannot do."""
+
+import operator
+import os
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_attn.attention import call as calls
+from hf_attn.attention.backends import flash, sdpa, torch_varlen, xformers
+from hf_attn.attention.call import Call, Kernel
+from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.layout import Layout
+
+BACKENDS: dict[str, tuple[Kernel, ...]] = {  # in the order that "auto" tries them
+    "flash_dense": flash.DENSE_KERNELS,
+    "flash_varlen": flash.VARLEN_KERNELS,
+    "torch_varlen": torch_varlen.KERNELS,
+    "xformers": xformers.KERNELS,
+    "sdpa": sdpa.KERNELS,
+}
+
+
+@torch.compiler.assume_constant_result
+def requested_backend(backend: str) -> str:
+    """`HF_ATTN_BACKEND` stands in for "auto"; a name in the config stands."""
+    return (os.environ.get("HF_ATTN_BACKEND") or "auto") if backend == "auto" else backend
+
+
+def select(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, config: AttentionConfig, sinks: Tensor | None
+) -> tuple[str, Kernel]:
+    """The backend and its kernel, for q, k and v as [B, length, heads, dim]."""
+    seq_info, inputs = layout.seq_info, (q, k, v) if sinks is None else (q, k, v, sinks)
+    backend, index = _constant_choice(
+        requested_backend(config.backend),
+        device=q.device,
+        dtype=q.dtype,
+        # Under torch.compile, `index` and the conditionals turn symbolic sizes into constants.
+        head_dim=operator.index(q.shape[-1]),
+        v_head_dim=operator.index(v.shape[-1]),
+        packed=seq_info is not None,
+        square=seq_info._square if seq_info else _constant(q.shape[1] == k.shape[1]),
+        surplus_queries=not seq_info._regular if seq_info else _constant(q.shape[1] > k.shape[1]),
+        masked=layout.mask is not None,
+        causal=config.causal,
+        window=config.sliding_window is not None,
+        softcap=config.softcap is not None,
+        sinks=sinks is not None,
+        dropout=_constant(config.dropout > 0),
+        backward=torch.is_grad_enabled() and any(x.requires_grad for x in inputs),
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+    )
+    return backend, BACKENDS[backend][index]
+
+
+def _constant(condition: bool) -> bool:
+    return True if condition else False  # noqa: SIM210
+
+
+@torch.compiler.assume_constant_result
+def _constant_choice(requested: str, **facts: Any) -> tuple[str, int]:
+    return choose(requested, **facts)
+
+
+@cache
+def choose(requested: str, **facts: Any) -> tuple[str, int]:
+    if requested != "auto" and requested not in BACKENDS:
+        raise ValueError(f"HF_ATTN_BACKEND is {requested!r}: use auto or one of {tuple(BACKENDS)}")
+    call = Call(capability=calls.capability(facts["device"]), **facts)
+    reasons = []
+    for backend in BACKENDS if requested == "auto" else [requested]:
+        for index, kernel in enumerate(BACKENDS[backend]):
+            if (reason := kernel.unsupported(call)) is None:
+                return backend, index
+            reasons.append(f"\n  {kernel.name} {reason}")
+    raise ValueError(
+        f"the {requested} backend cannot run this call:{''.join(reasons)}\n"
+        'Use backend="auto", with HF_ATTN_BACKEND unset, to get the best one that can.'
+    )

@@ -1,0 +1,189 @@
+"""`SeqInfo`: where the samples of a pack begin and end."""
+
+from collections.abc import Callable, Hashable, Iterable
+from itertools import accumulate
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_attn.attention import boundaries
+from hf_attn.attention.boundaries import preview
+
+INT32_MAX = 2**31 - 1
+T = TypeVar("T")
+
+
+class SeqInfo:
+    """Immutable segment boundaries. Segment i has `lengths[i]` queries and `kv_lengths[i]` keys.
+
+    Segments run over the rows of a batch laid end to end. Build one with a `from_*` method:
+
+    >>> SeqInfo.from_position_ids(torch.tensor([[0, 1, 0, 1], [0, 1, 2, 0]])).cu_seqlens_q.tolist()
+    [0, 2, 4, 7, 8]
+    """
+
+    # Neither a tuple nor a dataclass: Trainer and FSDP take those apart and rebuild them.
+    lengths: tuple[int, ...]
+    kv_lengths: tuple[int, ...]
+    cu_seqlens_q: Tensor  # int32 [segments + 1], for the kernels
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+
+    # Compiled code reads these summaries. Reading the lengths would tie a graph to one packing.
+    _totals: tuple[int, int]
+    _square: bool  # each segment has as many keys as queries
+    _regular: bool  # each segment has queries, and at least as many keys
+    _host_cu_seqlens: Tensor  # [2, segments + 1], always on the CPU
+
+    _filler: int  # the last segment's length if it is only there to round the pack up, else 0
+    _memo: dict[Hashable, Any]
+
+    def __init__(self, lengths: tuple[int, ...], kv_lengths: tuple[int, ...], filler: int = 0):
+        sums = [[0, *accumulate(lengths)], [0, *accumulate(kv_lengths)]]
+        host = torch.tensor(sums, dtype=torch.int32, device="cpu")
+        vars(self).update(
+            lengths=lengths,
+            kv_lengths=kv_lengths,
+            # Two tensors even when equal: flash-attn 2 does not compile when given one twice.
+            cu_seqlens_q=_dynamic(host[0].clone()),
+            cu_seqlens_k=_dynamic(host[1].clone()),
+            max_seqlen_q=max((0, *lengths)),
+            max_seqlen_k=max((0, *kv_lengths)),
+            _totals=(sums[0][-1], sums[1][-1]),
+            _square=lengths == kv_lengths,
+            _regular=all(0 < q <= k for q, k in zip(lengths, kv_lengths, strict=True)),
+            _host_cu_seqlens=_dynamic(host),
+            _filler=filler,
+            _memo={},
+        )
+
+    @classmethod
+    def from_lengths(
+        cls, lengths: Iterable[int] | Tensor, kv_lengths: Iterable[int] | Tensor | None = None
+    ) -> "SeqInfo":
+        """From each segment's query count, and its key count where that differs."""
+        queries = _checked(lengths, "lengths")
+        keys = queries if kv_lengths is None else _checked(kv_lengths, "kv_lengths")
+        if len(queries) != len(keys):
+            raise ValueError(
+                f"each segment needs a query and a key length, got {len(queries)} lengths "
+                f"{preview(queries)} and {len(keys)} kv_lengths {preview(keys)}"
+            )
+        return cls(queries, keys)._beside(lengths)
+
+    @classmethod
+    def from_position_ids(cls, position_ids: Tensor) -> "SeqInfo":
+        """A segment starts with each row, and wherever a position is not the previous one plus 1.
+
+        Positions with three axes, [3, B, T], start a segment where all axes are back at 0.
+        """
+        positions = boundaries.read_positions(position_ids)
+        lengths = boundaries.segment_lengths(np.ones_like(positions[0]), positions)
+        return cls.from_lengths(lengths)._beside(position_ids)
+
+    @classmethod
+    def from_attention_mask(cls, attention_mask: Tensor) -> "SeqInfo":
+        """The real tokens of each row, without the padding. `[1, 1, 2, 2, 0]` is two segments."""
+        rows = boundaries.read_mask(attention_mask)
+        lengths = [n for row in rows for n in boundaries.segment_lengths(row[None]).tolist() or [0]]
+        return cls.from_lengths(lengths)._beside(attention_mask)
+
+    @classmethod
+    def from_cu_seqlens(cls, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None) -> "SeqInfo":
+        """From cumulative lengths, as flash-attn takes them: `[0, 3, 5]` is lengths 3 and 2."""
+        queries = _differences(cu_seqlens_q, "cu_seqlens_q")
+        same = cu_seqlens_k is None or cu_seqlens_k is cu_seqlens_q
+        keys = None if same else _differences(cu_seqlens_k, "cu_seqlens_k")
+        return cls.from_lengths(queries, keys)._beside(cu_seqlens_q)
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SeqInfo":
+        """The same boundaries, with the cumulative lengths on `device`."""
+        if self.cu_seqlens_q.device == torch.device(device):
+            return self
+        return self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "SeqInfo":
+        """The same boundaries in page-locked memory. A `DataLoader` calls this."""
+        return self._mapped(lambda tensor: tensor.pin_memory())
+
+    def _kernel_arguments(self) -> tuple[Tensor, Tensor, int, int]:
+        return self.cu_seqlens_q, self.cu_seqlens_k, self.max_seqlen_q, self.max_seqlen_k
+
+    def _mapped(self, move: Callable[[Tensor], Tensor]) -> "SeqInfo":
+        moved = object.__new__(SeqInfo)
+        vars(moved).update(
+            vars(self),
+            cu_seqlens_q=_dynamic(move(self.cu_seqlens_q)),
+            cu_seqlens_k=_dynamic(move(self.cu_seqlens_k)),
+        )
+        return moved
+
+    def _beside(self, source: object) -> "SeqInfo":
+        return self.to(source.device) if isinstance(source, Tensor) else self
+
+    def _once(self, key: Hashable, work_out: Callable[[], T]) -> T:
+        """Keep what follows from these boundaries, so that later layers need not redo it."""
+        if key not in self._memo:
+            with torch.inference_mode(False):  # a later training forward may save these tensors
+                self._memo[key] = work_out()
+        result: T = self._memo[key]
+        return result
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"SeqInfo is immutable: build a new one instead of setting {name}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SeqInfo, (self.lengths, self.kv_lengths, self._filler)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, SeqInfo):
+            return NotImplemented
+        return (self.lengths, self.kv_lengths) == (other.lengths, other.kv_lengths)
+
+    def __hash__(self) -> int:
+        return hash((self.lengths, self.kv_lengths))
+
+    def __repr__(self) -> str:
+        keys = "" if self._square else f", kv_lengths={preview(self.kv_lengths)}"
+        return f"SeqInfo(lengths={preview(self.lengths)}{keys})"
+
+
+def _dynamic(tensor: Tensor) -> Tensor:
+    """Tell torch.compile that the segment count varies, before it learns that by recompiling."""
+    if not torch.compiler.is_compiling():
+        torch._dynamo.maybe_mark_dynamic(tensor, tensor.ndim - 1)
+    return tensor
+
+
+def _checked(values: Any, name: str) -> tuple[int, ...]:
+    if isinstance(values, Tensor | np.ndarray):
+        if values.ndim != 1:
+            raise ValueError(f"{name} must have one dimension, got shape {tuple(values.shape)}")
+        values = boundaries.read_integers(values, name).tolist()
+    if not isinstance(values, Iterable):
+        raise ValueError(f"{name} must be a sequence of integers, got {values!r}")
+    lengths = []
+    for index, value in enumerate(values):
+        length = boundaries.to_host(value).tolist() if isinstance(value, Tensor) else value
+        if isinstance(length, bool) or not isinstance(length, Integral) or length < 0:
+            raise ValueError(f"{name} must be integers, 0 or more, got {length!r} at index {index}")
+        lengths.append(int(length))
+    if sum(lengths) > INT32_MAX:
+        raise ValueError(
+            f"{name} add up to {sum(lengths)}, but kernels count in int32 (at most {INT32_MAX}). "
+            "Split the pack."
+        )
+    return tuple(lengths)
+
+
+def _differences(values: Any, name: str) -> boundaries.Ints:
+    sums = boundaries.read_integers(values, name)
+    if sums.ndim != 1:
+        raise ValueError(f"{name} must have one dimension, got shape {sums.shape}")
+    if not len(sums) or sums[0] != 0 or (np.diff(sums) < 0).any():
+        raise ValueError(f"{name} must start at 0 and never decrease, got {preview(sums)}")
+    return np.diff(sums)

@@ -1,0 +1,1 @@
+"""Benchmarks. Each reports ratios between contenders measured side by side."""

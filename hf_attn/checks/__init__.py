@@ -1,0 +1,1 @@
+"""Proofs that users can run: kernels against a reference, models against eager attention."""

@@ -1,0 +1,101 @@
+"""Shrinking a model's configuration, so that it keeps its structure and runs in milliseconds."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+
+VOCABULARY = 128
+# Whatever a configuration has of these is replaced. Windows and chunks are short enough to matter.
+SIZES = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    64: "hidden_size d_model n_embd embedding_size emb_dim word_embed_proj_dim lru_width",
+    32: "intermediate_size intermediate_size_mlp moe_intermediate_size ffn_dim decoder_ffn_dim "
+    "encoder_ffn_dim n_inner shared_expert_intermediate_size shared_intermediate_size dff "
+    "ffn_hidden_size expert_ffn_hidden_size dense_intermediate_size mlp_intermediate_size "
+    "moe_shared_expert_intermediate_size prefix_dense_intermediate_size",
+    16: "head_dim v_head_dim qk_head_dim global_head_dim swa_head_dim kv_lora_rank q_lora_rank "
+    "o_lora_rank index_head_dim linear_key_head_dim linear_value_head_dim kv_channels "
+    "hidden_size_per_layer_input query_pre_attn_scalar mamba_d_state ssm_state_size "
+    "mamba_chunk_size mamba_d_head mamba_head_dim linear_head_dim",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim index_topk mamba_n_heads mamba_num_heads",
+    6: "attention_chunk_size",
+    4: "num_attention_heads n_head num_heads decoder_attention_heads encoder_attention_heads "
+    "num_experts num_local_experts n_routed_experts moe_num_experts sliding_window "
+    "linear_num_value_heads linear_num_heads swa_num_attention_heads",
+    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts index_n_heads "
+    "linear_num_key_heads num_global_key_value_heads swa_num_key_value_heads",
+    1: "n_group topk_group n_groups mamba_n_groups",
+}
+DEPTHS = ("num_hidden_layers", "n_layer", "num_layers", "decoder_layers", "encoder_layers", "depth")
+
+
+def shrink(config: PreTrainedConfig, **overrides: Any) -> PreTrainedConfig:
+    """A small configuration of the same architecture, with each kind of layer that it has."""
+    settings = _shrunk(config)
+    settings.update(overrides)
+    return type(config)(**settings)
+
+
+def _shrunk(config: PreTrainedConfig) -> dict[str, Any]:
+    settings = config.to_dict()
+    for name in ("model_type", "quantization_config", "dtype", "transformers_version"):
+        settings.pop(name, None)
+    for name in config.sub_configs:
+        if isinstance(inner := getattr(config, name, None), PreTrainedConfig):
+            settings[name] = {**_shrunk(inner), "model_type": inner.model_type}
+    heads = settings.get("num_attention_heads")
+    ungrouped = heads is not None and settings.get("num_key_value_heads") == heads
+    for size, names in SIZES.items():
+        for name in names.split():
+            if isinstance(settings.get(name), int) and settings[name] > 0:
+                settings[name] = size
+    if ungrouped:
+        settings["num_key_value_heads"] = settings["num_attention_heads"]
+    if settings.get("qk_rope_head_dim") and "head_dim" in settings:
+        rotary_only = config.head_dim == config.qk_rope_head_dim
+        settings["head_dim"] = 8 if rotary_only else 16
+    for name, value in settings.items():
+        if name.endswith("token_id") and value is not None:
+            settings[name] = 0
+        elif "drop" in name and isinstance(value, float):
+            settings[name] = 0.0
+        elif name in ("initializer_range", "init_std"):
+            settings[name] = 0.2  # with the usual 0.02, errors vanish in rounding
+    _keep_few_layers(settings)
+    return settings
+
+
+def _keep_few_layers(settings: dict[str, Any]) -> None:
+    depth = next((settings[name] for name in DEPTHS if isinstance(settings.get(name), int)), 0)
+    by_layer = {
+        name: values
+        for name, values in settings.items()
+        if isinstance(values, list) and len(values) == depth and name != "architectures"
+    }
+    kinds = {name: values for name, values in by_layer.items() if "type" in name or "rope" in name}
+    first_of_kind: dict[str, int] = {}
+    for layer in range(depth):
+        first_of_kind.setdefault(str([values[layer] for values in kinds.values()]), layer)
+    kept = sorted({*first_of_kind.values(), *range(min(depth, 2))})
+    settings.update({name: [values[layer] for layer in kept] for name, values in by_layer.items()})
+    settings.update({name: len(kept) for name in DEPTHS if isinstance(settings.get(name), int)})
+    for name, most in (("first_k_dense_replace", 1), ("num_kv_shared_layers", 0)):
+        if isinstance(settings.get(name), int):
+            settings[name] = min(settings[name], most)
+
+
+def random_model(config: PreTrainedConfig, attention: str) -> Any:
+    """An fp32 model in eval mode. The weights depend on the configuration alone."""
+    config = type(config).from_dict(config.to_dict())  # a model writes its attention into it
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(
+            config, attn_implementation=attention, dtype=torch.float32
+        )
+        # Gates and convolutions that start at 0 would hide whatever flows through them.
+        with torch.no_grad():
+            for parameter in model.parameters():
+                if not parameter.any():
+                    parameter.normal_(std=0.05)
+    return model.eval()

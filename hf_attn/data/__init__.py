@@ -1,0 +1,1 @@
+"""From files to records, and from records to tokens and labels."""

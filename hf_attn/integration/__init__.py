@@ -1,0 +1,1 @@
+"""`attn_implementation="hf_attn"`: the registrations, and reading boundaries out of a call."""

@@ -1,0 +1,96 @@
+"""What is known about model families. `python -m hf_attn.checks.sweep` keeps this honest."""
+
+import math
+import sys
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from hf_attn.integration.checked import CHECKED
+
+__all__ = ["CHECKED"]
+
+ATTENTION_LAYERS = (
+    "attention",
+    "full_attention",
+    "sliding_attention",
+    "chunked_attention",
+    "indexed_attention",
+    "deepseek_sparse_attention",
+)
+# Tokens also meet outside attention, and the configuration's layer types do not show it.
+MIXES_TOKENS: frozenset[str] = frozenset()
+# The attention module computes with the mask itself, so it must be a real tensor.
+READS_MASK: frozenset[str] = frozenset()
+
+
+def reads_its_mask(config: Any) -> bool:
+    return config.model_type in READS_MASK or hasattr(config, "index_topk")
+
+
+def why_not_packed(config: Any, width: int, *, stateful: bool) -> str | None:
+    """Why rows of `width` tokens with several samples in them cannot be exact, or None."""
+    name = getattr(config, "model_type", None)
+    kinds = getattr(config, "layer_types", None) or ()
+    others = sorted({kind for kind in kinds if kind not in ATTENTION_LAYERS})
+    if others or stateful or name in MIXES_TOKENS:
+        layers = " and ".join(others) or "recurrent or convolutional"
+        return f"{name} has {layers} layers, which carry state from one packed sample to the next."
+    if getattr(config, "is_encoder_decoder", False) or getattr(
+        config, "add_cross_attention", False
+    ):
+        return f"{name} has cross-attention, which does not know the samples of a pack."
+    if getattr(config, "attn_temperature_tuning", False) and width >= config.floor_scale:
+        return (
+            f"{name} scales queries by their place in the row from floor_scale={config.floor_scale} "
+            f"tokens on, and this pack has {width}. Keep packs shorter than that. Or else:"
+        )
+    return None
+
+
+def length_dependent_rope(config: Any) -> tuple[str, float]:
+    """The kind of RoPE, and the length past which its frequencies follow the longest sample."""
+    for rope in _ropes(config):
+        if rope.get("rope_type") == "longrope":
+            return "longrope", rope["original_max_position_embeddings"]
+        if rope.get("rope_type") == "dynamic":
+            return "dynamic", config.max_position_embeddings
+    return "fixed", math.inf
+
+
+def only_distances_matter(config: Any) -> bool:
+    """Whether a sample gives the same result wherever its positions start."""
+    ropes = _ropes(config)
+    scaled = any(rope.get("llama_4_scaling_beta") for rope in ropes)
+    return bool(ropes) and not scaled and length_dependent_rope(config)[0] == "fixed"
+
+
+def _ropes(config: Any) -> list[dict[str, Any]]:
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    return by_layer_type or ([rope] if rope else [])
+
+
+def refuse_without_interface(model: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Stop a language model that takes the flag but would never call hf_attn, as it is built.
+
+    It would accept a packed batch and mix the samples, with nothing of ours there to notice.
+    """
+    if not isinstance(model, PreTrainedModel) or not type(model).can_generate():
+        return
+    config, cls = model.config, type(model)
+    if config._attn_implementation != "hf_attn" or not cls.__module__.startswith("transformers"):
+        return
+    if config.get_text_config() is not config:  # Its text model comes from another file.
+        return
+    files = (
+        sys.modules.get(base.__module__)
+        for base in cls.__mro__[: cls.__mro__.index(PreTrainedModel)]
+    )
+    if not any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in files):
+        raise ValueError(
+            f"{cls.__name__} does not use transformers' attention interface, so "
+            'attn_implementation="hf_attn" would do nothing and packed samples would see each other. '
+            "Load it without the flag, and do not pack."
+        )

@@ -1,0 +1,133 @@
+"""Refusals and warnings, for what attention alone cannot make exact."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_attn.attention.layout import Tokens, same_sample, upload
+from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.integration import families
+from hf_attn.integration.callers import Caller
+
+PAD_INSTEAD = "Use a padded batch, one sample a row."
+
+
+def is_packed(tokens: Tokens) -> bool:
+    """Whether the samples are anything other than the rows."""
+    rows = tokens.q_real.sum(axis=1)
+    return not np.array_equal(tokens.lengths[tokens.lengths > 0], rows[rows > 0])
+
+
+def check_model(config: Any, calls: list[Caller]) -> None:
+    _warn_if_unchecked(config)
+    for module, arguments in calls:
+        if not getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
+            continue
+        if _brings_boundaries(arguments):
+            raise ValueError(
+                "prefix and prompt tuning put their virtual tokens once in front of each row, so a "
+                f"packed batch cannot be exact. {PAD_INSTEAD} LoRA works with packing."
+            )
+
+
+def _brings_boundaries(arguments: dict[str, Any]) -> bool:
+    if "seq_info" in arguments or "cu_seq_lens_q" in arguments:
+        return True
+    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        mask = None
+    if mask is not None and mask.max() > 1:
+        return True
+    if positions is None:
+        return False
+    restarts = positions.diff(dim=-1) < 1
+    if mask is not None:
+        real = mask[:, -positions.shape[-1] :].bool()
+        restarts = restarts & real[:, 1:] & real[:, :-1]
+    return bool(restarts.any())
+
+
+def check_samples(config: Any, calls: list[Caller], tokens: Tokens) -> None:
+    lengths = tokens.kv_lengths[tokens.lengths > 0]
+    kind, limit = families.length_dependent_rope(config)
+    if len(lengths) and lengths.max() > limit:
+        affected = lengths.min() <= limit if kind == "longrope" else lengths.min() < lengths.max()
+        if affected:
+            _warn_rope(kind, limit)
+    if not is_packed(tokens):
+        return
+    stateful = any(getattr(call.module, "_is_stateful", False) for call in calls)
+    if reason := families.why_not_packed(config, tokens.q_real.shape[1], stateful=stateful):
+        raise ValueError(f"{reason} {PAD_INSTEAD}")
+    positioned = not calls or any("position_ids" in call.arguments for call in calls)
+    if not positioned and not families.only_distances_matter(config):
+        raise ValueError(
+            f"{config.model_type} depends on absolute positions, and this packed batch has no "
+            "position_ids. Pass position_ids that restart with each sample, as PackingCollator does."
+        )
+
+
+def check_compiled(config: Any, seq_info: SeqInfo, rows: int, width: int) -> None:
+    """`check_samples`, reading so little of `seq_info` that a new packing reuses the graph."""
+    _warn_if_unchecked(config)
+    kind, limit = families.length_dependent_rope(config)
+    if width > limit and seq_info.max_seqlen_k > limit:
+        _warn_rope(kind, limit)
+    reason = families.why_not_packed(config, width, stateful=False)
+    if reason and seq_info.cu_seqlens_q.shape[0] - 1 != rows:
+        raise ValueError(f"{reason} {PAD_INSTEAD}")
+
+
+def check_unpacked_on_cache(new: Tokens) -> None:
+    if is_packed(new):
+        raise ValueError(
+            "this batch is packed, but its cache already holds tokens, and nothing says which sample "
+            "they belong to. Start from an empty cache, or pass a seq_info with kv_lengths."
+        )
+
+
+def check_no_leak(tokens: Tokens, mask: Tensor | None, config: Any) -> None:
+    """A model that makes its own mask may have let it cross the samples, and used it already."""
+    if not is_packed(tokens):
+        return
+    if mask is not None and mask.ndim == 4:
+        seen = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min / 2
+        real = upload(tokens.q_real, mask.device)[:, None, :, None]
+        if not (seen & real & ~same_sample(tokens, mask.device)).any():
+            return
+    raise ValueError(
+        f"{config.model_type} chooses what to attend to by itself, and did so across the samples of "
+        "this pack. Pass cu_seq_lens_q and cu_seq_lens_k, which some such models honour, with "
+        f"DataCollatorWithFlattening(return_flash_attn_kwargs=True). Or else: {PAD_INSTEAD}"
+    )
+
+
+def warn_general_mask() -> None:
+    _warn(
+        "This attention mask is more than sample boundaries, causality and a window, so hf_attn "
+        "applies it in full. The result is exact, but time and memory grow with the length squared."
+    )
+
+
+def _warn_rope(kind: str, limit: float) -> None:
+    _warn(
+        f"With {kind} RoPE, a sample longer than {limit} tokens changes the rotary frequencies of "
+        "its whole batch, so the other samples differ from running alone. Batch long samples apart."
+    )
+
+
+def _warn_if_unchecked(config: Any) -> None:
+    model_type = getattr(config, "model_type", "this model")
+    if model_type not in families.CHECKED:
+        _warn(
+            f"hf_attn is not known to be exact for {model_type}. Run `hf-attn check MODEL --tiny` "
+            "to compare it with eager attention."
+        )
+
+
+@torch.compiler.assume_constant_result  # so that compiled code warns while it is traced
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

@@ -1,0 +1,1 @@
+"""Putting samples into packs."""

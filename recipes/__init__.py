@@ -1,0 +1,1 @@
+"""The recipes of `hf-attn train`, as YAML files."""
