@@ -1,5 +1,6 @@
 """Choosing the kernel for a call, from what each one says it cannot do."""
 
+import logging
 import operator
 import os
 from functools import cache
@@ -13,6 +14,8 @@ from hf_attn.attention.backends import flash, sdpa, torch_varlen, xformers
 from hf_attn.attention.call import Call, Kernel
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.layout import Layout
+
+logger = logging.getLogger("hf_attn")
 
 BACKENDS: dict[str, tuple[Kernel, ...]] = {  # in the order that "auto" tries them
     "flash_dense": flash.DENSE_KERNELS,
@@ -74,6 +77,8 @@ def choose(requested: str, **facts: Any) -> tuple[str, int]:
     for backend in BACKENDS if requested == "auto" else [requested]:
         for index, kernel in enumerate(BACKENDS[backend]):
             if (reason := kernel.unsupported(call)) is None:
+                logger.info("attention backend: %s (%s)", backend, kernel.name)
+                logger.debug("for %s, passed over:%s", call, "".join(reasons))
                 return backend, index
             reasons.append(f"\n  {kernel.name} {reason}")
     raise ValueError(

@@ -32,12 +32,14 @@ def check_type(model_type: str) -> tuple[str, str]:
         if size > MOST_PARAMETERS:
             return "not buildable", f"{size:,} parameters after shrinking"
         eager = random_model(config, "eager")
-        expected = run_alone(eager, generate=False)
+        expected = run_alone(eager)
     except Exception as error:  # Stock transformers alone has run so far.
         return "not buildable", f"{type(error).__name__}: {error}"
     try:
         model = random_model(config, "hf_attn")
     except Exception as error:
+        if isinstance(error, KeyError) and error.args == ("hf_attn",):
+            return "refused", "at loading: the model has a fixed list of attention classes"
         return "refused" if is_refusal(error) else "FAILED", f"at loading: {error}"
     results = list(compare(model, expected))
     for verdict in ("WRONG", "FAILED", "refused"):

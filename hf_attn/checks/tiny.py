@@ -9,23 +9,47 @@ VOCABULARY = 128
 # Whatever a configuration has of these is replaced. Windows and chunks are short enough to matter.
 SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    24: "index_n_heads indexer_n_heads",  # with few, top-k scores tie at 0, and ties are broken arbitrarily
     64: "hidden_size d_model n_embd embedding_size emb_dim word_embed_proj_dim lru_width",
     32: "intermediate_size intermediate_size_mlp moe_intermediate_size ffn_dim decoder_ffn_dim "
     "encoder_ffn_dim n_inner shared_expert_intermediate_size shared_intermediate_size dff "
     "ffn_hidden_size expert_ffn_hidden_size dense_intermediate_size mlp_intermediate_size "
     "moe_shared_expert_intermediate_size prefix_dense_intermediate_size",
     16: "head_dim v_head_dim qk_head_dim global_head_dim swa_head_dim kv_lora_rank q_lora_rank "
-    "o_lora_rank index_head_dim linear_key_head_dim linear_value_head_dim kv_channels "
+    "o_lora_rank indexer_head_dim index_head_dim linear_key_head_dim linear_value_head_dim kv_channels "
     "hidden_size_per_layer_input query_pre_attn_scalar mamba_d_state ssm_state_size "
     "mamba_chunk_size mamba_d_head mamba_head_dim linear_head_dim",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim index_topk mamba_n_heads mamba_num_heads",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim index_topk indexer_budget mamba_n_heads mamba_num_heads",
     6: "attention_chunk_size",
     4: "num_attention_heads n_head num_heads decoder_attention_heads encoder_attention_heads "
     "num_experts num_local_experts n_routed_experts moe_num_experts sliding_window "
     "linear_num_value_heads linear_num_heads swa_num_attention_heads",
-    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts index_n_heads "
+    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts "
     "linear_num_key_heads num_global_key_value_heads swa_num_key_value_heads",
     1: "n_group topk_group n_groups mamba_n_groups",
+}
+# Some default configurations leave these open, though their models need them.
+UNSET = dict.fromkeys(
+    (
+        "head_dim",
+        "num_key_value_heads",
+        "num_experts_per_tok",
+        "n_routed_experts",
+        "n_shared_experts",
+        "indexer_n_heads",
+        "indexer_kv_heads",
+        "indexer_head_dim",
+        "indexer_budget",
+        "indexer_compress_ratio",
+    ),
+    1,
+)
+# Hybrids get an attention layer among their first two.
+SECOND_LAYER_ATTENDS = {
+    "attn_layer_period": 2,
+    "attn_layer_offset": 1,
+    "attn_layer_indices": [1],
+    "block_types": ["recurrent", "attention"],
 }
 DEPTHS = ("num_hidden_layers", "n_layer", "num_layers", "decoder_layers", "encoder_layers", "depth")
 
@@ -46,10 +70,10 @@ def _shrunk(config: PreTrainedConfig) -> dict[str, Any]:
             settings[name] = {**_shrunk(inner), "model_type": inner.model_type}
     heads = settings.get("num_attention_heads")
     ungrouped = heads is not None and settings.get("num_key_value_heads") == heads
-    for size, names in SIZES.items():
-        for name in names.split():
-            if isinstance(settings.get(name), int) and settings[name] > 0:
-                settings[name] = size
+    for name, value in UNSET.items():
+        if name in settings and settings[name] is None:
+            settings[name] = value
+    _resized(settings)
     if ungrouped:
         settings["num_key_value_heads"] = settings["num_attention_heads"]
     if settings.get("qk_rope_head_dim") and "head_dim" in settings:
@@ -62,7 +86,18 @@ def _shrunk(config: PreTrainedConfig) -> dict[str, Any]:
             settings[name] = 0.0
         elif name in ("initializer_range", "init_std"):
             settings[name] = 0.2  # with the usual 0.02, errors vanish in rounding
+    settings.update(
+        {name: value for name, value in SECOND_LAYER_ATTENDS.items() if name in settings}
+    )
     _keep_few_layers(settings)
+    return settings
+
+
+def _resized(settings: dict[str, Any]) -> dict[str, Any]:
+    for size, names in SIZES.items():
+        for name in names.split():
+            if isinstance(settings.get(name), int) and settings[name] > 0:
+                settings[name] = size
     return settings
 
 
@@ -80,6 +115,12 @@ def _keep_few_layers(settings: dict[str, Any]) -> None:
     kept = sorted({*first_of_kind.values(), *range(min(depth, 2))})
     settings.update({name: [values[layer] for layer in kept] for name, values in by_layer.items()})
     settings.update({name: len(kept) for name in DEPTHS if isinstance(settings.get(name), int)})
+    if per_layer := settings.get("per_layer_config"):
+        settings["per_layer_config"] = {
+            kept.index(int(layer)): _resized(dict(own))
+            for layer, own in per_layer.items()
+            if int(layer) in kept
+        }
     for name, most in (("first_k_dense_replace", 1), ("num_kv_shared_layers", 0)):
         if isinstance(settings.get(name), int):
             settings[name] = min(settings[name], most)
@@ -96,6 +137,6 @@ def random_model(config: PreTrainedConfig, attention: str) -> Any:
         # Gates and convolutions that start at 0 would hide whatever flows through them.
         with torch.no_grad():
             for parameter in model.parameters():
-                if not parameter.any():
-                    parameter.normal_(std=0.05)
+                if parameter.is_floating_point():
+                    parameter += (parameter == 0) * torch.randn_like(parameter) * 0.05
     return model.eval()

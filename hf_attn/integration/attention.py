@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, run_attention
 from hf_attn.attention.layout import restrict
-from hf_attn.integration import families, guards
+from hf_attn.integration import families, guards, paged
 from hf_attn.integration.mask import MaskRequest, make_mask
 from hf_attn.integration.router import Mask, Route, route
 
@@ -19,7 +19,7 @@ NAME = "hf_attn"
 def register() -> None:
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, make_mask)
-    nn.modules.module.register_module_module_registration_hook(families.refuse_without_interface)
+    nn.modules.module.register_module_module_registration_hook(families.refuse_if_never_called)
 
 
 def attention_forward(
@@ -37,6 +37,8 @@ def attention_forward(
         raise ValueError('hf_attn keeps no attention weights: use "eager" for output_attentions')
     if kwargs.get("block_indices") is not None:
         raise ValueError('hf_attn has no block-sparse attention: load this model with "eager"')
+    if kwargs.get("block_table") is not None:
+        key, value = paged.append_and_gather(key, value, kwargs)
     if isinstance(attention_mask, Tensor):
         attention_mask = attention_mask[..., : key.shape[2]]
         if kwargs.get("indices") is not None:

@@ -1,3 +1,21 @@
-"""The model types that the sweep found exact, or refused where they cannot be."""
+"""The model types that the sweep finds exact wherever they are not refused. Others warn."""
 
-CHECKED = frozenset("llama mistral qwen2 qwen3".split())
+CHECKED = frozenset(
+    """
+    afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 bamba beam bert bert-generation
+    biogpt bitnet camembert codegen cohere cohere2 cohere2_moe ctrl cwm data2vec-text
+    deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 diffllama doge dots1 electra
+    emu3_text_model ergo ernie ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon flex_olmo
+    flint gemma gemma2 gemma3_text gemma3n_text gemma4_text gemma4_unified_text glm glm4
+    glm4_moe glm4_moe_lite glm_moe_dsa gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite
+    granite_swa granitemoe granitemoe_swa granitemoeshared helium hunyuan_v1_dense
+    hunyuan_v1_moe hy_v3 hy_v4 hyperclovax inkling_text internlm3 iquestcoder jais2 jamba jetmoe
+    kolibri1 laguna lara_mini lfm2 lfm3 llama llama4_text longcat_flash mellum mimo_v2_flash
+    minicpm3 minicpm5_moe minimax minimax_m2 minimax_m3_vl_text ministral ministral3 mistral
+    mixtral mllama_text_model modernbert-decoder moshi nanochat nemotron nemotron_h olmo olmo2
+    olmo3 olmo_hybrid olmoe opt param2moe persimmon phi phi3 phi4_multimodal phimoe qwen2
+    qwen2_moe qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen4_moe_text qwen4_text
+    roberta roberta-prelayernorm roc_bert sarvam_mla sarvam_moe seed_oss smollm3 solar_open
+    stablelm starcoder2 vaultgemma xlm-roberta xlm-roberta-xl youtu
+    """.split()
+)

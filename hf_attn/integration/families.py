@@ -1,15 +1,12 @@
 """What is known about model families. `python -m hf_attn.checks.sweep` keeps this honest."""
 
 import math
+import re
 import sys
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
-
-from hf_attn.integration.checked import CHECKED
-
-__all__ = ["CHECKED"]
+from transformers import GenerationMixin, PreTrainedModel
 
 ATTENTION_LAYERS = (
     "attention",
@@ -19,10 +16,13 @@ ATTENTION_LAYERS = (
     "indexed_attention",
     "deepseek_sparse_attention",
 )
-# Tokens also meet outside attention, and the configuration's layer types do not show it.
-MIXES_TOKENS: frozenset[str] = frozenset()
+NO_ATTENTION = {"linear_attention", "mamba", "recurrent", "conv", "mlp", "moe"}
+# These ignore position_ids, or do not count them from 0.
+OWN_POSITIONS = re.compile(
+    r"m?bart|plbart|bigbird_pegasus|blenderbot.*|marian|pegasus|.*roberta.*|camembert|data2vec-text|xmod"
+)
 # The attention module computes with the mask itself, so it must be a real tensor.
-READS_MASK: frozenset[str] = frozenset()
+READS_MASK = ("doge",)
 
 
 def reads_its_mask(config: Any) -> bool:
@@ -31,16 +31,20 @@ def reads_its_mask(config: Any) -> bool:
 
 def why_not_packed(config: Any, width: int, *, stateful: bool) -> str | None:
     """Why rows of `width` tokens with several samples in them cannot be exact, or None."""
-    name = getattr(config, "model_type", None)
-    kinds = getattr(config, "layer_types", None) or ()
+    name = getattr(config, "model_type", "this model")
+    kinds = _layer_kinds(config)
     others = sorted({kind for kind in kinds if kind not in ATTENTION_LAYERS})
-    if others or stateful or name in MIXES_TOKENS:
+    if others or stateful:
         layers = " and ".join(others) or "recurrent or convolutional"
         return f"{name} has {layers} layers, which carry state from one packed sample to the next."
     if getattr(config, "is_encoder_decoder", False) or getattr(
         config, "add_cross_attention", False
     ):
         return f"{name} has cross-attention, which does not know the samples of a pack."
+    if OWN_POSITIONS.fullmatch(name):
+        return (
+            f"{name} numbers its positions in its own way, so they cannot restart with each sample."
+        )
     if getattr(config, "attn_temperature_tuning", False) and width >= config.floor_scale:
         return (
             f"{name} scales queries by their place in the row from floor_scale={config.floor_scale} "
@@ -72,25 +76,33 @@ def _ropes(config: Any) -> list[dict[str, Any]]:
     return by_layer_type or ([rope] if rope else [])
 
 
-def refuse_without_interface(model: nn.Module, name: str, child: nn.Module | None) -> None:
+def refuse_if_never_called(model: nn.Module, name: str, child: nn.Module | None) -> None:
     """Stop a language model that takes the flag but would never call hf_attn, as it is built.
 
     It would accept a packed batch and mix the samples, with nothing of ours there to notice.
     """
-    if not isinstance(model, PreTrainedModel) or not type(model).can_generate():
+    if not isinstance(model, PreTrainedModel) or not isinstance(model, GenerationMixin):
         return
     config, cls = model.config, type(model)
     if config._attn_implementation != "hf_attn" or not cls.__module__.startswith("transformers"):
         return
     if config.get_text_config() is not config:  # Its text model comes from another file.
         return
-    files = (
-        sys.modules.get(base.__module__)
-        for base in cls.__mro__[: cls.__mro__.index(PreTrainedModel)]
+    bases = cls.__mro__[: cls.__mro__.index(PreTrainedModel)]
+    kinds = _layer_kinds(config)
+    if not any(
+        hasattr(sys.modules.get(base.__module__), "ALL_ATTENTION_FUNCTIONS") for base in bases
+    ):
+        problem = "does not use transformers' attention interface"
+    elif kinds and set(kinds) <= NO_ATTENTION:
+        problem = "has no attention layer"
+    else:
+        return
+    raise ValueError(
+        f'{cls.__name__} {problem}, so attn_implementation="hf_attn" would do nothing and packed '
+        "samples would see each other. Load it without the flag, and do not pack."
     )
-    if not any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in files):
-        raise ValueError(
-            f"{cls.__name__} does not use transformers' attention interface, so "
-            'attn_implementation="hf_attn" would do nothing and packed samples would see each other. '
-            "Load it without the flag, and do not pack."
-        )
+
+
+def _layer_kinds(config: Any) -> list[str]:
+    return getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []

@@ -73,7 +73,8 @@ class ForwardContext:
         return (
             f"ForwardContext({self.mode.name}: {self.num_prefills} prefills and {self.num_decodes} "
             f"decodes, {self.num_real_tokens} real tokens of which {self.num_decode_tokens} decoded, "
-            f"query_lengths={preview(self.query_lengths)}, seq_lengths={preview(self.seq_lengths)})"
+            f"query_lengths={preview(self.query_lengths)}, seq_lengths={preview(self.seq_lengths)}"
+            f"{'' if self.block_tables is None else ', with block tables'})"
         )
 
 

@@ -11,6 +11,7 @@ from hf_attn.attention.layout import Tokens, same_sample, upload
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.integration import families
 from hf_attn.integration.callers import Caller
+from hf_attn.integration.checked import CHECKED
 
 PAD_INSTEAD = "Use a padded batch, one sample a row."
 
@@ -57,6 +58,14 @@ def check_samples(config: Any, calls: list[Caller], tokens: Tokens) -> None:
         affected = lengths.min() <= limit if kind == "longrope" else lengths.min() < lengths.max()
         if affected:
             _warn_rope(kind, limit)
+    if (
+        families.OWN_POSITIONS.fullmatch(getattr(config, "model_type", ""))
+        and not tokens.q_real[:, :1].all()
+    ):
+        raise ValueError(
+            f"{config.model_type} numbers its positions in its own way, so padding on the left can "
+            "shift them. Pad on the right, and generate one prompt at a time."
+        )
     if not is_packed(tokens):
         return
     stateful = any(getattr(call.module, "_is_stateful", False) for call in calls)
@@ -93,7 +102,7 @@ def check_no_leak(tokens: Tokens, mask: Tensor | None, config: Any) -> None:
     """A model that makes its own mask may have let it cross the samples, and used it already."""
     if not is_packed(tokens):
         return
-    if mask is not None and mask.ndim == 4:
+    if mask is not None and mask.ndim == 4 and mask.shape[-1] == tokens.kv_real.shape[1]:
         seen = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min / 2
         real = upload(tokens.q_real, mask.device)[:, None, :, None]
         if not (seen & real & ~same_sample(tokens, mask.device)).any():
@@ -121,7 +130,7 @@ def _warn_rope(kind: str, limit: float) -> None:
 
 def _warn_if_unchecked(config: Any) -> None:
     model_type = getattr(config, "model_type", "this model")
-    if model_type not in families.CHECKED:
+    if model_type not in CHECKED:
         _warn(
             f"hf_attn is not known to be exact for {model_type}. Run `hf-attn check MODEL --tiny` "
             "to compare it with eager attention."

@@ -125,7 +125,7 @@ class _Reader:
                 f"{self.queries} and {self.keys}. Give attention_mask a column for each token."
             )
         rule = read_rule(request.function)
-        if rule == Rule() and not self._attends_to_own_text():
+        if rule == Rule() and not (self.queries == self.keys and self._is_text_alone()):
             tokens = self._cross_tokens(request)
             self._report_tokens(tokens, 0)
         else:
@@ -157,7 +157,7 @@ class _Reader:
             self._check_and_report(tokens, 0)
             return self._laid_out(tokens, rule)
         own_mask = self.given.get("attention_mask")
-        if self.calls and self._attends_to_own_text() and getattr(own_mask, "ndim", 0) != 4:
+        if self.calls and self._is_text_alone() and getattr(own_mask, "ndim", 0) != 4:
             tokens = self._split(self._callers_numbers(own_mask), _explicit(self.given))
             self._check_and_report(tokens, 0)
             guards.check_no_leak(tokens, mask, self.config)
@@ -237,12 +237,12 @@ class _Reader:
     def _all_real(self) -> tuple[boundaries.Bools, boundaries.Bools]:
         return np.ones((self.rows, self.queries), bool), np.ones((self.rows, self.keys), bool)
 
-    def _attends_to_own_text(self) -> bool:
+    def _is_text_alone(self) -> bool:
         crossing = any(
             getattr(self.config, name, False)
             for name in ("is_encoder_decoder", "add_cross_attention")
         )
-        return self.queries == self.keys and not crossing and hasattr(self.config, "vocab_size")
+        return not crossing and hasattr(self.config, "vocab_size")
 
     def _laid_out(self, tokens: Tokens, rule: Rule) -> Route:
         config = AttentionConfig(**vars(rule))
@@ -266,7 +266,7 @@ class _Reader:
 
     def _report_tokens(self, tokens: Tokens, forgotten: Ints | int) -> None:
         lengths = tuple(tokens.lengths.tolist()), tuple((tokens.kv_lengths + forgotten).tolist())
-        self._report(ForwardContext(lambda: lengths))
+        self._report(ForwardContext(lambda: lengths, self.kwargs.get("block_table")))
 
     def _report(self, forward: ForwardContext) -> None:
         self.forward = forward

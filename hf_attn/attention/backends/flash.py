@@ -1,6 +1,8 @@
 """`flash_varlen` and `flash_dense`, over flash-attn 4, 3 and 2."""
 
 import importlib.metadata
+import inspect
+import sys
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -91,7 +93,12 @@ def _limits_of_4(call: Call) -> str | None:
     if not hopper and call.head_dim > 128:
         return f"needs a head size up to 128 on Blackwell, got {call.head_dim}"
     if call.backward and (call.sinks or call.softcap or call.deterministic):
-        return "is not used to train with sinks, softcap or determinism: not all its releases can"
+        # Early releases take these options and then leave them out of the backward pass.
+        backward = getattr(
+            sys.modules[_loaded[4].flash_attn_func.__module__], "_flash_attn_bwd", None
+        )
+        if backward is None or "learnable_sink" not in inspect.signature(backward).parameters:
+            return "is too old to train with sinks, softcap or determinism (upgrade flash-attn-4)"
     return None
 
 

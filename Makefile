@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet
+# Test-only copies of libraries, in folders that Python does not search by itself.
+SIDE := $(abspath $(VENV))/side
+OLD_TRANSFORMERS := $(SIDE)/transformers-5.17
+CORE_TESTS := tests/test_flag.py tests/test_masks.py tests/test_generation.py tests/test_observe.py
+
+.PHONY: demo test lint gpu-check sweep
+
+demo: $(VENV)/installed
+	$(BIN)/hf-attn train quickstart --overwrite
+
+test: lint $(SIDE)/installed
+	PYTHONPATH=$(OLD_TRANSFORMERS) $(BIN)/pytest -q -n 2 $(CORE_TESTS)
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy hf_attn recipes examples
+
+sweep: $(VENV)/installed
+	$(BIN)/python -m hf_attn.checks.sweep
+
+# Uses the Python at hand and installs nothing, so that it also runs on a machine without network.
+gpu-check:
+	$(PYTHON) -m hf_attn.checks.gpu
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) -c constraints.txt torch
+	$(PIP) -c constraints.txt -e ".[dev]"
+	touch $@
+
+# The kernel libraries' Python layers, without their CUDA kernels, and the oldest transformers.
+$(SIDE)/installed: $(VENV)/installed Makefile
+	rm -rf $(SIDE)
+	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE \
+		$(PIP) --no-deps --no-build-isolation --no-cache-dir --target $(SIDE)/kernels flash-attn==2.8.3.post2
+	$(PIP) --no-deps --target $(SIDE)/kernels xformers==0.0.35
+	$(PIP) --no-deps --target $(SIDE)/flash-attn-4 flash-attn-4==4.0.0b43
+	$(PIP) --target $(OLD_TRANSFORMERS) "transformers==5.17.*" "$$(grep ^numpy constraints.txt)"
+	touch $@

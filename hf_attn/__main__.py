@@ -1,0 +1,8 @@
+"""`python -m hf_attn` is `hf-attn`, for launchers that want a module."""
+
+import sys
+
+from hf_attn.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

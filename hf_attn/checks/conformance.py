@@ -1,0 +1,126 @@
+"""The one suite that every kernel goes through: outputs and gradients against float64."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from hf_attn.attention import selection
+from hf_attn.attention.call import Kernel
+from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.dispatch import AttentionContext, run_attention, select_attention_backend
+from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.checks.reference import reference_attention, relative_error
+
+# A few units in the last place, as a share of the largest value.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    lengths: tuple[int, ...] = (37, 5, 150, 64)
+    kv_lengths: tuple[int, ...] | None = None
+    config: AttentionConfig = field(default_factory=AttentionConfig)
+    kv_heads: int = 2  # of 4
+    head_dims: tuple[int, int] = (64, 64)
+    sinks: bool = False
+    backward: bool = True
+    rows: bool = False  # one sample a row, padded on the left, and no SeqInfo
+
+
+def _cases() -> dict[str, Case]:
+    configs = {
+        "causal": AttentionConfig(),
+        "bidirectional": AttentionConfig(causal=False),
+        "window": AttentionConfig(sliding_window=4),
+        "bidirectional window": AttentionConfig(causal=False, sliding_window=9),
+        "chunks": AttentionConfig(chunk_size=16),
+        "softcap and scale": AttentionConfig(softcap=1.5, scale=0.3),
+    }
+    shapes = {
+        "packed": Case(),
+        "empty and one-token segments": Case(lengths=(0, 1, 20, 0, 1, 11, 0)),
+        "more keys": Case(lengths=(2, 1, 30, 0), kv_lengths=(5, 70, 41, 3)),
+        "more queries": Case(lengths=(9, 4, 30), kv_lengths=(5, 0, 41)),
+        "padded": Case(rows=True),
+        "plain": Case(lengths=(40, 40), rows=True),
+        "plain, more keys": Case(lengths=(3, 3), kv_lengths=(40, 40), rows=True),
+    }
+    cases = {
+        f"{shape}, {name}": replace(case, config=config)
+        for shape, case in shapes.items()
+        for name, config in configs.items()
+    }
+    window = configs["window"]
+    return cases | {
+        "no GQA": Case(kv_heads=4),
+        "one KV head": Case(kv_heads=1),
+        "smaller V heads": Case(head_dims=(64, 32)),
+        "head size 128": Case(head_dims=(128, 128)),
+        "sinks": Case(sinks=True, config=window),
+        "sinks, inference": Case(sinks=True, backward=False),
+        "decoding": Case(lengths=(1, 1, 1), kv_lengths=(9, 1, 70), config=window, backward=False),
+    }
+
+
+CASES = _cases()
+
+
+def run_case(case: Case, backend: str, device: torch.device, dtype: torch.dtype) -> float | None:
+    """The worst relative error of the output and the gradients. None if the backend declines."""
+    generator = torch.Generator().manual_seed(0)
+    kv_lengths, (dim, v_dim) = case.kv_lengths or case.lengths, case.head_dims
+    queries, keys = sum(case.lengths), sum(kv_lengths)
+    shapes = [(queries, 4, dim), (keys, case.kv_heads, dim), (keys, case.kv_heads, v_dim), (4,)]
+    q, k, v, sinks = (
+        torch.randn(shape, generator=generator).to(device, dtype).requires_grad_(case.backward)
+        for shape in shapes
+    )
+    q_real, kv_real = (_places(n, case.rows, device) for n in (case.lengths, kv_lengths))
+    seq_info = SeqInfo.from_lengths(case.lengths, kv_lengths).to(device)
+    context = AttentionContext(
+        seq_info=None if case.rows else seq_info,
+        attention_mask=None if kv_real.all() else kv_real,
+        sinks=sinks if case.sinks else None,
+    )
+    inputs = _spread(q, q_real), _spread(k, kv_real), _spread(v, kv_real)
+    config = replace(case.config, backend=backend)
+    try:
+        select_attention_backend(*inputs, config=config, context=context)
+    except ValueError:
+        return None
+    out = run_attention(*inputs, config=config, context=context)[q_real]
+    expected = reference_attention(q, k, v, case.lengths, kv_lengths, config, context.sinks)
+    pairs = [(out, expected)]
+    if case.backward:
+        leaves = [q, k, v, sinks] if case.sinks else [q, k, v]
+        grad = torch.randn(out.shape, generator=generator).to(device, dtype)
+        wanted = torch.autograd.grad(expected, leaves, grad.double())
+        pairs += zip(torch.autograd.grad(out, leaves, grad), wanted, strict=True)
+    return max(relative_error(*pair) for pair in pairs)
+
+
+@contextmanager
+def only_kernel(backend: str, kernel: Kernel) -> Iterator[None]:
+    """Make a backend use one kernel, to reach those that a better one would otherwise hide."""
+    kernels = selection.BACKENDS[backend]
+    selection.BACKENDS[backend] = (kernel,)
+    selection.choose.cache_clear()
+    try:
+        yield
+    finally:
+        selection.BACKENDS[backend] = kernels
+        selection.choose.cache_clear()
+
+
+def _places(lengths: tuple[int, ...], rows: bool, device: torch.device) -> torch.Tensor:
+    """[B, length]: where the real tokens go."""
+    ends = torch.tensor(lengths if rows else [sum(lengths)])
+    return (torch.arange(int(ends.max()), 0, -1) <= ends[:, None]).to(device)
+
+
+def _spread(tokens: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    """[B, H, length, D], with junk where there is padding."""
+    rows = tokens.new_full((*real.shape, *tokens.shape[1:]), 7.0)
+    return rows.index_put((real,), tokens).transpose(1, 2)

@@ -1,0 +1,29 @@
+"""`hf-attn`: hands over to the subcommand's module."""
+
+import argparse
+import importlib
+import sys
+
+from hf_attn import __version__
+
+COMMANDS = {
+    "train": "fine-tune a model on a file of samples",
+    "check": "compare a model's packed, padded and generated results with eager attention",
+    "doctor": "say which attention backends work on this machine, and test them",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="hf-attn", description="Fast, exact fine-tuning.")
+    parser.add_argument("--version", action="version", version=f"hf-attn {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
+    try:
+        status: int = importlib.import_module(f"hf_attn.cli.{command}").main(argv[1:])
+    except (ValueError, OSError) as error:  # how we and transformers report bad input
+        print(f"hf-attn {command}: error: {error}", file=sys.stderr)
+        return 2
+    return status

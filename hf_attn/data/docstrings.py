@@ -1,0 +1,32 @@
+"""Real text that needs no download: functions of the standard library, and their docstrings."""
+
+import ast
+import sysconfig
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+
+from hf_attn.data.records import Record
+
+NAME = "stdlib-docstrings"
+LONGEST_CODE, LONGEST_DOCSTRING = 260, 200  # characters
+
+
+def docstring_records() -> Iterator[Record]:
+    seen = set()  # A twin of a training sample must not land among the held-out ones.
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+        with tokenize.open(path) as file:
+            tree = ast.parse(file.read())
+        for node in ast.walk(tree):
+            if not isinstance(node, ast.FunctionDef) or len(node.body) < 2:
+                continue
+            docstring = ast.get_docstring(node)
+            if not docstring or len(docstring) > LONGEST_DOCSTRING or docstring in seen:
+                continue
+            node.body = node.body[1:]
+            if len(code := ast.unparse(node)) <= LONGEST_CODE:
+                seen.add(docstring)
+                prompt = f"Write this function's docstring.\n\n{code}"
+                yield Record(
+                    f"{path}, line {node.lineno}", {"prompt": prompt, "completion": docstring}
+                )

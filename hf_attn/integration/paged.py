@@ -1,0 +1,32 @@
+"""Decoding on a paged cache that sends its block tables, in place of gathered keys and values."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_attn.attention.boundaries import preview
+from hf_attn.attention.seq_info import SeqInfo
+
+
+@torch.compiler.disable
+def append_and_gather(key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Store each sample's new K and V, and return all of them, packed as [1, Hkv, tokens, D].
+
+    `k_cache` and `v_cache` are [blocks, block size, Hkv, D]; `block_table` is [samples, blocks].
+    """
+    seq_info = SeqInfo.from_cu_seqlens(kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"])
+    if seq_info.lengths != (1,) * key.shape[2]:
+        raise ValueError(
+            f"block tables need one new token a sample, got {preview(seq_info.lengths)}"
+        )
+    tables, size = kwargs["block_table"][: key.shape[2]].long(), kwargs["k_cache"].shape[1]
+    slots = (tables[:, :, None] * size + torch.arange(size, device=tables.device)).flatten(1)
+    ends = seq_info.cu_seqlens_k.long()
+    used = slots[torch.arange(slots.shape[1], device=tables.device) < ends.diff()[:, None]]
+    gathered = []
+    for new, cache in ((key, kwargs["k_cache"]), (value, kwargs["v_cache"])):
+        tokens = cache.view(-1, *cache.shape[2:])
+        tokens[used[ends[1:] - 1]] = new[0].transpose(0, 1)
+        gathered.append(tokens[used].transpose(0, 1)[None])
+    return gathered[0], gathered[1]

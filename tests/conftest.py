@@ -1,0 +1,53 @@
+import os
+
+import pytest
+import torch
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def clean_state(monkeypatch):
+    monkeypatch.delenv("HF_ATTN_BACKEND", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """`gpu((8, 0))` makes the CPU pass for such a GPU, with stand-ins for its CUDA kernels."""
+    from hf_attn.attention import selection
+    from hf_attn.attention.backends import libraries
+    from tests import stand_ins
+
+    def pretend(capability=(9, 0)):
+        stand_ins.install(monkeypatch, capability)
+        selection.choose.cache_clear()
+        libraries.load.cache_clear()
+        return stand_ins.CALLS
+
+    yield pretend
+    selection.choose.cache_clear()
+    libraries.load.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    """A byte-level tokenizer for the tiny models' vocabulary, with ChatML and no generation marks."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    special = ["<pad>", "<|im_start|>", "<|im_end|>"]
+    pieces = [*special, *map(chr, range(33, 127)), "Ġ", "Ċ", "Ġb"]
+    bpe = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [("Ġ", "b")]))
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    bpe.add_special_tokens(special)
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe, pad_token="<pad>", eos_token="<|im_end|>", chat_template=template
+    )

@@ -1,0 +1,263 @@
+"""Every kernel's real Python layer, on stand-in CUDA kernels; and how one is chosen."""
+
+import json
+import sys
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from hf_attn import (
+    AttentionConfig,
+    AttentionContext,
+    SeqInfo,
+    run_attention,
+    select_attention_backend,
+)
+from hf_attn.attention import selection
+from hf_attn.attention.backends import flash, torch_varlen
+from hf_attn.attention.config import BACKEND_NAMES
+from hf_attn.checks.conformance import CASES, TOLERANCES, only_kernel, run_case
+from hf_attn.cli.main import main
+from tests import stand_ins
+from tests.helpers import (
+    assert_equals_alone,
+    assert_same,
+    logits_alone,
+    model_pair,
+    pack,
+    pad,
+    random_samples,
+)
+
+CPU = torch.device("cpu")
+KERNELS = {f"{b}: {k.name}": (b, k) for b, kernels in selection.BACKENDS.items() for k in kernels}
+PACK = AttentionContext(seq_info=SeqInfo.from_lengths([3, 5]))
+SAMPLES = random_samples([7, 1, 12])
+
+
+def qkv(dtype=torch.float16, dim=64, v_dim=None, grad=True):
+    shapes = (1, 4, 8, dim), (1, 2, 8, dim), (1, 2, 8, v_dim or dim)
+    return [torch.randn(shape, dtype=dtype, requires_grad=grad) for shape in shapes]
+
+
+def kernel_used(calls, inputs, context=PACK, **settings):
+    calls.clear()
+    run_attention(*inputs, config=AttentionConfig(**settings), context=context)
+    return calls[0][0] if calls else "sdpa"
+
+
+def may_decline(label, name, case):
+    """What each kernel is documented not to run. Declining anything else fails the suite."""
+    config, cutlass = case.config, "efficient" in label or "cutlass" in label
+    flash_attn = "flash-attn" in label
+    return "sdpa" not in label and any(
+        [
+            "dense" in label and (not name.startswith("plain") or config.chunk_size),
+            config.softcap and not flash_attn,
+            case.sinks and "flash-attn 4" not in label,
+            case.head_dims[0] != case.head_dims[1] and not cutlass,
+            name == "more queries, bidirectional window",
+            config.sliding_window and not config.causal and (cutlass or "xformers" in label),
+            config.sliding_window and case.kv_lengths and case.backward and cutlass,
+        ]
+    )
+
+
+@pytest.mark.parametrize("label", KERNELS)
+def test_conformance(label, gpu):
+    calls, (backend, kernel) = gpu(), KERNELS[label]
+    dtypes = [torch.float16]
+    if backend == "sdpa" or "efficient" in label or "cutlass" in label:
+        dtypes.append(torch.float32)
+    if backend != "xformers":  # which itself refuses bf16 on a CPU
+        dtypes.append(torch.bfloat16)
+    with only_kernel(backend, kernel):
+        for dtype in dtypes:
+            for name, case in CASES.items():
+                calls.clear()
+                error = run_case(case, backend, CPU, dtype)
+                if error is None:
+                    assert may_decline(label, name, case), name
+                else:
+                    assert error < TOLERANCES[dtype], (name, dtype)
+                    assert len(calls) == (backend != "sdpa"), name
+
+
+def test_the_suite_catches_the_efficient_ops_own_backward(gpu, monkeypatch):
+    def own_autograd(q, k, v, bounds, config):
+        op = torch.ops.aten._efficient_attention_forward
+        return op(q, k, v, None, *bounds, 0.0, 2, True, window_size=config.sliding_window)[0]
+
+    gpu()
+    monkeypatch.setattr(torch_varlen._Efficient, "apply", own_autograd)
+    assert run_case(CASES["packed, window"], "torch_varlen", CPU, torch.float32) > 0.1
+
+
+def test_the_config_knows_every_backend():
+    assert tuple(selection.BACKENDS) == BACKEND_NAMES
+
+
+@pytest.mark.parametrize(
+    ("capability", "tensors", "settings", "expected"),
+    [
+        ((9, 0), {}, {}, "flash-attn 3"),
+        ((10, 0), {}, {}, "flash-attn 4"),
+        ((10, 0), {"dim": 256}, {}, "flash-attn 2"),
+        ((12, 0), {}, {}, "flash-attn 2"),
+        ((8, 0), {"dim": 20}, {}, "flash-attn 2"),
+        ((9, 0), {}, {"dropout": 0.1}, "flash-attn 2"),
+        ((9, 0), {}, {"dropout": 0.1, "softcap": 5.0}, "sdpa"),
+        ((8, 6), {"dim": 256}, {"dropout": 0.1}, "sdpa"),
+        ((8, 0), {"dtype": torch.float32}, {}, "torch memory-efficient"),
+        ((8, 0), {"dtype": torch.float32}, {"dropout": 0.1}, "sdpa"),
+        ((8, 0), {"dtype": torch.float64}, {}, "sdpa"),
+        ((8, 0), {"v_dim": 32}, {}, "torch memory-efficient"),
+        ((8, 0), {"dim": 512}, {}, "torch memory-efficient"),
+        ((7, 5), {}, {"sliding_window": 2}, "torch memory-efficient"),
+        ((7, 0), {"dtype": torch.bfloat16}, {}, "sdpa"),
+        ((8, 6), {"dim": 256}, {"backend": "torch_varlen"}, "torch memory-efficient"),
+        ((8, 6), {"dim": 256, "grad": False}, {"backend": "torch_varlen"}, "torch flash"),
+    ],
+)
+def test_the_best_kernel_that_can_run_a_call_gets_it(capability, tensors, settings, expected, gpu):
+    assert kernel_used(gpu(capability), qkv(**tensors), **settings) == expected
+
+
+def test_plain_batches_go_dense_and_padded_ones_are_unpadded(gpu):
+    gpu()
+    padded = AttentionContext(attention_mask=torch.tensor([[0, 0, 1, 1, 1, 1, 1, 1]]))
+    masked = AttentionContext(attention_mask=torch.ones(1, 1, 8, 8, dtype=torch.bool))
+    chosen = [select_attention_backend(*qkv(), context=c) for c in (None, padded, masked)]
+    assert chosen == ["flash_dense", "flash_varlen", "sdpa"]
+
+
+def test_dropout_and_determinism_reach_the_kernel(gpu, monkeypatch):
+    gpu((8, 0))
+    seen, backward = [], stand_ins.FlashAttn2Cuda.varlen_bwd
+    monkeypatch.setattr(
+        stand_ins.FlashAttn2Cuda, "varlen_bwd", lambda *a: seen.append(a) or backward(*a)
+    )
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    run_attention(*qkv(), config=AttentionConfig(dropout=0.25), context=PACK).sum().backward()
+    assert (seen[0][14], seen[0][21]) == (0.25, True)
+
+
+def test_an_early_flash_attn_4_does_not_train_sinks(gpu, monkeypatch):
+    calls = gpu()
+    monkeypatch.setattr(sys.modules["flash_attn.cute"], "_flash_attn_bwd", lambda q, k, v: None)
+    context = AttentionContext(sinks=torch.zeros(4))
+    assert kernel_used(calls, qkv(grad=False), context) == "flash-attn 4"
+    assert kernel_used(calls, qkv(), context) == "sdpa"
+
+
+def test_the_cute_folder_of_flash_attn_2_is_not_taken_for_version_4(gpu, monkeypatch):
+    calls = gpu((10, 0))
+    monkeypatch.setattr(sys, "path", sys.path[:-1])
+    assert kernel_used(calls, qkv()) == "flash-attn 2"
+
+
+@pytest.mark.parametrize("backend", BACKEND_NAMES[:-1])
+def test_a_named_backend_raises_with_its_name_and_the_reason(backend, monkeypatch):
+    assert select_attention_backend(*qkv(), context=PACK) == "sdpa"
+    message = f"(?s)the {backend} backend.*needs an NVIDIA GPU"
+    with pytest.raises(ValueError, match=message):
+        run_attention(*qkv(), config=AttentionConfig(backend=backend))
+    monkeypatch.setenv("HF_ATTN_BACKEND", backend)
+    with pytest.raises(ValueError, match=message):
+        run_attention(*qkv())
+    assert select_attention_backend(*qkv(), config=AttentionConfig(backend="sdpa")) == "sdpa"
+
+
+def test_a_misspelt_backend_variable_is_refused(monkeypatch):
+    monkeypatch.setenv("HF_ATTN_BACKEND", "flash")
+    with pytest.raises(ValueError, match="HF_ATTN_BACKEND is 'flash'"):
+        run_attention(*qkv())
+
+
+@pytest.fixture(params=["ImportError", "OSError"])
+def broken_flash(request, tmp_path, monkeypatch):
+    (tmp_path / "broken_flash.py").write_text(f"raise {request.param}('undefined symbol: c10')")
+    monkeypatch.syspath_prepend(tmp_path)
+    for version in flash.SOURCES:
+        monkeypatch.setitem(flash.SOURCES, version, ("broken_flash", "pip install it"))
+    return f"{request.param}: undefined symbol: c10"
+
+
+def test_auto_moves_past_a_broken_install_and_a_name_says_why(broken_flash, gpu):
+    assert kernel_used(gpu(), qkv()) == "torch flash"
+    with pytest.raises(ValueError, match=f"(?s)flash_varlen.*{broken_flash}"):
+        run_attention(*qkv(), config=AttentionConfig(backend="flash_varlen"), context=PACK)
+
+
+def test_xformers_without_a_kernel_for_the_gpu_says_so(gpu, monkeypatch):
+    gpu()
+    fmha = sys.modules["xformers.ops.fmha"]
+    for ops in (fmha.flash, fmha.cutlass):
+        monkeypatch.setattr(ops.FwOp, "OPERATOR", None)
+    with pytest.raises(ValueError, match=r"(?s)xformers backend.*wasn't built"):
+        run_attention(*qkv(), config=AttentionConfig(backend="xformers"))
+    for name in BACKEND_NAMES[:3]:
+        monkeypatch.setitem(selection.BACKENDS, name, ())
+    assert select_attention_backend(*qkv(), context=PACK) == "sdpa"
+
+
+def test_a_choice_is_made_once_for_all_packings(gpu):
+    gpu()
+    for lengths in ([3, 5], [1, 1, 6], [8]):
+        run_attention(*qkv(), context=AttentionContext(seq_info=SeqInfo.from_lengths(lengths)))
+    assert selection.choose.cache_info().misses == 1
+
+
+def test_mixed_dtypes_under_autocast_reach_the_kernel_as_one(gpu):
+    calls, (q, k, v) = gpu(), qkv(torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = run_attention(q, k, v.bfloat16(), context=PACK)
+    assert calls == [("flash-attn 3", torch.bfloat16)]
+    assert_same(out, run_attention(q, k, v, context=PACK), TOLERANCES[torch.bfloat16])
+
+
+@pytest.mark.parametrize("backend", ["torch_varlen", "xformers"])
+def test_a_model_is_exact_on_the_fp32_kernels(backend, gpu, monkeypatch):
+    model, eager = model_pair("qwen2")
+    calls = gpu((7, 5))
+    monkeypatch.setenv("HF_ATTN_BACKEND", backend)
+    for batch in (pack(SAMPLES, "position_ids", "seq_info"), pad(SAMPLES, "left")):
+        assert_equals_alone(model, model(**batch).logits[batch["input_ids"] > 0], eager, SAMPLES)
+    assert len(calls) == 4
+
+
+def test_lora_under_autocast_runs_on_flash(gpu):
+    model, eager = model_pair("qwen2")
+    model, calls = get_peft_model(model, LoraConfig(target_modules="all-linear")), gpu((8, 0))
+    with torch.autocast("cpu", torch.float16):
+        logits = model(**pack(SAMPLES, "position_ids", "seq_info")).logits[0]
+    assert calls == [("flash-attn 2", torch.float16)] * 2
+    assert_same(logits, logits_alone(eager, SAMPLES), 1e-2)
+
+
+def doctor(capsys):
+    status = main(["doctor", "--json"])
+    rows = json.loads(capsys.readouterr().out)["kernels"]
+    return status, {f"{row['backend']}: {row['kernel']}": row for row in rows}
+
+
+def test_doctor_reports_a_broken_install_even_without_a_gpu(broken_flash, capsys):
+    from hf_attn.attention.backends import libraries
+
+    libraries.load.cache_clear()
+    status, rows = doctor(capsys)
+    assert status == 0 and rows["sdpa: scaled_dot_product_attention"]["status"] == "usable"
+    assert broken_flash in rows["flash_varlen: flash-attn 2"]["detail"]
+    assert "reinstall: pip install it" in rows["flash_varlen: flash-attn 2"]["detail"]
+
+
+def test_doctor_fails_when_a_kernel_is_wrong(gpu, capsys, monkeypatch):
+    gpu((8, 0))
+    monkeypatch.setattr(torch_varlen, "flash_window", lambda config: None)
+    status, rows = doctor(capsys)
+    assert status == 1
+    assert [label for label, row in rows.items() if row["status"] == "WRONG"] == [
+        "torch_varlen: torch flash"
+    ]
+    assert rows["flash_varlen: flash-attn 2"]["status"] == "usable"

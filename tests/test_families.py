@@ -1,0 +1,126 @@
+"""Each family that we name is exact, or refuses."""
+
+import warnings
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hf_attn.checks import sweep
+from hf_attn.checks.tiny import random_model
+from hf_attn.integration import guards
+from tests.helpers import (
+    SMOLLM,
+    assert_equals_alone,
+    assert_same,
+    logits_alone,
+    model_pair,
+    pack,
+    pad,
+    random_samples,
+    tiny_config,
+)
+
+FAMILIES = "llama4_text ministral ministral3 mistral4 mixtral qwen2_moe qwen3_moe".split()
+FAMILIES += "gemma2 gemma3_text gemma3 gpt_oss phi3 gpt2".split()
+RECURRENT = (
+    "qwen3_next qwen3_5_text qwen3_5_moe_text qwen4_text qwen4_moe_text qwen4_exp_text".split()
+)
+SAMPLES = random_samples([7, 1, 15, 9])
+
+
+@pytest.mark.filterwarnings("error::UserWarning:hf_attn")
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("form", ["collator", "positions", "positions with cache", "left padding"])
+def test_family_equals_each_sample_alone(family, form):
+    model, eager = model_pair(family)
+    batch = pack(SAMPLES, "position_ids", *["seq_info"] * (form == "collator"))
+    if form == "left padding":
+        batch = pad(SAMPLES, "left")
+        batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    logits = model(**batch, use_cache="cache" in form).logits[batch["input_ids"] > 0]
+    assert_equals_alone(model, logits, eager, SAMPLES)
+
+
+@torch.no_grad()
+def test_smollm2_itself_equals_each_sample_alone():
+    texts = ["The capital of France is Paris.", "def add(a, b):\n    return a + b", "Hi"]
+    samples = list(map(torch.tensor, AutoTokenizer.from_pretrained(SMOLLM)(texts)["input_ids"]))
+    model = AutoModelForCausalLM.from_pretrained(
+        SMOLLM, attn_implementation="hf_attn", dtype=torch.float32
+    )
+    logits = model(**pack(samples, "position_ids", "seq_info")).logits[0]
+    model.set_attn_implementation("eager")
+    assert_same(logits, logits_alone(model, samples))
+
+
+@pytest.mark.filterwarnings("ignore:This attention mask")
+@pytest.mark.parametrize("family", RECURRENT)
+def test_recurrent_layers_refuse_packs_and_are_exact_when_padded(family):
+    model, eager = model_pair(family)
+    for keys in (["position_ids"], ["position_ids", "seq_info"]):
+        with pytest.raises(ValueError, match=r"carry state.*padded batch"):
+            model(**pack(SAMPLES, *keys))
+    batch = pad(SAMPLES)
+    assert_equals_alone(model, model(**batch).logits[batch["input_ids"] > 0], eager, SAMPLES)
+
+
+def test_llama4_packs_up_to_its_floor_scale():
+    model, eager = model_pair("llama4_text", floor_scale=33)
+    assert_equals_alone(model, model(**pack(SAMPLES, "position_ids")).logits[0], eager, SAMPLES)
+    with pytest.raises(ValueError, match="floor_scale=33"):
+        model(**pack([*SAMPLES, SAMPLES[1]], "position_ids"))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "ministral3"])
+def test_absolute_positions_must_be_given(family):
+    with pytest.raises(ValueError, match="has no position_ids"):
+        model_pair(family)[0](**pack(SAMPLES, "seq_info"))
+
+
+def test_sparse_attention_is_exact_or_says_how_to_pack():
+    model, eager = model_pair("deepseek_v32")
+    padded, packed = pad(SAMPLES), pack(SAMPLES, "position_ids", "seq_info")
+    with pytest.warns(UserWarning, match="length squared"):
+        assert_equals_alone(model, model(**padded).logits[padded["input_ids"] > 0], eager, SAMPLES)
+        with pytest.raises(ValueError, match="Pass cu_seq_lens_q"):
+            model(**packed)
+        ends = packed.pop("seq_info").cu_seqlens_q
+        logits = model(**packed, cu_seq_lens_q=ends, cu_seq_lens_k=ends, use_cache=False).logits[0]
+    assert_equals_alone(model, logits, eager, SAMPLES)
+
+
+@pytest.mark.parametrize("family", ["mamba", "bloom", "granitemoehybrid"])
+def test_a_model_that_would_never_call_us_is_refused_as_it_is_built(family):
+    with pytest.raises(ValueError, match="Load it without the flag"):
+        random_model(tiny_config(family), "hf_attn")
+
+
+def test_an_unchecked_family_warns_and_points_at_the_check(monkeypatch):
+    model, _ = model_pair("llama")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model(SAMPLES[0][None])
+    monkeypatch.setattr(guards, "CHECKED", frozenset())
+    with pytest.warns(UserWarning, match="llama.*hf-attn check"):
+        model(SAMPLES[0][None])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("family", "verdict"),
+    [
+        ("olmo2", "exact"),
+        ("doge", "exact"),
+        ("bart", "refused"),
+        ("jamba", "refused"),
+        ("deepseek_v4", "refused"),
+    ],
+)
+def test_the_sweep_s_verdicts(family, verdict):
+    assert sweep.check_type(family)[0] == verdict
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_sweep_notices_a_missing_refusal(monkeypatch):
+    monkeypatch.setattr(guards.families, "why_not_packed", lambda *_, **__: None)
+    assert sweep.check_type("qwen3_next")[0] == "WRONG"
