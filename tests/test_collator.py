@@ -30,7 +30,7 @@ def test_padding_goes_by_the_mask_and_not_by_the_token():
 
 def test_a_sample_that_is_a_pack_keeps_its_boundaries():
     batch = PackingCollator()([{"input_ids": [5, 6, 7, 8], "position_ids": [0, 1, 0, 1]}, [], [9]])
-    assert batch["seq_info"].lengths == (2, 2, 0, 1)
+    assert batch["seq_info"].lengths == (2, 2, 1)
     assert lists(batch)[2] == [-100, 6, -100, 8, -100]
 
 

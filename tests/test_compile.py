@@ -55,7 +55,7 @@ def test_gpu_backends_compile_without_recompiling(backend, gpu):
     compiled, graphs = torch.compile(attend, fullgraph=True, backend=counter), []
     for lengths in PACKINGS:
         inputs = [torch.randn(1, heads, 16, 32).half().requires_grad_() for heads in (4, 2, 2)]
-        seq_info = SeqInfo.from_lengths(lengths)
+        seq_info = SeqInfo.from_lengths(filter(None, lengths))
         outputs = compiled(*inputs, seq_info), attend(*inputs, seq_info, "sdpa")
         results = ((out, *torch.autograd.grad(out.sum(), inputs)) for out in outputs)
         for ours, theirs in zip(*results, strict=True):
@@ -96,7 +96,7 @@ def test_refusals_hold_in_compiled_code():
 
 
 def test_static_cache_decoding_compiles_whole():
-    (model, eager), batch = model_pair("qwen2"), pad(random_samples([2, 6]), "left")
+    (model, eager), batch = model_pair("llama"), pad(random_samples([2, 6]), "left")
     forward, counter = model.forward, CompileCounterWithBackend("eager")
     decode = torch.compile(forward, fullgraph=True, backend=counter)
     options = {"max_new_tokens": 6, "eos_token_id": None, "cache_implementation": "static"}

@@ -110,7 +110,7 @@ def test_an_unchecked_family_warns_and_points_at_the_check(monkeypatch):
     ("family", "verdict"),
     [
         ("olmo2", "exact"),
-        ("doge", "exact"),
+        ("doge", "refused"),
         ("bart", "refused"),
         ("jamba", "refused"),
         ("deepseek_v4", "refused"),

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.sym_node import DynamicInt
 
 from hf_attn.attention import boundaries
 from hf_attn.attention.boundaries import preview
@@ -37,6 +38,7 @@ class SeqInfo:
     _totals: tuple[int, int]
     _square: bool  # each segment has as many keys as queries
     _regular: bool  # each segment has queries, and at least as many keys
+    _longest: tuple[int, int]  # marked as varying
     _host_cu_seqlens: Tensor  # [2, segments + 1], always on the CPU
 
     _filler: int  # the last segment's length if it is only there to round the pack up, else 0
@@ -45,14 +47,16 @@ class SeqInfo:
     def __init__(self, lengths: tuple[int, ...], kv_lengths: tuple[int, ...], filler: int = 0):
         sums = [[0, *accumulate(lengths)], [0, *accumulate(kv_lengths)]]
         host = torch.tensor(sums, dtype=torch.int32, device="cpu")
+        longest = max((0, *lengths)), max((0, *kv_lengths))
         vars(self).update(
             lengths=lengths,
             kv_lengths=kv_lengths,
             # Two tensors even when equal: flash-attn 2 does not compile when given one twice.
             cu_seqlens_q=_dynamic(host[0].clone()),
             cu_seqlens_k=_dynamic(host[1].clone()),
-            max_seqlen_q=max((0, *lengths)),
-            max_seqlen_k=max((0, *kv_lengths)),
+            max_seqlen_q=longest[0],
+            max_seqlen_k=longest[1],
+            _longest=longest if torch.compiler.is_compiling() else tuple(map(DynamicInt, longest)),
             _totals=(sums[0][-1], sums[1][-1]),
             _square=lengths == kv_lengths,
             _regular=all(0 < q <= k for q, k in zip(lengths, kv_lengths, strict=True)),
@@ -111,7 +115,7 @@ class SeqInfo:
         return self._mapped(lambda tensor: tensor.pin_memory())
 
     def _kernel_arguments(self) -> tuple[Tensor, Tensor, int, int]:
-        return self.cu_seqlens_q, self.cu_seqlens_k, self.max_seqlen_q, self.max_seqlen_k
+        return self.cu_seqlens_q, self.cu_seqlens_k, *self._longest
 
     def _mapped(self, move: Callable[[Tensor], Tensor]) -> "SeqInfo":
         moved = object.__new__(SeqInfo)

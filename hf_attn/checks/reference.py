@@ -49,4 +49,6 @@ def relative_error(result: Tensor, expected: Tensor) -> float:
         return 0.0
     error = (result.detach().double() - expected.detach().double()).abs()
     size = expected.detach().abs().max().item()
-    return error.nan_to_num(nan=torch.inf).max().item() / (size or 1.0)
+    return error.nan_to_num(nan=torch.inf).max().item() / (
+        size if size > 1e-12 else 1.0
+    )  # below that, 0 was expected

@@ -10,13 +10,27 @@ from collections import Counter
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_attn.checks.model import compare, is_refusal, run_alone
-from hf_attn.checks.tiny import random_model, shrink
+from hf_attn.checks.tiny import auto_class, random_model, shrink
 from hf_attn.integration.checked import CHECKED
 
+# The Llama, Qwen and Mistral decoders that transformers lists only with its multimodal models.
+ALSO = (
+    "mistral3",
+    "mistral4",
+    "mistral_large4",
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+)
+MODEL_TYPES = {
+    *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    *(name for name in ALSO if name in CONFIG_MAPPING),
+}
 MOST_PARAMETERS = 60_000_000  # more means that shrinking missed a size
 GOOD = ("exact", "refused", "not buildable")
 
@@ -28,7 +42,7 @@ def check_type(model_type: str) -> tuple[str, str]:
         if hasattr(config, "is_decoder"):
             config.is_decoder = True
         with torch.device("meta"):
-            size = AutoModelForCausalLM.from_config(config).num_parameters()
+            size = auto_class(config).from_config(config).num_parameters()
         if size > MOST_PARAMETERS:
             return "not buildable", f"{size:,} parameters after shrinking"
         eager = random_model(config, "eager")
@@ -52,7 +66,7 @@ def check_type(model_type: str) -> tuple[str, str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model_types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("model_types", nargs="*", default=sorted(MODEL_TYPES))
     model_types = parser.parse_args().model_types
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")

@@ -3,7 +3,13 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+)
 
 VOCABULARY = 128
 # Whatever a configuration has of these is replaced. Windows and chunks are short enough to matter.
@@ -89,6 +95,13 @@ def _shrunk(config: PreTrainedConfig) -> dict[str, Any]:
     settings.update(
         {name: value for name, value in SECOND_LAYER_ATTENDS.items() if name in settings}
     )
+    if (rope := settings.get("rope_parameters")) and "mrope_section" in rope:
+        pairs = (
+            int(settings["head_dim"] * rope.get("partial_rotary_factor", 1)) // 2
+            if "head_dim" in settings
+            else 8
+        )
+        rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
     _keep_few_layers(settings)
     return settings
 
@@ -126,12 +139,20 @@ def _keep_few_layers(settings: dict[str, Any]) -> None:
             settings[name] = min(settings[name], most)
 
 
+def auto_class(config: PreTrainedConfig) -> Any:
+    """Some text decoders, such as Mistral 4's, are listed only with the multimodal models."""
+    multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if multimodal and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
 def random_model(config: PreTrainedConfig, attention: str) -> Any:
     """An fp32 model in eval mode. The weights depend on the configuration alone."""
     config = type(config).from_dict(config.to_dict())  # a model writes its attention into it
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(
+        model = auto_class(config).from_config(
             config, attn_implementation=attention, dtype=torch.float32
         )
         # Gates and convolutions that start at 0 would hide whatever flows through them.

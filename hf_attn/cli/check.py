@@ -4,10 +4,10 @@ import argparse
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from hf_attn.checks.model import TOLERANCE, Expected, compare, is_refusal, run_alone
-from hf_attn.checks.tiny import random_model, shrink
+from hf_attn.checks.tiny import auto_class, random_model, shrink
 
 MOST_WITH_ALL_GRADIENTS = 50_000_000  # parameters
 
@@ -66,10 +66,11 @@ def _expected(options: argparse.Namespace) -> Expected:
 
 
 def _load(options: argparse.Namespace, attention: str) -> Any:
+    config = AutoConfig.from_pretrained(options.model)
     if options.tiny:
-        model = random_model(shrink(AutoConfig.from_pretrained(options.model)), attention)
+        model = random_model(shrink(config), attention)
     else:
-        model = AutoModelForCausalLM.from_pretrained(
+        model = auto_class(config).from_pretrained(
             options.model, attn_implementation=attention, dtype=torch.float32
         )
     if model.num_parameters() > MOST_WITH_ALL_GRADIENTS:

@@ -29,6 +29,11 @@ def reads_its_mask(config: Any) -> bool:
     return config.model_type in READS_MASK or hasattr(config, "index_topk")
 
 
+def minds_left_padding(config: Any) -> bool:
+    name = getattr(config, "model_type", "")
+    return bool(OWN_POSITIONS.fullmatch(name)) or name in ("recurrent_gemma", "whisper")
+
+
 def why_not_packed(config: Any, width: int, *, stateful: bool) -> str | None:
     """Why rows of `width` tokens with several samples in them cannot be exact, or None."""
     name = getattr(config, "model_type", "this model")

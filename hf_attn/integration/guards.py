@@ -58,13 +58,10 @@ def check_samples(config: Any, calls: list[Caller], tokens: Tokens) -> None:
         affected = lengths.min() <= limit if kind == "longrope" else lengths.min() < lengths.max()
         if affected:
             _warn_rope(kind, limit)
-    if (
-        families.OWN_POSITIONS.fullmatch(getattr(config, "model_type", ""))
-        and not tokens.q_real[:, :1].all()
-    ):
+    if families.minds_left_padding(config) and not tokens.q_real[:, :1].all():
         raise ValueError(
-            f"{config.model_type} numbers its positions in its own way, so padding on the left can "
-            "shift them. Pad on the right, and generate one prompt at a time."
+            f"{config.model_type} lets padding on the left change its positions or its state. "
+            "Pad on the right, and generate one prompt at a time."
         )
     if not is_packed(tokens):
         return
@@ -83,7 +80,7 @@ def check_compiled(config: Any, seq_info: SeqInfo, rows: int, width: int) -> Non
     """`check_samples`, reading so little of `seq_info` that a new packing reuses the graph."""
     _warn_if_unchecked(config)
     kind, limit = families.length_dependent_rope(config)
-    if width > limit and seq_info.max_seqlen_k > limit:
+    if width > limit and seq_info._longest[1] > limit:
         _warn_rope(kind, limit)
     reason = families.why_not_packed(config, width, stateful=False)
     if reason and seq_info.cu_seqlens_q.shape[0] - 1 != rows:

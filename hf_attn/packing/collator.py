@@ -30,7 +30,7 @@ class PackingCollator:
 
     A sample is a mapping with `input_ids`, or just the ids: a list, an array or a tensor. Its
     `labels` default to the ids. Tokens that its `attention_mask` marks as padding are dropped. If
-    it is a pack already, its `position_ids` say so. Other keys are ignored.
+    it is a pack already, its `position_ids` say so. Other keys, and empty samples, are ignored.
 
     >>> batch = PackingCollator()([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
     >>> batch["position_ids"].tolist(), batch["labels"].tolist(), batch["seq_info"]
@@ -59,7 +59,7 @@ class PackingCollator:
             parts.append((ids, np.full(filler, IGNORE), np.arange(filler), np.array([filler])))
         ids, labels, positions, lengths = map(np.concatenate, zip(*parts, strict=True))
         # The model predicts each label from the token before it, which here is another sample's.
-        labels[(lengths.cumsum() - lengths)[lengths > 0]] = IGNORE
+        labels[lengths.cumsum() - lengths] = IGNORE
         segments = tuple(lengths.tolist())
         return {
             "input_ids": torch.from_numpy(ids)[None],
@@ -86,7 +86,7 @@ def _read(sample: Any, where: str) -> tuple[Ints, Ints, Ints, Ints]:
     numbers = np.ones_like(ids) if numbers is None else numbers
     real = numbers != 0
     given = None if positions is None else positions[None, None]
-    lengths = boundaries.segment_lengths(numbers[None], given) if real.any() else np.array([0])
+    lengths = boundaries.segment_lengths(numbers[None], given)
     positions = boundaries.ranks(lengths) if positions is None else positions[real]
     return ids[real], (ids if labels is None else labels)[real], positions, lengths
 

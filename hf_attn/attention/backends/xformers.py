@@ -33,6 +33,8 @@ def _unsupported(family: str, call: Call) -> str | None:
         return "has no bidirectional window"
     if call.dropout and family == "cutlass":
         return "is not known to replay dropout in the backward pass of a pack"
+    if call.backward and call.dropout and call.head_dim > 192:
+        return "cannot train head sizes above 192 with dropout on every GPU"
     # The rest depends on how xformers was built, so ask it, about a small call of the same kind.
     fmha, keys = _fmha(), 2 if call.square else 3
     if not hasattr(fmha, family):
