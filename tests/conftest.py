@@ -34,7 +34,7 @@ def gpu(monkeypatch):
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    """A byte-level tokenizer for the tiny models' vocabulary, with ChatML and no generation marks."""
+    """A byte-level tokenizer for the tiny models, with ChatML and no generation marks."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -51,3 +51,15 @@ def tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=bpe, pad_token="<pad>", eos_token="<|im_end|>", chat_template=template
     )
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory, tokenizer):
+    """A tiny Llama on disk, with its tokenizer."""
+    from hf_attn.checks.tiny import random_model
+    from tests.helpers import tiny_config
+
+    folder = tmp_path_factory.mktemp("model")
+    random_model(tiny_config("llama", max_position_embeddings=256), "sdpa").save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

@@ -26,7 +26,7 @@ CALLS = []  # (kernel, dtype of q) for each forward
 def attention(
     q, k, v, cu_q, cu_k, max_q, max_k, causal, left, right, scale, softcap=0.0, sink=None
 ):
-    """In flash-attn's conventions: THD with cumulative lengths or else BTHD, and -1 for no limit."""
+    """As in flash-attn: THD with cumulative lengths or else BTHD, and -1 for no limit."""
     assert q.dtype == k.dtype == v.dtype and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
     if cu_q is None:
         assert q.ndim == 4

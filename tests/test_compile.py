@@ -38,7 +38,7 @@ def test_new_packings_reuse_one_whole_graph(family):
 
 
 def test_inductor_with_checkpointing():
-    (model, eager), samples = model_pair("mistral", num_hidden_layers=1), random_samples([7, 9])
+    (model, eager), samples = model_pair("gpt2", n_layer=1), random_samples([7, 9])
     model.train().gradient_checkpointing_enable({"use_reentrant": False})
     logits = torch.compile(model, fullgraph=True)(**collated(samples), use_cache=False).logits[0]
     assert_equals_alone(model, logits, eager, samples)

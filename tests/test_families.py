@@ -21,11 +21,24 @@ from tests.helpers import (
     tiny_config,
 )
 
-FAMILIES = "llama4_text ministral ministral3 mistral4 mixtral qwen2_moe qwen3_moe".split()
-FAMILIES += "gemma2 gemma3_text gemma3 gpt_oss phi3 gpt2".split()
-RECURRENT = (
-    "qwen3_next qwen3_5_text qwen3_5_moe_text qwen4_text qwen4_moe_text qwen4_exp_text".split()
-)
+FAMILIES = [
+    "llama4_text",
+    "ministral",
+    "ministral3",
+    "mistral4",
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+]
+FAMILIES += ["gemma2", "gemma3_text", "gemma3", "gpt_oss", "phi3", "gpt2"]
+RECURRENT = [
+    "qwen3_next",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "qwen4_text",
+    "qwen4_moe_text",
+    "qwen4_exp_text",
+]
 SAMPLES = random_samples([7, 1, 15, 9])
 
 

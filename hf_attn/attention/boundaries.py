@@ -22,7 +22,7 @@ def to_host(values: Any) -> NDArray[Any]:
     if torch.compiler.is_compiling():
         raise ValueError(BUILD_BEFOREHAND)
     values = values.detach().cpu()
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    return np.asarray((values.float() if values.dtype == torch.bfloat16 else values).numpy())
 
 
 def read_integers(values: Any, name: str) -> Ints:
@@ -39,8 +39,8 @@ def read_mask(mask: Any) -> Ints:
         raise ValueError(f"attention_mask must be [batch, length], got shape {array.shape}")
     if (bad := ~np.isfinite(array) | (array < 0) | (array != np.floor(array))).any():
         raise ValueError(
-            f"a 2-D attention_mask holds 0 for padding and 1 for tokens, got {preview(array[bad])}. "
-            "Give an additive mask four dimensions."
+            "a 2-D attention_mask holds 0 for padding and 1 for tokens, got "
+            f"{preview(array[bad])}. Give an additive mask four dimensions."
         )
     return array.astype(np.int64)
 

@@ -181,8 +181,8 @@ def _masked_tokens(
     if seq_info is None and numbers.max(initial=0) > 1:
         if queries != keys:
             raise ValueError(
-                f"a mask of segment numbers needs as many queries as keys, got {queries} and {keys}. "
-                "Pass a SeqInfo with kv_lengths."
+                f"a mask of segment numbers needs as many queries as keys, got {queries} and "
+                f"{keys}. Pass a SeqInfo with kv_lengths."
             )
         seq_info = SeqInfo.from_lengths(boundaries.segment_lengths(numbers))
     aligned = config.causal or config.sliding_window or config.chunk_size

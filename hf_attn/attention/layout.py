@@ -149,4 +149,5 @@ def _ints(values: tuple[int, ...]) -> Ints:
 
 def _count_within(flags: Bools, lengths: Ints | tuple[int, ...]) -> Ints:
     running = np.concatenate([[0], flags.ravel().cumsum()])
-    return np.diff(running[np.cumsum([0, *lengths])])
+    counts: Ints = np.diff(running[np.cumsum([0, *lengths])])
+    return counts

@@ -18,8 +18,8 @@ from hf_attn.attention.seq_info import SeqInfo
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? mask, Tensor? cu_seqlens, Tensor? seed, "
-    "str backend, bool causal, int? window, int? chunk, float? scale, float? softcap, float dropout, "
-    "bool training"
+    "str backend, bool causal, int? window, int? chunk, float? scale, float? softcap, float "
+    "dropout, bool training"
 )
 
 

@@ -73,7 +73,7 @@ def choose(requested: str, **facts: Any) -> tuple[str, int]:
     if requested != "auto" and requested not in BACKENDS:
         raise ValueError(f"HF_ATTN_BACKEND is {requested!r}: use auto or one of {tuple(BACKENDS)}")
     call = Call(capability=calls.capability(facts["device"]), **facts)
-    reasons = []
+    reasons: list[str] = []
     for backend in BACKENDS if requested == "auto" else [requested]:
         for index, kernel in enumerate(BACKENDS[backend]):
             if (reason := kernel.unsupported(call)) is None:

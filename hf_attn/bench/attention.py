@@ -1,13 +1,12 @@
-"""Attention forward and backward over one pack, against SDPA with transformers' stock mask.
+"""Attention forward and backward over packs, against SDPA with transformers' stock mask.
 
 python -m hf_attn.bench.attention [--data FILE] [--device cuda --tokens 16384]
 """
 
 import argparse
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -24,6 +23,7 @@ from hf_attn.data.records import read_records
 from hf_attn.data.samples import to_sample
 
 HEADS, KV_HEADS, HEAD_DIM = 9, 3, 64  # SmolLM2-135M's
+Steps = dict[str, Callable[[], object]]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -36,30 +36,44 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args(argv)
-    rng = random.Random(0)
-    sources = {
-        "log-normal lengths, median 124": iter(lambda: 1 + int(rng.lognormvariate(4.82, 0.6)), 0),
-        "samples of 4 to 24 tokens": iter(lambda: rng.randint(4, 24), 0),
+    rng, tokens = random.Random(0), options.tokens
+    chat_like = [1 + int(rng.lognormvariate(4.82, 0.6)) for _ in range(tokens)]
+    short = [rng.randint(4, 24) for _ in range(tokens)]
+    workloads = {
+        "log-normal lengths, median 124": _packs(chat_like, tokens)[:1],
+        "samples of 4 to 24 tokens": _packs(short, tokens)[:1],
     }
-    if options.data:
+    if options.data:  # all of it: one pack's time depends on whether it drew the longest sample
         tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
         lengths = [
             len(to_sample(row, tokenizer)["input_ids"]) for row in read_records(options.data)
         ]
-        random.Random(0).shuffle(lengths)
-        sources[f"lengths of {options.data.name}"] = cycle(lengths)
-    for title, source in sources.items():
-        _measure(title, _fill(source, options.tokens), options.device, options.rounds)
+        workloads[f"lengths of {options.data.name}"] = _packs(lengths, tokens)
+    for title, packs in workloads.items():
+        steps = [_steps(lengths, options.device) for lengths in packs]
+        race(
+            f"{title}: {sum(map(len, packs))} samples in {len(packs)} x {tokens:,} tokens",
+            {name: partial(_run_all, steps, name) for name in steps[0]},
+            options.rounds,
+        )
 
 
-def _fill(source: Iterator[int], tokens: int) -> list[int]:
-    lengths: list[int] = []
-    while (room := tokens - sum(lengths)) > 0:
-        lengths.append(min(next(source), room))
-    return lengths
+def _packs(lengths: list[int], tokens: int) -> list[list[int]]:
+    packs: list[list[int]] = [[]]
+    for length in lengths:
+        if packs[-1] and sum(packs[-1]) + length > tokens:
+            packs.append([])
+        packs[-1].append(length)
+    return packs
 
 
-def _measure(title: str, lengths: list[int], device: torch.device, rounds: int) -> None:
+def _run_all(steps: list[Steps], name: str) -> None:
+    for contenders in steps:
+        contenders[name]()
+
+
+def _steps(lengths: list[int], device: torch.device) -> Steps:
+    """Each contender's forward and backward on one pack, checked to give the same results."""
     dtype, tokens = torch.float32, sum(lengths)
     if device.type == "cuda":
         dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
@@ -99,8 +113,7 @@ def _measure(title: str, lengths: list[int], device: torch.device, rounds: int) 
         if error > 2 * TOLERANCES[dtype]:
             raise SystemExit(f"{name} differs from SDPA by {error:.1e}")
         forwards[name] = forward
-    title = f"{title}: {len(lengths)} samples, {tokens:,} tokens, {dtype} on {device}"
-    race(title, {name: partial(step, forward) for name, forward in forwards.items()}, rounds)
+    return {name: partial(step, forward) for name, forward in forwards.items()}
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ def race(title: str, contenders: dict[str, Callable[[], object]], rounds: int) -
     for name, (_, *seconds) in times.items():
         ratios = [theirs / ours for theirs, ours in zip(baseline, seconds, strict=True)]
         print(
-            f"  {name:28} {statistics.median(seconds) * 1e3:10.2f} ms {statistics.median(ratios):7.2f}x"
-            f"  ({min(ratios):.2f} to {max(ratios):.2f})",
+            f"  {name:28} {statistics.median(seconds) * 1e3:10.2f} ms "
+            f"{statistics.median(ratios):7.2f}x  ({min(ratios):.2f} to {max(ratios):.2f})",
             flush=True,
         )
 

@@ -17,13 +17,11 @@ from hf_attn.checks.model import compare, is_refusal, run_alone
 from hf_attn.checks.tiny import auto_class, random_model, shrink
 from hf_attn.integration.checked import CHECKED
 
-# The Llama, Qwen and Mistral decoders that transformers lists only with its multimodal models.
+# Qwen and Mistral decoders that transformers lists only with its multimodal models.
 ALSO = (
     "mistral3",
     "mistral4",
     "mistral_large4",
-    "qwen2_vl",
-    "qwen2_5_vl",
     "qwen3_vl",
     "qwen3_vl_moe",
 )

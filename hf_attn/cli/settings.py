@@ -15,7 +15,7 @@ from transformers import HfArgumentParser, TrainingArguments
 DEFAULTS = {  # where we differ from TrainingArguments
     "num_train_epochs": 1,
     "logging_steps": 10,
-    "include_num_input_tokens_seen": "all",
+    "include_num_input_tokens_seen": True,
     "ddp_find_unused_parameters": False,
     # None is settled once the device and the kind of training are known.
     "learning_rate": None,
@@ -48,7 +48,7 @@ def parse(argv: list[str]) -> tuple[RunSettings, TrainingArguments]:
     parser = HfArgumentParser(
         classes,
         prog="hf-attn train",
-        usage="hf-attn train [RECIPE] --model M --data D --output_dir O [any TrainingArguments flag]",
+        usage="hf-attn train [RECIPE] --model M --data D --output_dir O [flags]",
         description=f"RECIPE is a YAML file of flags, or one of: {', '.join(_built_in())}.",
     )
     parser.set_defaults(**DEFAULTS)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -18,6 +17,7 @@ from transformers import (
     set_seed,
 )
 from transformers.trainer_callback import TrainerState
+from transformers.utils.logging import tqdm
 
 from hf_attn.cli.settings import RunSettings, parse
 from hf_attn.data import docstrings
@@ -64,12 +64,11 @@ def main(argv: list[str]) -> int:
     with _printing_backends(say):
         result = trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     trainer.save_model()
+    after = _loss(trainer, measured)
     seen = trainer.state.num_input_tokens_seen - _tokens_before(args.resume_from_checkpoint)
     say(f"speed: {seen / result.metrics['train_runtime']:,.0f} tokens per second")
     kind = "held-out" if held_out else "training"
-    say(
-        f"loss on {len(measured)} {kind} samples: {before:.4f} before, {_loss(trainer, measured):.4f} after"
-    )
+    say(f"loss on {len(measured)} {kind} samples: {before:.4f} before, {after:.4f} after")
     say(f"saved the {'adapter' if run.lora_rank else 'model'} in {output}")
     return 0
 
@@ -81,7 +80,8 @@ def _load_samples(run: RunSettings, tokenizer: Any, seed: int) -> list[Sample]:
     records = records[: run.max_samples]
     if len(records) <= run.holdout:
         raise ValueError(
-            f"nothing to train on: {run.data} gives {len(records)} samples, and --holdout is {run.holdout}"
+            f"nothing to train on: {run.data} gives {len(records)} samples, and --holdout is "
+            f"{run.holdout}"
         )
     config = AutoConfig.from_pretrained(run.model).get_text_config()
     context, samples = getattr(config, "max_position_embeddings", None), []
@@ -89,8 +89,8 @@ def _load_samples(run: RunSettings, tokenizer: Any, seed: int) -> list[Sample]:
         samples.append(sample := to_sample(record, tokenizer))
         if context and len(sample["input_ids"]) > context:
             raise ValueError(
-                f"{record.where}: {len(sample['input_ids']):,} tokens do not fit the model's context "
-                f"of {context:,}. Shorten or remove the record."
+                f"{record.where}: {len(sample['input_ids']):,} tokens do not fit the model's "
+                f"context of {context:,}. Shorten or remove the record."
             )
     return samples
 

@@ -24,6 +24,8 @@ def to_sample(record: Record, tokenizer: Any) -> Sample:
 
 
 def _tokenize(fields: dict[str, Any], tokenizer: Any) -> Sample:
+    if "messages" in fields and "completion" in fields:
+        raise ValueError("it has both messages and a completion. Keep the one to train on.")
     if "messages" in fields:
         return _chat(_messages(fields["messages"]), fields.get("tools"), tokenizer)
     if "prompt" in fields and "completion" in fields:
@@ -99,9 +101,9 @@ def _chat(
             before, after = render(index, prompt=True), render(index + 1).rstrip()
             if not (whole.startswith(before) and whole.startswith(after)):
                 raise ValueError(
-                    f"the chat template rewrites message {index + 1} once more text follows, so its "
-                    "reply cannot be located. Make each reply the end of a record of its own, as "
-                    "the completion to a prompt of the messages before it."
+                    f"the chat template rewrites message {index + 1} once more text follows, so "
+                    "its reply cannot be located. Make each reply the end of a record of its own, "
+                    "as the completion to a prompt of the messages before it."
                 )
             spans.append((len(before), len(after)))
     return _labelled(whole, spans, tokenizer, add_special_tokens=False)  # the template adds them

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from hf_attn.attention.backends.sdpa_blocks import attend_one_query
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, run_attention
 from hf_attn.attention.layout import restrict
@@ -46,18 +47,22 @@ def attention_forward(
     found = route(module, query, key, attention_mask, kwargs)
     if kwargs.get("position_bias") is not None:
         found = _with_bias(found, attention_mask, kwargs["position_bias"])
+    softcap, sinks = kwargs.get("softcap") or None, kwargs.get("s_aux", kwargs.get("sinks"))
+    if found.decoding and not dropout and softcap is None and sinks is None:
+        # One query is so little work that even choosing a kernel would show in the time.
+        return attend_one_query(query, key, value, found.mask, scaling), None
     config = AttentionConfig(
         causal=found.rule.causal,
         sliding_window=found.rule.sliding_window,
         chunk_size=found.rule.chunk_size,
         scale=scaling,
-        softcap=kwargs.get("softcap") or None,
+        softcap=softcap,
         dropout=dropout,
     )
     context = AttentionContext(
         seq_info=found.seq_info,
         attention_mask=found.mask,
-        sinks=kwargs.get("s_aux", kwargs.get("sinks")),
+        sinks=sinks,
         _layout=found.layout,
     )
     # Models `view` the result, as they can eager's.

@@ -52,8 +52,9 @@ def why_not_packed(config: Any, width: int, *, stateful: bool) -> str | None:
         )
     if getattr(config, "attn_temperature_tuning", False) and width >= config.floor_scale:
         return (
-            f"{name} scales queries by their place in the row from floor_scale={config.floor_scale} "
-            f"tokens on, and this pack has {width}. Keep packs shorter than that. Or else:"
+            f"{name} scales queries by their place in the row from "
+            f"floor_scale={config.floor_scale} tokens on, and this pack has {width}. Keep packs "
+            "shorter than that. Or else:"
         )
     return None
 

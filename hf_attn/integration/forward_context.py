@@ -86,7 +86,7 @@ def observe(model: nn.Module) -> Iterator[list[ForwardContext]]:
         model(**batch)
     print(forwards[0].query_lengths)
     """
-    backbones = [module for module in model.modules() if _is_text_backbone(module)]
+    backbones: list[Any] = [module for module in model.modules() if _is_text_backbone(module)]
     if not any(module.config._attn_implementation == "hf_attn" for module in backbones):
         raise ValueError('nothing to observe: load the model with attn_implementation="hf_attn"')
     forwards: list[ForwardContext] = []

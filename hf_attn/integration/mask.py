@@ -23,14 +23,14 @@ class MaskRequest:
         self.function: MaskFunction = arguments["mask_function"]
         self.padding: Tensor | None = arguments["attention_mask"]  # [B, all tokens so far]
         self.decoding: bool = arguments["q_length"] == 1 and arguments["kv_length"] > 1
+        # Made here, so that compiled decoding sees one fixed shape and not the growing 2-D mask.
+        self.decode_mask = masking_utils.sdpa_mask(**arguments) if self.decoding else None
         self.forward: ForwardContext | None = None
 
-    def dense(self, *, skip_if_full: bool = False) -> Any:
+    def dense(self) -> Any:
         """The boolean mask [B, 1, T, S] that stock SDPA would get."""
-        arguments = dict(self.arguments)
-        if not skip_if_full:
-            arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-        return masking_utils.sdpa_mask(**arguments)
+        no_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return masking_utils.sdpa_mask(**{**self.arguments, **no_skip})
 
     def rule_from_arguments(self) -> Rule | None:
         """The rule for compiled code, which cannot open closures. None if it is not evident."""

@@ -42,27 +42,29 @@ class Route:
     seq_info: SeqInfo | None = None
     mask: Tensor | None = None
     packed: bool = False
+    decoding: bool = False  # one query a row, and `mask` alone says what it sees
 
 
 def route(module: Any, q: Tensor, k: Tensor, mask: Mask, kwargs: dict[str, Any]) -> Route:
     """q is [B, H, T, D] and k is [B, Hkv, S, D]."""
     if torch.compiler.is_compiling():
-        return _compiled(module, q, k, mask, kwargs) or _uncompiled(module, q, k, mask, kwargs)
-    if isinstance(mask, MaskRequest) and mask.forward and q.device in mask.forward.memo:
-        found: Route = mask.forward.memo[q.device]
-        return found
-    return _uncompiled(module, q, k, mask, kwargs)
+        known = _compiled(q, mask, kwargs)
+    else:
+        known = _remembered(mask, q.device)
+    return known or _uncompiled(module, q, k, mask, kwargs)
 
 
-def _compiled(
-    module: Any, q: Tensor, k: Tensor, mask: Mask, kwargs: dict[str, Any]
-) -> Route | None:
+def _remembered(mask: Mask, device: torch.device) -> Route | None:
+    return mask.forward.memo.get(device) if isinstance(mask, MaskRequest) and mask.forward else None
+
+
+def _compiled(q: Tensor, mask: Mask, kwargs: dict[str, Any]) -> Route | None:
     """The routes that need neither a tensor's values nor a memo, and so fit in one graph."""
     seq_info = kwargs.get("seq_info")
     if not isinstance(mask, MaskRequest):
         return None
     if _decodes(mask, kwargs):
-        return Route(rule=Rule(), mask=mask.dense(skip_if_full=True))
+        return Route(rule=Rule(), mask=mask.decode_mask, decoding=True)
     if not isinstance(seq_info, SeqInfo) or (rule := mask.rule_from_arguments()) is None:
         return None
     guards.check_compiled(mask.arguments["config"], seq_info, q.shape[0], q.shape[2])
@@ -79,13 +81,13 @@ def _decodes(mask: MaskRequest, kwargs: dict[str, Any]) -> bool:
 def _uncompiled(module: Any, q: Tensor, k: Tensor, mask: Mask, kwargs: dict[str, Any]) -> Route:
     if not isinstance(mask, MaskRequest):
         return _Reader(module, q, k, mask, kwargs).without_request(mask)
-    if mask.forward is None or q.device not in mask.forward.memo:
-        reader = _Reader(module, q, k, mask, kwargs)
-        found = reader.decode(mask) if _decodes(mask, kwargs) else reader.extend(mask)
-        mask.forward = mask.forward or reader.forward
-        mask.forward.memo[q.device] = found
-    result: Route = mask.forward.memo[q.device]
-    return result
+    if found := _remembered(mask, q.device):
+        return found
+    reader = _Reader(module, q, k, mask, kwargs)
+    found = reader.decode(mask) if _decodes(mask, kwargs) else reader.extend(mask)
+    mask.forward = mask.forward or reader.forward
+    mask.forward.memo[q.device] = found
+    return found
 
 
 class _Reader:
@@ -112,10 +114,8 @@ class _Reader:
 
         self._report(ForwardContext(count))
         self.given, self.kwargs, self.calls = {}, {}, []  # `count` may outlive the forward
-        mask = request.dense(skip_if_full=True)
-        return Route(
-            rule=Rule(), layout=Layout(mask=None if mask is None else mask.to(self.device))
-        )
+        mask = None if request.decode_mask is None else request.decode_mask.to(self.device)
+        return Route(rule=Rule(), mask=mask, decoding=True)
 
     def extend(self, request: MaskRequest) -> Route:
         asked = request.arguments["q_length"], request.arguments["kv_length"]

@@ -1,6 +1,7 @@
 """The backend that runs everywhere: torch's fused kernel, one batch of equal segments at a time."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +95,6 @@ class _Reorder(torch.autograd.Function):
         return grad.index_select(0, ctx.inverse), None, None
 
 
-_reorder = _Reorder.apply
+_reorder: Callable[..., Tensor] = _Reorder.apply
 
 KERNELS = (Kernel(name="scaled_dot_product_attention", unsupported=lambda _: None, attend=attend),)

@@ -1,6 +1,6 @@
 """The `sdpa` backend on rows of equal length: whole, in blocks of queries, or under a mask.
 
-All tensors here are [B, length, heads, dim].
+Tensors are [B, length, heads, dim] unless stated.
 """
 
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def attend_rows(
     if queries <= BLOCK:
         _, seen, mask = next(_blocks(queries, keys, config, q.device))
         return attend_masked(q, k[:, seen], v[:, seen], mask, config, sinks)
-    out: Tensor = _Blockwise.apply(q, k, v, sinks, config)
+    out: Tensor = _Blockwise.apply(q, k, v, sinks, config)  # type: ignore[no-untyped-call]
     return out
 
 
@@ -48,7 +48,7 @@ def attend_masked(
         return _fused(q, k, v, mask, config.scale, causal=False)
     (batch, queries, heads, dim), kv_heads = q.shape, k.shape[2]
     exact = torch.promote_types(q.dtype, torch.float32)
-    # The query heads that share a KV head are stacked along the length, so K and V stay as they are.
+    # The query heads that share a KV head are stacked along the length: K and V stay as they are.
     stacked = q.transpose(1, 2).reshape(batch, kv_heads, -1, dim).to(exact)
     stacked = stacked * (dim**-0.5 if config.scale is None else config.scale)
     scores = (stacked @ k.permute(0, 2, 3, 1).to(exact)).view(batch, heads, queries, -1)
@@ -69,6 +69,20 @@ def attend_masked(
     return out.view(batch, heads, queries, -1).transpose(1, 2).to(q.dtype)
 
 
+def attend_one_query(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    """Decoding, with k and v as a cache holds them, [B, Hkv, S, D], and a mask [B, 1, 1, S].
+
+    The query heads that share a KV head stand in as its queries, so the cache is read once.
+    """
+    batch, kv_heads, _, dim = k.shape
+    out = F.scaled_dot_product_attention(
+        q.reshape(batch, kv_heads, -1, dim), k, v, mask, scale=scale
+    )
+    return out.reshape(batch, 1, -1, v.shape[-1])
+
+
 def _needs_scores(config: AttentionConfig, sinks: Tensor | None) -> bool:
     """Whether the fused kernel lacks an option. With dropout it would keep all its scores."""
     return config.softcap is not None or sinks is not None or config.dropout > 0
@@ -77,7 +91,7 @@ def _needs_scores(config: AttentionConfig, sinks: Tensor | None) -> bool:
 def _fused(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, *, causal: bool
 ) -> Tensor:
-    (batch, queries, heads, dim), (_, _, kv_heads, v_dim) = q.shape, v.shape
+    (_, queries, heads, dim), (_, _, kv_heads, v_dim) = q.shape, v.shape
     if dim != v_dim:  # Unequal sizes would fall to the math kernel. Zeros change no score.
         q, k, v = (F.pad(x, (0, max(dim, v_dim) - x.shape[-1])) for x in (q, k, v))
         scale = dim**-0.5 if scale is None else scale
@@ -86,9 +100,7 @@ def _fused(
         mask = mask.to(q.dtype)
     k, v = k.transpose(1, 2), v.transpose(1, 2)
     if queries == 1 and (mask is None or mask.shape[1] == 1):
-        # Decoding: query heads that share a KV head stand in as its queries, so it is read once.
-        q = q.reshape(batch, kv_heads, -1, dim)
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).reshape(batch, 1, -1, dim)
+        return attend_one_query(q, k, v, mask, scale)
     q, group = q.transpose(1, 2), heads // kv_heads
     if group == 1 or _fuses_gqa(q, mask):
         out = F.scaled_dot_product_attention(
@@ -106,7 +118,7 @@ def _fused(
 
 
 def _fuses_gqa(q: Tensor, mask: Tensor | None) -> bool:
-    """On CUDA only the flash kernel takes `enable_gqa`; other calls would build all their scores."""
+    """On CUDA only the flash kernel takes `enable_gqa`; other calls would keep their scores."""
     if not q.is_cuda:
         return True
     return mask is None and q.dtype in HALF and torch.cuda.get_device_capability(q.device) >= (8, 0)

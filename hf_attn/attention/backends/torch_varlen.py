@@ -89,11 +89,10 @@ class _Efficient(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[Any, ...], config: AttentionConfig
-    ) -> Tensor:
+    ) -> Any:
         ctx.mask_type = CAUSAL_BOTTOM_RIGHT if config.causal else NO_MASK
         ctx.bounds, ctx.dropout = bounds, config.dropout
         ctx.options = {"scale": config.scale, "window_size": config.sliding_window}
-        out: Tensor
         out, lse, seed, offset, _, _ = torch.ops.aten._efficient_attention_forward(
             *(q, k, v, None, *bounds, ctx.dropout, ctx.mask_type, any(ctx.needs_input_grad)),
             **ctx.options,
@@ -124,7 +123,7 @@ def _efficient(
     rows = (None, None, q.shape[1], k.shape[1])
     bounds = rows if seq_info is None else seq_info._kernel_arguments()
     k, v = repeat_heads(k, q.shape[2]), repeat_heads(v, q.shape[2])
-    out: Tensor = _Efficient.apply(q, k, v, bounds, config)
+    out: Tensor = _Efficient.apply(q, k, v, bounds, config)  # type: ignore[no-untyped-call]
     return out
 
 

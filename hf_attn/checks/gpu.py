@@ -1,0 +1,139 @@
+"""Everything that needs a real GPU, in a few minutes, without network: `make gpu-check`."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from hf_attn import PackingCollator
+from hf_attn.bench import attention
+from hf_attn.checks.reference import relative_error
+from hf_attn.checks.tiny import random_model, shrink
+from hf_attn.cli import doctor
+
+LENGTHS = (150, 3, 61, 298)
+
+
+def kernels_match_the_reference(device: torch.device) -> None:
+    if doctor.main([]):
+        raise AssertionError("a kernel is wrong: see the table above")
+
+
+def bf16_training_follows_eager(device: torch.device) -> None:
+    """At each step, our gradient is as near the fp32 one as eager attention's own is in bf16."""
+    ours, eager = _model("hf_attn", device), _model("eager", device)
+    optimizer = torch.optim.SGD(eager.parameters(), lr=0.05)
+    for step in range(10):
+        ours.load_state_dict(eager.state_dict())
+        batch = _batch(step, device)
+        samples = batch["input_ids"].split(LENGTHS, dim=1)
+        with torch.autocast(device.type, _half(device)):
+            packed = ours(**batch, use_cache=False).loss
+            stock = _loss_alone(eager, samples)
+        gradients = [_gradient(ours, packed), _gradient(eager, stock)]
+        exact = _gradient(eager, _loss_alone(eager, samples))
+        our_error, their_error = (float((x - exact).norm() / exact.norm()) for x in gradients)
+        print(
+            f"step {step}: loss {packed.item():.4f}, error {our_error:.1e}, eager's "
+            f"{their_error:.1e}"
+        )
+        if not our_error < 2 * their_error:
+            raise AssertionError("the packed gradient is more than twice as far off as eager's")
+        optimizer.step()
+
+
+def no_layer_synchronises(device: torch.device) -> None:
+    """In half precision and in fp32, which take different kernels."""
+    for dtype in (_half(device), torch.float32):
+        model = _model("hf_attn", device).to(dtype)
+        for mode in ("default", "error"):  # the first pass warms up
+            batch = _batch(0, device)
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                # Without a cache, transformers itself reads position_ids once, before any layer.
+                model(**batch, use_cache=True).loss.backward()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+
+def compiled_model_matches(device: torch.device) -> None:
+    model = _model("hf_attn", device).to(_half(device))
+    batch = _batch(0, device)
+    results = [
+        _gradient(model, forward(**batch, use_cache=False).loss)
+        for forward in (torch.compile(model, fullgraph=True, backend="aot_eager"), model)
+    ]
+    if not (error := relative_error(*results)) < 3e-2:
+        raise AssertionError(f"compiled gradients are off by {error:.1e}")
+
+
+def attention_benchmark(device: torch.device) -> None:
+    attention.main(["--device", str(device), "--tokens", "16384", "--rounds", "20"])
+
+
+def _half(device: torch.device) -> torch.dtype:
+    old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.float16 if old_gpu else torch.bfloat16
+
+
+def _model(attention: str, device: torch.device) -> Any:
+    config = shrink(
+        AutoConfig.for_model("qwen2"),
+        hidden_size=256,
+        num_key_value_heads=2,
+        initializer_range=0.05,
+        use_sliding_window=True,
+        sliding_window=32,
+        layer_types=["sliding_attention", "full_attention"],
+    )
+    return random_model(config, attention).to(device).train()
+
+
+def _batch(seed: int, device: torch.device) -> dict[str, Any]:
+    ids = torch.randint(1, 100, (sum(LENGTHS),), generator=torch.Generator().manual_seed(seed))
+    return {key: value.to(device) for key, value in PackingCollator()(ids.split(LENGTHS)).items()}
+
+
+def _loss_alone(model: Any, samples: tuple[torch.Tensor, ...]) -> Any:
+    targets = sum(LENGTHS) - len(LENGTHS)
+    return sum(
+        model(ids, labels=ids, num_items_in_batch=targets, use_cache=False).loss for ids in samples
+    )
+
+
+def _gradient(model: Any, loss: Any) -> torch.Tensor:
+    model.zero_grad()
+    loss.backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+CHECKS: tuple[Callable[[torch.device], None], ...] = (
+    kernels_match_the_reference,
+    bf16_training_follows_eager,
+    no_layer_synchronises,
+    compiled_model_matches,
+    attention_benchmark,
+)
+
+
+def main() -> int:
+    if not torch.cuda.is_available():
+        print("gpu-check needs a CUDA GPU, and torch sees none. `hf-attn doctor` runs anywhere.")
+        return 1
+    failed = []
+    for check in CHECKS:
+        print(f"\n== {check.__name__.replace('_', ' ')}", flush=True)
+        try:
+            check(torch.device("cuda"))
+        except (Exception, SystemExit):  # GPU time is dear: report it and go on.
+            traceback.print_exc()
+            failed.append(check.__name__)
+    print(f"\n{len(CHECKS) - len(failed)} passed, {len(failed)} failed", *failed, sep="\n  ")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
