@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet
 # Test-only copies of libraries, in folders that Python does not search by itself.
 SIDE := $(abspath $(VENV))/side
 OLD_TRANSFORMERS := $(SIDE)/transformers-5.17
-CORE_TESTS := tests/test_flag.py tests/test_masks.py tests/test_generation.py tests/test_observe.py
+CORE_TESTS := $(addprefix tests/test_,flag.py families.py masks.py generation.py observe.py)
 
 .PHONY: demo test lint gpu-check sweep
 
@@ -13,7 +13,7 @@ demo: $(VENV)/installed
 	$(BIN)/hf-attn train quickstart --overwrite
 
 test: lint $(SIDE)/installed
-	PYTHONPATH=$(OLD_TRANSFORMERS) $(BIN)/pytest -q -n 2 $(CORE_TESTS)
+	PYTHONPATH=$(OLD_TRANSFORMERS) $(BIN)/pytest -q --disable-plugin-autoload -p xdist -n 2 $(CORE_TESTS)
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/installed

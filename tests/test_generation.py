@@ -1,6 +1,9 @@
+from inspect import signature
+
 import pytest
 import torch
 from transformers import AttentionInterface, DynamicCache, StaticCache
+from transformers.masking_utils import create_chunked_causal_mask
 
 from hf_attn import AttentionConfig, ForwardMode, SeqInfo
 from hf_attn.checks.reference import reference_attention
@@ -22,6 +25,15 @@ PROMPTS = random_samples([2, 6, 15])
 
 
 def generate(model, batch, **options):
+    static_llama4 = (model.config.model_type, options.get("cache_implementation")) == (
+        "llama4_text",
+        "static",
+    )
+    if (
+        static_llama4
+        and "block_sequence_ids" not in signature(create_chunked_causal_mask).parameters
+    ):
+        pytest.skip("this transformers cannot run Llama 4 on a static cache with any attention")
     options = {"max_new_tokens": 8, "eos_token_id": None, "pad_token_id": 0, **options}
     return model.generate(
         **batch, do_sample=False, output_logits=True, return_dict_in_generate=True, **options

@@ -19,12 +19,12 @@ STEPS = 8
 
 
 @torch.inference_mode()
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=15)
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
     dtype = torch.float32 if options.device == "cpu" else "auto"
     # One model for both: two copies of the weights differ in speed by where they lie in memory.
     model: Any = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)

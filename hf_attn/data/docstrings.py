@@ -9,7 +9,7 @@ from pathlib import Path
 from hf_attn.data.records import Record
 
 NAME = "stdlib-docstrings"
-LONGEST_CODE, LONGEST_DOCSTRING = 260, 200  # characters
+LONGEST_PROMPT, LONGEST_DOCSTRING = 294, 200  # characters
 
 
 def docstring_records() -> Iterator[Record]:
@@ -24,9 +24,9 @@ def docstring_records() -> Iterator[Record]:
             if not docstring or len(docstring) > LONGEST_DOCSTRING or docstring in seen:
                 continue
             node.body = node.body[1:]
-            if len(code := ast.unparse(node)) <= LONGEST_CODE:
+            prompt = f"Write this function's docstring.\n\n{ast.unparse(node)}"
+            if len(prompt) <= LONGEST_PROMPT and docstring not in prompt:
                 seen.add(docstring)
-                prompt = f"Write this function's docstring.\n\n{code}"
                 yield Record(
                     f"{path}, line {node.lineno}", {"prompt": prompt, "completion": docstring}
                 )

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from torch import nn
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel, masking_utils
 
 ATTENTION_LAYERS = (
     "attention",
@@ -23,14 +23,17 @@ OWN_POSITIONS = re.compile(
 )
 # The attention module computes with the mask itself, so it must be a real tensor.
 READS_MASK = ("doge",)
+SPARSE = ("index_topk", "indexer_budget")  # settings of the top-k indexers, which do so too
 
 
 def reads_its_mask(config: Any) -> bool:
-    return config.model_type in READS_MASK or hasattr(config, "index_topk")
+    return config.model_type in READS_MASK or any(hasattr(config, name) for name in SPARSE)
 
 
 def minds_left_padding(config: Any) -> bool:
     name = getattr(config, "model_type", "")
+    if name == "deepseek_v4":  # Before this function came, it compressed the padding too.
+        return not hasattr(masking_utils, "create_compression_mask")
     return bool(OWN_POSITIONS.fullmatch(name)) or name in ("recurrent_gemma", "whisper")
 
 

@@ -70,11 +70,12 @@ class ForwardContext:
         return ForwardMode.EXTEND if self.num_prefills else ForwardMode.IDLE
 
     def __repr__(self) -> str:
+        paged = "" if self.block_tables is None else ", with block tables"
         return (
-            f"ForwardContext({self.mode.name}: {self.num_prefills} prefills and {self.num_decodes} "
-            f"decodes, {self.num_real_tokens} real tokens of which {self.num_decode_tokens} decoded, "
-            f"query_lengths={preview(self.query_lengths)}, seq_lengths={preview(self.seq_lengths)}"
-            f"{'' if self.block_tables is None else ', with block tables'})"
+            f"ForwardContext({self.mode.name}: {self.num_prefills} prefills and "
+            f"{self.num_decodes} decodes, {self.num_real_tokens} real tokens of which "
+            f"{self.num_decode_tokens} decoded, query_lengths={preview(self.query_lengths)}, "
+            f"seq_lengths={preview(self.seq_lengths)}{paged})"
         )
 
 

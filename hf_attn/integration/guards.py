@@ -72,7 +72,8 @@ def check_samples(config: Any, calls: list[Caller], tokens: Tokens) -> None:
     if not positioned and not families.only_distances_matter(config):
         raise ValueError(
             f"{config.model_type} depends on absolute positions, and this packed batch has no "
-            "position_ids. Pass position_ids that restart with each sample, as PackingCollator does."
+            "position_ids. Pass position_ids that restart with each sample, as PackingCollator "
+            "does."
         )
 
 
@@ -90,8 +91,8 @@ def check_compiled(config: Any, seq_info: SeqInfo, rows: int, width: int) -> Non
 def check_unpacked_on_cache(new: Tokens) -> None:
     if is_packed(new):
         raise ValueError(
-            "this batch is packed, but its cache already holds tokens, and nothing says which sample "
-            "they belong to. Start from an empty cache, or pass a seq_info with kv_lengths."
+            "this batch is packed, but its cache already holds tokens, and nothing says which "
+            "sample they belong to. Start from an empty cache, or pass a seq_info with kv_lengths."
         )
 
 
@@ -105,8 +106,8 @@ def check_no_leak(tokens: Tokens, mask: Tensor | None, config: Any) -> None:
         if not (seen & real & ~same_sample(tokens, mask.device)).any():
             return
     raise ValueError(
-        f"{config.model_type} chooses what to attend to by itself, and did so across the samples of "
-        "this pack. Pass cu_seq_lens_q and cu_seq_lens_k, which some such models honour, with "
+        f"{config.model_type} chooses what to attend to by itself, and did so across the samples "
+        "of this pack. Pass cu_seq_lens_q and cu_seq_lens_k, which some such models honour, with "
         f"DataCollatorWithFlattening(return_flash_attn_kwargs=True). Or else: {PAD_INSTEAD}"
     )
 

@@ -17,8 +17,9 @@ class MaskRequest:
     ndim = 4  # `generate` hands it back as a mask, and asks this to see that it is finished
 
     def __init__(self, arguments: dict[str, Any]) -> None:
-        if isinstance(offset := arguments["q_offset"], Tensor):
-            arguments["q_offset"] = offset.clone()  # a static cache advances it in place
+        for name in ("q_offset", "kv_offset"):
+            if isinstance(arguments[name], Tensor):  # which a cache may advance in place
+                arguments[name] = arguments[name].clone()
         self.arguments = arguments
         self.function: MaskFunction = arguments["mask_function"]
         self.padding: Tensor | None = arguments["attention_mask"]  # [B, all tokens so far]

@@ -50,12 +50,14 @@ def route(module: Any, q: Tensor, k: Tensor, mask: Mask, kwargs: dict[str, Any])
     if torch.compiler.is_compiling():
         known = _compiled(q, mask, kwargs)
     else:
-        known = _remembered(mask, q.device)
+        known = _remembered(mask, q, k)
     return known or _uncompiled(module, q, k, mask, kwargs)
 
 
-def _remembered(mask: Mask, device: torch.device) -> Route | None:
-    return mask.forward.memo.get(device) if isinstance(mask, MaskRequest) and mask.forward else None
+def _remembered(mask: Mask, q: Tensor, k: Tensor) -> Route | None:
+    if not isinstance(mask, MaskRequest) or mask.forward is None:
+        return None
+    return mask.forward.memo.get((q.device, q.shape[2], k.shape[2]))
 
 
 def _compiled(q: Tensor, mask: Mask, kwargs: dict[str, Any]) -> Route | None:
@@ -81,12 +83,18 @@ def _decodes(mask: MaskRequest, kwargs: dict[str, Any]) -> bool:
 def _uncompiled(module: Any, q: Tensor, k: Tensor, mask: Mask, kwargs: dict[str, Any]) -> Route:
     if not isinstance(mask, MaskRequest):
         return _Reader(module, q, k, mask, kwargs).without_request(mask)
-    if found := _remembered(mask, q.device):
+    if found := _remembered(mask, q, k):
         return found
+    asked = mask.arguments["q_length"], mask.arguments["kv_length"]
+    if asked != (q.shape[2], k.shape[2]):
+        raise ValueError(
+            f"the attention mask is for {asked[0]} queries and {asked[1]} keys, but the layer has "
+            f"{q.shape[2]} and {k.shape[2]}. Give attention_mask a column for each token."
+        )
     reader = _Reader(module, q, k, mask, kwargs)
     found = reader.decode(mask) if _decodes(mask, kwargs) else reader.extend(mask)
     mask.forward = mask.forward or reader.forward
-    mask.forward.memo[q.device] = found
+    mask.forward.memo[q.device, q.shape[2], k.shape[2]] = found
     return found
 
 
@@ -118,12 +126,6 @@ class _Reader:
         return Route(rule=Rule(), mask=mask, decoding=True)
 
     def extend(self, request: MaskRequest) -> Route:
-        asked = request.arguments["q_length"], request.arguments["kv_length"]
-        if asked != (self.queries, self.keys):
-            raise ValueError(
-                f"the attention mask is for {asked[0]} queries and {asked[1]} keys, but the layer has "
-                f"{self.queries} and {self.keys}. Give attention_mask a column for each token."
-            )
         rule = read_rule(request.function)
         if rule == Rule() and not (self.queries == self.keys and self._is_text_alone()):
             tokens = self._cross_tokens(request)
@@ -167,7 +169,7 @@ class _Reader:
 
     def _own_tokens(self, request: MaskRequest) -> Tokens:
         """Self-attention: the queries are the newest tokens, and the keys a stretch of them all."""
-        numbers, start = self._numbers(request), request.arguments["kv_offset"]
+        numbers, start = self._numbers(request), int(request.arguments["kv_offset"])
         real, past = numbers > 0, numbers.shape[1] - self.queries
         kv_real = np.pad(real[:, start:], ((0, 0), (0, self.keys)))[:, : self.keys]
         seq_info = _explicit(self.given)
@@ -188,7 +190,7 @@ class _Reader:
         """The mask marks the keys alone."""
         q_real, kv_real = self._all_real()
         if request.padding is not None:
-            padding = boundaries.to_host(request.padding)[:, request.arguments["kv_offset"] :]
+            padding = boundaries.to_host(request.padding)[:, int(request.arguments["kv_offset"]) :]
             kv_real = np.pad(padding, ((0, 0), (0, self.keys)))[:, : self.keys].astype(bool)
         return real_tokens(q_real, kv_real, None)
 
@@ -224,8 +226,8 @@ class _Reader:
         numbers = boundaries.read_mask(mask)
         if len(numbers) not in (1, self.rows) or numbers.shape[1] < total:
             raise ValueError(
-                f"attention_mask has shape {numbers.shape}, but there are {self.rows} rows of {total} "
-                "tokens, the cached ones included. Give it a column for each."
+                f"attention_mask has shape {numbers.shape}, but there are {self.rows} rows of "
+                f"{total} tokens, the cached ones included. Give it a column for each."
             )
         return np.broadcast_to(numbers[:, :total], (self.rows, total))
 
