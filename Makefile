@@ -5,6 +5,8 @@ PIP := $(BIN)/pip install --quiet
 # Test-only copies of libraries, in folders that Python does not search by itself.
 SIDE := $(abspath $(VENV))/side
 OLD_TRANSFORMERS := $(SIDE)/transformers-5.17
+# mypy needs the source laid out as it is installed, with patches/ inside the package.
+TYPED := $(abspath $(VENV))/typed
 CORE_TESTS := $(addprefix tests/test_,flag.py families.py masks.py generation.py observe.py)
 
 .PHONY: demo test lint gpu-check sweep
@@ -19,7 +21,8 @@ test: lint $(SIDE)/installed
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy hf_attn recipes examples
+	rm -rf $(TYPED) && mkdir -p $(TYPED) && cp -rp hf_attn examples $(TYPED) && cp -rp patches recipes $(TYPED)/hf_attn
+	cd $(TYPED) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache hf_attn examples
 
 sweep: $(VENV)/installed
 	$(BIN)/python -m hf_attn.checks.sweep

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from hf_attn import PackingCollator
+from hf_attn import PackingCollator, patch
 from hf_attn.checks.reference import relative_error
 from hf_attn.checks.tiny import random_model, shrink
 
@@ -44,6 +44,12 @@ def model_pair(family, **overrides):
     return random_model(config, "hf_attn"), random_model(config, "eager")
 
 
+def patched_pair(family, **overrides):
+    """The same weights patched, and stock with eager attention, both in training mode."""
+    config = tiny_config(family, **overrides)
+    return patch(random_model(config, "eager")).train(), random_model(config, "eager").train()
+
+
 def random_samples(lengths, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(3, 100, (length,), generator=generator) for length in lengths]
@@ -59,14 +65,14 @@ def pad(samples, side="right"):
     return {"input_ids": ids, "attention_mask": (ids > 0).long()}
 
 
+def labelled(samples, side="right"):
+    """A padded batch in which every token but a sample's first is a target."""
+    labels = [F.pad(ids[1:], (1, 0), value=-100) for ids in samples]
+    return {**pad(samples, side), "labels": pad_sequence(labels, True, -100, side)}
+
+
 def logits_alone(eager, samples):
     return torch.cat([eager(input_ids=ids[None], use_cache=False).logits[0] for ids in samples])
-
-
-def gradients(model, logits, samples):
-    model.zero_grad()
-    F.cross_entropy(logits, torch.cat(samples).roll(-1)).backward()
-    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
 def assert_same(result, expected, tolerance=1e-4):
@@ -78,7 +84,17 @@ def assert_equals_alone(model, logits, eager, samples):
     """`logits` [all real tokens, vocabulary] and their gradients are those of each sample alone."""
     expected = logits_alone(eager, samples)
     assert_same(logits, expected)
-    ours, theirs = gradients(model, logits, samples), gradients(eager, expected, samples)
+    for each, result in ((model, logits), (eager, expected)):
+        each.zero_grad()
+        F.cross_entropy(result, torch.cat(samples).roll(-1)).backward()
+    assert_same_gradients(model, eager)
+
+
+def assert_same_gradients(model, other):
+    ours, theirs = (
+        {name: p.grad for name, p in m.named_parameters() if p.grad is not None}
+        for m in (model, other)
+    )
     assert ours.keys() == theirs.keys()
     assert theirs
     floor = 1e-3 * max(grad.abs().max() for grad in theirs.values())  # some are 0 but for rounding

@@ -148,6 +148,9 @@ def test_check_shrinks_a_70b_model_of_which_only_the_configuration_is_there(tmp_
     assert main(["check", str(tmp_path), "--tiny"]) == 0
 
 
-def test_the_example_packs(model_folder, tmp_path):
-    command = [sys.executable, ROOT / "examples/flag_with_trainer.py", model_folder, tmp_path]
+@pytest.mark.parametrize(
+    "example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem
+)
+def test_an_example_runs_on_four_samples_a_step(example, model_folder, tmp_path):
+    command = [sys.executable, example, model_folder, tmp_path]
     assert "EXTEND: 4 prefills" in subprocess.check_output(command, text=True)

@@ -8,7 +8,7 @@ from transformers.masking_utils import create_chunked_causal_mask
 from hf_attn import AttentionConfig, ForwardMode, SeqInfo
 from hf_attn.checks.reference import reference_attention
 from hf_attn.checks.tiny import random_model
-from hf_attn.integration.forward_context import OBSERVERS
+from hf_attn.integration.keywords import OBSERVERS
 from tests.helpers import (
     assert_same,
     logits_alone,

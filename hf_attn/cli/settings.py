@@ -78,10 +78,7 @@ def _settle_device(values: dict[str, Any]) -> None:
 
 
 def _built_in() -> dict[str, Any]:
-    try:
-        folder = resources.files("hf_attn.recipes")
-    except ModuleNotFoundError:  # imported from a checkout, where recipes/ is beside the package
-        folder = Path(__file__).parents[2] / "recipes"
+    folder = resources.files("hf_attn.recipes")
     files = (file for file in folder.iterdir() if file.name.endswith(".yaml"))
     return {file.name.removesuffix(".yaml"): file for file in files}
 

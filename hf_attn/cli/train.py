@@ -23,7 +23,8 @@ from hf_attn.cli.settings import RunSettings, parse
 from hf_attn.data import docstrings
 from hf_attn.data.records import read_records
 from hf_attn.data.samples import Sample, to_sample
-from hf_attn.packing.collator import IGNORE, PackingCollator
+from hf_attn.loss.chunked import IGNORE
+from hf_attn.packing.collator import PackingCollator
 
 MEASURED = 32  # training samples that the loss is measured on, when none is held out
 

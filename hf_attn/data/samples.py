@@ -5,7 +5,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from hf_attn.data.records import Record
-from hf_attn.packing.collator import IGNORE
+from hf_attn.loss.chunked import IGNORE
 
 Sample = dict[str, list[int]]
 Span = tuple[int, int]  # characters of the text that the model sees

@@ -38,7 +38,10 @@ def attention_forward(
         raise ValueError('hf_attn keeps no attention weights: use "eager" for output_attentions')
     if kwargs.get("block_indices") is not None:
         raise ValueError('hf_attn has no block-sparse attention: load this model with "eager"')
-    if kwargs.get("block_table") is not None:
+    if kwargs.get("cache") is not None and "read_index" in kwargs:
+        key, value = paged.update_cache(module, key, value, kwargs)
+        attention_mask = None
+    elif kwargs.get("block_table") is not None:
         key, value = paged.append_and_gather(key, value, kwargs)
     if isinstance(attention_mask, Tensor):
         attention_mask = attention_mask[..., : key.shape[2]]

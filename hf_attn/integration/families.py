@@ -44,7 +44,10 @@ def why_not_packed(config: Any, width: int, *, stateful: bool) -> str | None:
     others = sorted({kind for kind in kinds if kind not in ATTENTION_LAYERS})
     if others or stateful:
         layers = " and ".join(others) or "recurrent or convolutional"
-        return f"{name} has {layers} layers, which carry state from one packed sample to the next."
+        return (
+            f"{name} has {layers} layers, which carry state from one packed sample to the next. "
+            "hf_attn.patch(model) keeps them apart in Qwen3-Next and Qwen3.5. Or else:"
+        )
     if getattr(config, "is_encoder_decoder", False) or getattr(
         config, "add_cross_attention", False
     ):
@@ -97,20 +100,21 @@ def refuse_if_never_called(model: nn.Module, name: str, child: nn.Module | None)
         return
     if config.get_text_config() is not config:  # Its text model comes from another file.
         return
-    bases = cls.__mro__[: cls.__mro__.index(PreTrainedModel)]
-    kinds = _layer_kinds(config)
+    if problem := why_never_called(model):
+        raise ValueError(
+            f'{cls.__name__} {problem}, so attn_implementation="hf_attn" would do nothing and packed '
+            "samples would see each other. Load it without the flag, and do not pack."
+        )
+
+
+def why_never_called(model: PreTrainedModel) -> str | None:
+    bases = type(model).__mro__[: type(model).__mro__.index(PreTrainedModel)]
     if not any(
         hasattr(sys.modules.get(base.__module__), "ALL_ATTENTION_FUNCTIONS") for base in bases
     ):
-        problem = "does not use transformers' attention interface"
-    elif kinds and set(kinds) <= NO_ATTENTION:
-        problem = "has no attention layer"
-    else:
-        return
-    raise ValueError(
-        f'{cls.__name__} {problem}, so attn_implementation="hf_attn" would do nothing and packed '
-        "samples would see each other. Load it without the flag, and do not pack."
-    )
+        return "does not use transformers' attention interface"
+    kinds = _layer_kinds(model.config)
+    return "has no attention layer" if kinds and set(kinds) <= NO_ATTENTION else None
 
 
 def _layer_kinds(config: Any) -> list[str]:

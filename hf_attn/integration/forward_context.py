@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 
 from hf_attn.attention.boundaries import preview
 from hf_attn.attention.mode import ForwardMode
+from hf_attn.integration.keywords import OBSERVERS
 
 Lengths = tuple[tuple[int, ...], tuple[int, ...]]
-OBSERVERS = "hf_attn_observers"  # the keyword that carries `observe`'s callbacks through a forward
 
 
 class ForwardContext:
@@ -20,12 +20,14 @@ class ForwardContext:
 
     Attributes:
         block_tables: [samples, blocks], where each sample's keys lie, if the cache sent them so.
+        gather_ids: The positions, in the flattened rows, that the fused loss computes logits for.
         memo: What the first layer worked out, for the others.
     """
 
     def __init__(self, count: Callable[[], Lengths], block_tables: Tensor | None = None) -> None:
         self._count = count  # not called unless someone asks: decoding would wait for the device
         self.block_tables = block_tables
+        self.gather_ids: Tensor | None = None
         self.memo: dict[Hashable, Any] = {}
 
     @cached_property
@@ -87,9 +89,11 @@ def observe(model: nn.Module) -> Iterator[list[ForwardContext]]:
         model(**batch)
     print(forwards[0].query_lengths)
     """
-    backbones: list[Any] = [module for module in model.modules() if _is_text_backbone(module)]
+    backbones = text_backbones(model)
     if not any(module.config._attn_implementation == "hf_attn" for module in backbones):
-        raise ValueError('nothing to observe: load the model with attn_implementation="hf_attn"')
+        raise ValueError(
+            'nothing to observe: patch the model, or load it with attn_implementation="hf_attn"'
+        )
     forwards: list[ForwardContext] = []
 
     def announce(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -105,6 +109,10 @@ def observe(model: nn.Module) -> Iterator[list[ForwardContext]]:
         for module in backbones:
             hooks.enter_context(module.register_forward_pre_hook(announce, with_kwargs=True))
         yield forwards
+
+
+def text_backbones(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if _is_text_backbone(module)]
 
 
 def _is_text_backbone(module: Any) -> bool:

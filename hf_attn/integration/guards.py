@@ -51,13 +51,16 @@ def _brings_boundaries(arguments: dict[str, Any]) -> bool:
     return bool(restarts.any())
 
 
-def check_samples(config: Any, calls: list[Caller], tokens: Tokens) -> None:
+def warn_if_rope_couples(config: Any, tokens: Tokens) -> None:
     lengths = tokens.kv_lengths[tokens.lengths > 0]
     kind, limit = families.length_dependent_rope(config)
     if len(lengths) and lengths.max() > limit:
         affected = lengths.min() <= limit if kind == "longrope" else lengths.min() < lengths.max()
         if affected:
             _warn_rope(kind, limit)
+
+
+def check_samples(config: Any, calls: list[Caller], tokens: Tokens) -> None:
     if families.minds_left_padding(config) and not tokens.q_real[:, :1].all():
         raise ValueError(
             f"{config.model_type} lets padding on the left change its positions or its state. "

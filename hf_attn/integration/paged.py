@@ -1,4 +1,4 @@
-"""Decoding on a paged cache that sends its block tables, in place of gathered keys and values."""
+"""Paged caches that leave it to the attention function to store and gather keys and values."""
 
 from typing import Any
 
@@ -30,3 +30,15 @@ def append_and_gather(key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> tup
         tokens[used[ends[1:] - 1]] = new[0].transpose(0, 1)
         gathered.append(tokens[used].transpose(0, 1)[None])
     return gathered[0], gathered[1]
+
+
+def update_cache(
+    module: Any, key: Tensor, value: Tensor, kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """As transformers 5.17 expects. Also picks this layer's key lengths, in `kwargs`."""
+    cache, layer = kwargs["cache"], module.layer_idx
+    if isinstance(by_kind := kwargs["cu_seq_lens_k"], dict):
+        sliding = cache.sliding_windows[layer] > 1
+        kwargs["cu_seq_lens_k"] = by_kind["sliding_attention" if sliding else "full_attention"]
+    key, value = cache.update(key, value, layer, kwargs["read_index"], kwargs["write_index"])
+    return key.transpose(0, 1)[None], value.transpose(0, 1)[None]

@@ -26,11 +26,20 @@ from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.integration import guards
 from hf_attn.integration.callers import model_calls
 from hf_attn.integration.closures import Rule, read_rule
-from hf_attn.integration.forward_context import OBSERVERS, ForwardContext, Lengths
+from hf_attn.integration.forward_context import ForwardContext, Lengths
+from hf_attn.integration.keywords import GATHER_IDS, MEMO, OBSERVERS, PREPARED
 from hf_attn.integration.mask import MaskRequest
 
 Mask = MaskRequest | Tensor | None
-READ = ("seq_info", "cu_seq_lens_q", "cu_seq_lens_k", "position_ids", OBSERVERS)
+READ = (
+    "seq_info",
+    "cu_seq_lens_q",
+    "cu_seq_lens_k",
+    "position_ids",
+    GATHER_IDS,
+    OBSERVERS,
+    PREPARED,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +56,8 @@ class Route:
 
 def route(module: Any, q: Tensor, k: Tensor, mask: Mask, kwargs: dict[str, Any]) -> Route:
     """q is [B, H, T, D] and k is [B, Hkv, S, D]."""
-    if torch.compiler.is_compiling():
-        known = _compiled(q, mask, kwargs)
-    else:
-        known = _remembered(mask, q, k)
+    compiling = torch.compiler.is_compiling()
+    known = _compiled(q, mask, kwargs) if compiling else _remembered(mask, q, k)
     return known or _uncompiled(module, q, k, mask, kwargs)
 
 
@@ -69,7 +76,8 @@ def _compiled(q: Tensor, mask: Mask, kwargs: dict[str, Any]) -> Route | None:
         return Route(rule=Rule(), mask=mask.decode_mask, decoding=True)
     if not isinstance(seq_info, SeqInfo) or (rule := mask.rule_from_arguments()) is None:
         return None
-    guards.check_compiled(mask.arguments["config"], seq_info, q.shape[0], q.shape[2])
+    if not kwargs.get(PREPARED):
+        guards.check_compiled(mask.arguments["config"], seq_info, q.shape[0], q.shape[2])
     return Route(rule=rule, seq_info=seq_info, mask=mask.padding, packed=True)
 
 
@@ -82,7 +90,11 @@ def _decodes(mask: MaskRequest, kwargs: dict[str, Any]) -> bool:
 @torch.compiler.disable(reason=BUILD_BEFOREHAND)
 def _uncompiled(module: Any, q: Tensor, k: Tensor, mask: Mask, kwargs: dict[str, Any]) -> Route:
     if not isinstance(mask, MaskRequest):
-        return _Reader(module, q, k, mask, kwargs).without_request(mask)
+        memo, key = kwargs.get(MEMO, {}), (q.device, k.shape[2], _module_rule(module, kwargs))
+        if mask is not None or key not in memo:
+            memo[key] = _Reader(module, q, k, mask, kwargs).without_request(mask, key[2])
+        shared: Route = memo[key]
+        return shared
     if found := _remembered(mask, q, k):
         return found
     asked = mask.arguments["q_length"], mask.arguments["kv_length"]
@@ -140,18 +152,13 @@ class _Reader:
             return Route(rule=Rule(), layout=Layout(mask=mask), packed=guards.is_packed(tokens))
         return self._laid_out(tokens, rule)
 
-    def without_request(self, mask: Tensor | None) -> Route:
+    def without_request(self, mask: Tensor | None, rule: Rule) -> Route:
         """No mask (a paged cache, an image encoder), or a tensor from the caller or the model.
 
-        Nothing can be kept for the next layer, or for a checkpoint's second pass. So the result
+        Nothing can be kept for a checkpoint's second pass. So the result
         rests on this call's own arguments, and the model calls around it can only refuse.
         """
-        causal = self.kwargs.get("is_causal")
-        rule = Rule(
-            causal=bool(getattr(self.module, "is_causal", False) if causal is None else causal),
-            sliding_window=self.kwargs.get("sliding_window"),
-        )
-        seq_info = _explicit(self.kwargs)
+        seq_info = explicit_boundaries(self.kwargs)
         if mask is not None and mask.ndim == 4:
             guards.warn_general_mask()
         if mask is None and seq_info is not None:
@@ -160,7 +167,7 @@ class _Reader:
             return self._laid_out(tokens, rule)
         own_mask = self.given.get("attention_mask")
         if self.calls and self._is_text_alone() and getattr(own_mask, "ndim", 0) != 4:
-            tokens = self._split(self._callers_numbers(own_mask), _explicit(self.given))
+            tokens = self._split(self._callers_numbers(own_mask), explicit_boundaries(self.given))
             self._check_and_report(tokens, 0)
             guards.check_no_leak(tokens, mask, self.config)
         else:
@@ -172,7 +179,7 @@ class _Reader:
         numbers, start = self._numbers(request), int(request.arguments["kv_offset"])
         real, past = numbers > 0, numbers.shape[1] - self.queries
         kv_real = np.pad(real[:, start:], ((0, 0), (0, self.keys)))[:, : self.keys]
-        seq_info = _explicit(self.given)
+        seq_info = explicit_boundaries(self.given)
         if seq_info is not None and not seq_info._square:
             tokens, forgotten = real_tokens(real[:, past:], kv_real, seq_info), 0
         elif not past:
@@ -263,7 +270,9 @@ class _Reader:
                 lengths=tokens.lengths[:-1],
                 kv_lengths=tokens.kv_lengths[:-1],
             )
-        guards.check_samples(self.config, self.calls, tokens)
+        guards.warn_if_rope_couples(self.config, tokens)
+        if not self.given.get(PREPARED):
+            guards.check_samples(self.config, self.calls, tokens)
         self._report_tokens(tokens, forgotten)
 
     def _report_tokens(self, tokens: Tokens, forgotten: Ints | int) -> None:
@@ -271,12 +280,29 @@ class _Reader:
         self._report(ForwardContext(lambda: lengths, self.kwargs.get("block_table")))
 
     def _report(self, forward: ForwardContext) -> None:
-        self.forward = forward
+        self.forward, forward.gather_ids = forward, self.given.get(GATHER_IDS)
         for report in self.given.get(OBSERVERS, ()):
             report(forward)
 
 
-def _explicit(arguments: dict[str, Any]) -> SeqInfo | None:
+def _module_rule(module: Any, kwargs: dict[str, Any]) -> Rule:
+    """The rule where no mask states one. Not every model passes its window on."""
+    causal, config = kwargs.get("is_causal"), getattr(module, "config", None)
+    kinds, layer = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
+    kind = kinds[layer] if kinds and layer is not None and layer < len(kinds) else None
+    window = kwargs.get("sliding_window")
+    if window is None and (kind == "sliding_attention" or not kinds):
+        window = getattr(config, "sliding_window", None)
+    return Rule(
+        causal=bool(getattr(module, "is_causal", False) if causal is None else causal),
+        sliding_window=window or None,
+        chunk_size=getattr(config, "attention_chunk_size", None)
+        if kind == "chunked_attention"
+        else None,
+    )
+
+
+def explicit_boundaries(arguments: dict[str, Any]) -> SeqInfo | None:
     seq_info, cumulative = arguments.get("seq_info"), arguments.get("cu_seq_lens_q")
     if seq_info is None and cumulative is not None:
         return SeqInfo.from_cu_seqlens(cumulative, arguments.get("cu_seq_lens_k"))

@@ -10,8 +10,7 @@ import torch
 from hf_attn.attention import boundaries
 from hf_attn.attention.boundaries import Ints
 from hf_attn.attention.seq_info import SeqInfo
-
-IGNORE = -100  # the label of a token that is no target
+from hf_attn.loss.chunked import IGNORE
 
 # Ignoring these would train on something other than what the sample says.
 UNSUPPORTED = {

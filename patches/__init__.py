@@ -1,0 +1,1 @@
+"""The monkey-patches behind `hf_attn.patch`. Each touches one model, and can be undone."""

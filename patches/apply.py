@@ -1,0 +1,156 @@
+"""`patch` and `unpatch`."""
+
+import copy
+import inspect
+import warnings
+from typing import Any, TypeVar
+
+from hf_attn.patches import (
+    attention,
+    backbone,
+    continuous_batching,
+    llama,
+    loss,
+    mechanism,
+    mistral,
+    others,
+    qwen,
+    recurrent,
+)
+from hf_attn.patches.family import Family, Settings
+from hf_attn.patches.mechanism import Target
+from torch import nn
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from hf_attn.integration import families
+from hf_attn.integration.attention import NAME
+from hf_attn.integration.forward_context import text_backbones
+
+FAMILIES = llama.FAMILIES | qwen.FAMILIES | mistral.FAMILIES | others.FAMILIES
+STOCK_ATTENTION = "_hf_attn_stock_attention"
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def patch(model: Model, *, unpad: bool = True, fused_loss: bool = True) -> Model:
+    """Make a loaded model skip padding and unneeded logits, in place. Returns the model.
+
+    It may be wrapped by PEFT, before or after. A second call replaces the options.
+
+    Args:
+        unpad: Pack a padded batch at the backbone's entry, and restore its shape at the exit.
+        fused_loss: In training with labels, compute logits only at the targets, in chunks. The
+            output then has no logits, unless the model is called with `return_logits=True`.
+    """
+    root, decoder = _parts(model)
+    family = FAMILIES.get(decoder.config.model_type) if _is_stock(decoder) else None
+    renamed = "cache" in inspect.signature(type(decoder).forward).parameters
+    settings = Settings(
+        family=family,
+        unpad=unpad,
+        fused_loss=fused_loss,
+        cache_name="cache" if renamed else "past_key_values",
+    )
+    fusable = family is not None and _has_stock_loss(root, decoder)
+    found = [
+        (module, method, target.replacement)
+        for start, target in _targets(root, decoder, family)
+        for module, method in mechanism.locate(start, target)
+        if target.replacement is not attention.forward or _is_declared(module, family)
+    ]
+    if family is None and (unpad or fused_loss):
+        _warn(
+            f"only attention is changed in {type(decoder).__name__}: hf_attn does not know the "
+            "rest of it"
+        )
+    elif fused_loss and not fusable and isinstance(root, GenerationMixin):
+        _warn(f"{type(root).__name__} keeps its own loss, which hf_attn does not know how to fuse")
+
+    # Nothing has changed so far, and nothing below can refuse.
+    _switch_attention(model, root, decoder)
+    for module, method, replacement in found:
+        mechanism.replace(module, method, replacement, settings)
+    if fusable:
+        root.loss_function = loss.loss_function
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch`, in place. Wrappers that others have added since stay. Returns the model."""
+    for module in model.modules():
+        mechanism.restore(module)
+        if vars(module).get("_loss_function") is loss.loss_function:
+            del vars(module)["_loss_function"]
+        if STOCK_ATTENTION in vars(module):
+            config: Any = module.config
+            config._attn_implementation = vars(module).pop(STOCK_ATTENTION)
+    return model
+
+
+def _parts(model: nn.Module) -> tuple[Any, Any]:
+    """The outermost transformers model, and its text decoder."""
+    decoders = text_backbones(model) if isinstance(model, nn.Module) else []
+    if len(decoders) != 1:
+        raise ValueError(
+            f"patch needs a transformers model with one text decoder, but {type(model).__name__} "
+            f"has {len(decoders)}. Patch each language model by itself."
+        )
+    root = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    if problem := families.why_never_called(decoders[0]):
+        raise ValueError(f"{type(root).__name__} {problem}, so it cannot be patched")
+    return root, decoders[0]
+
+
+def _targets(root: Any, decoder: Any, family: Family | None) -> list[tuple[nn.Module, Target]]:
+    targets = [(decoder, Target(path="forward", replacement=backbone.forward))] if family else []
+    if family and family.attention:
+        targets.append(
+            (decoder, Target(path="layers.*.self_attn.forward", replacement=attention.forward))
+        )
+    if family and family.recurrent and "linear_attention" in decoder.config.layer_types:
+        targets.append(
+            (decoder, Target(path="layers.*.linear_attn.forward", replacement=recurrent.forward))
+        )
+    if isinstance(root, GenerationMixin):
+        start = continuous_batching.init_continuous_batching
+        targets.append(
+            (root, Target(path="init_continuous_batching", replacement=start, required=False))
+        )
+        targets.append((root, Target(path="forward", replacement=loss.forward)))
+    return targets
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Whether it runs transformers' own forward, not a subclass's or that of downloaded code."""
+    return type(module).forward.__module__.startswith("transformers.models.")
+
+
+def _is_declared(module: Any, family: Family | None) -> bool:
+    names = {cls.__name__ for cls in type(module).__mro__}
+    projections = all(hasattr(module, f"{name}_proj") for name in "qkvo")
+    return family is not None and family.attention in names and _is_stock(module) and projections
+
+
+def _has_stock_loss(root: Any, decoder: Any) -> bool:
+    if not (
+        isinstance(root, GenerationMixin) and _is_stock(root) and root.config is decoder.config
+    ):
+        return False
+    return getattr(root, "loss_function", None) in (ForCausalLMLoss, loss.loss_function)
+
+
+def _switch_attention(model: nn.Module, root: Any, decoder: Any) -> None:
+    if decoder.config._attn_implementation == NAME:
+        return
+    # Models that were built from one configuration object share it, so this one gets its own.
+    copies: dict[int, Any] = {}
+    copy.deepcopy(root.config, copies)
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            vars(module)["config"] = copies.get(id(config), config)
+    vars(decoder)[STOCK_ATTENTION] = decoder.config._attn_implementation
+    decoder.config._attn_implementation = NAME
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"hf_attn.patch: {message}.", stacklevel=3)

@@ -1,0 +1,8 @@
+"""Llama."""
+
+from hf_attn.patches.family import Family
+
+FAMILIES = {
+    "llama": Family(attention="LlamaAttention"),
+    "llama4_text": Family(),
+}

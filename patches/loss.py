@@ -1,0 +1,133 @@
+"""The language model's forward: in training, logits only at targets, and never all at once.
+
+The model's own forward still runs, asked for no logits, so its router loss and outputs stay its
+own. The backbone leaves its hidden states on the call's `Job`, and our loss function takes them.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from hf_attn.patches.family import Family, Settings
+from torch import Tensor
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from hf_attn.integration.keywords import GATHER_IDS
+from hf_attn.loss.chunked import IGNORE, Logits, summed_loss
+
+JOB = "hf_attn_loss"
+NO_LOGITS = (
+    "hf_attn.patch computes no logits when training with labels. To get them, call the model with "
+    "return_logits=True, or use model.eval() or patch(model, fused_loss=False)."
+)
+
+
+class MissingLogits:
+    """Stands where the logits would be, and tells whoever uses it how to get them."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(NO_LOGITS)
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(NO_LOGITS)
+
+    __getitem__ = __iter__ = __len__ = __array__ = __neg__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __radd__ = __rsub__ = __rmul__ = _refuse
+    __torch_function__: Any = classmethod(_refuse)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<{NO_LOGITS}>"
+
+
+class Job:
+    """One forward's loss. It travels with the call."""
+
+    hidden: Tensor  # [B, T, width]
+
+    def __init__(self, head: Any, logits: Logits, targets: Tensor) -> None:
+        self.head, self.logits, self.shape = head, logits, targets.shape
+        self.targets = targets.flatten()
+        self.gather_ids = None
+        if not torch.compiler.is_compiling():  # A graph cannot have a size that depends on values.
+            self.gather_ids = (self.targets != IGNORE).nonzero().squeeze(1)
+
+    def loss(self, divisor: Tensor | int | None) -> Tensor:
+        if self.hidden.shape[:2] != self.shape:
+            raise ValueError(
+                f"the labels have shape {tuple(self.shape)}, but the input has "
+                f"{tuple(self.hidden.shape[:2])}. Give one label for each token."
+            )
+        hidden, targets = self.hidden.flatten(0, 1), self.targets
+        if self.gather_ids is not None:
+            hidden = hidden.index_select(0, self.gather_ids.to(hidden.device))
+            targets = targets[self.gather_ids]
+        total = summed_loss(self.head, hidden, targets.to(hidden.device), self.logits)
+        if divisor is None:
+            divisor = (targets != IGNORE).sum()
+        if isinstance(divisor, Tensor):
+            return total / divisor.to(total.device).masked_fill(divisor == 0, 1)
+        return total / (divisor or 1)
+
+
+def forward(model: Any, original: Callable[..., Any], settings: Settings, /, **kwargs: Any) -> Any:
+    wants_logits = kwargs.pop("return_logits", False) or not _is_zero(
+        kwargs.get("logits_to_keep", 0)
+    )
+    if kwargs.get("labels") is None:
+        return original(**kwargs)
+    _drop_targets_of_padding(kwargs)
+    fused = settings.fused_loss and model.training and model.loss_function is loss_function
+    if settings.family is None or wants_logits or not fused or "ignore_index" in kwargs:
+        return original(**kwargs)
+    targets = kwargs.get("shift_labels")
+    if targets is None:
+        targets = F.pad(kwargs["labels"][..., 1:], (0, 1), value=IGNORE)
+    job = Job(model.get_output_embeddings(), _logits(model.config, settings.family), targets)
+    nothing = torch.empty(0, dtype=torch.long, device=targets.device)
+    output = original(**{**kwargs, JOB: job, GATHER_IDS: job.gather_ids, "logits_to_keep": nothing})
+    if isinstance(output, tuple):
+        place = next(n for n, item in enumerate(output) if item.ndim == 3)
+        return *output[:place], MissingLogits(), *output[place + 1 :]
+    output.logits = MissingLogits()
+    return output
+
+
+def loss_function(*args: Any, **kwargs: Any) -> Any:
+    """Takes the place of transformers' causal loss, and is the same without a `Job`."""
+    if (job := kwargs.get(JOB)) is None:
+        return ForCausalLMLoss(*args, **kwargs)
+    return job.loss(kwargs.get("num_items_in_batch"))
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, int) and value == 0
+
+
+def _logits(config: Any, family: Family) -> Logits:
+    def setting(name: str | None) -> Any:
+        return None if name is None else getattr(config, name)
+
+    scale = (setting(family.logit_scale) or 1.0) / (setting(family.logit_divisor) or 1.0)
+    return Logits(vocabulary=config.vocab_size, scale=scale, softcap=setting(family.logit_softcap))
+
+
+def _drop_targets_of_padding(kwargs: dict[str, Any]) -> None:
+    """A padded position has no output to predict from, as a sample alone has no such position."""
+    mask, shifted = kwargs.get("attention_mask"), kwargs.get("shift_labels") is not None
+    name = "shift_labels" if shifted else "labels"
+    if not isinstance(mask, Tensor) or mask.shape != kwargs[name].shape:
+        return
+    padded = (mask == 0).to(kwargs[name].device)
+    stray = (padded if shifted else F.pad(padded[..., :-1], (1, 0))) & (kwargs[name] != IGNORE)
+    if not torch.compiler.is_compiling() and stray.any():
+        warnings.warn(
+            "Some labels would be predicted from padding, and hf_attn leaves them out of the loss. "
+            "Set the labels of padding, and of the first token after it, to -100.",
+            stacklevel=1,
+        )
+    kwargs[name] = kwargs[name].masked_fill(stray, IGNORE)
