@@ -133,7 +133,7 @@ def _is_declared(module: Any, family: Family | None) -> bool:
 
 def _has_stock_loss(root: Any, decoder: Any) -> bool:
     if not (
-        isinstance(root, GenerationMixin) and _is_stock(root) and root.config is decoder.config
+        _is_stock(root) and root.config is decoder.config and isinstance(root, GenerationMixin)
     ):
         return False
     return getattr(root, "loss_function", None) in (ForCausalLMLoss, loss.loss_function)

@@ -29,7 +29,9 @@ def forward(module: Any, original: Callable[..., Any], settings: Settings, /, **
     cos, sin = cos.unsqueeze(2), torch.cat([-sin[..., :half], sin[..., half:]], dim=-1).unsqueeze(2)
     out, _ = attention_forward(
         module,
-        *(x.transpose(1, 2) for x in (_rotated(q, cos, sin), _rotated(k, cos, sin), v)),
+        _rotated(q, cos, sin).transpose(1, 2),
+        _rotated(k, cos, sin).transpose(1, 2),
+        v.transpose(1, 2),
         mask,
         dropout=module.attention_dropout if module.training else 0.0,
         scaling=module.scaling,

@@ -1,4 +1,4 @@
-"""The backbone's forward: pack a padded batch on the way in, and restore its shape on the way out."""
+"""The backbone's forward: pack a padded batch on the way in, and pad it on the way out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from hf_attn.patches.family import Settings
-from hf_attn.patches.loss import JOB
+from hf_attn.patches.loss import JOB, wants_dict
 from torch import Tensor
 from transformers import DynamicCache
 
@@ -16,8 +16,9 @@ from hf_attn.attention.layout import Tokens, real_tokens, upload
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.integration import families, guards
 from hf_attn.integration.attention import NAME
+from hf_attn.integration.callers import model_calls
 from hf_attn.integration.keywords import MEMO, PREPARED
-from hf_attn.integration.router import explicit_boundaries
+from hf_attn.integration.reader import explicit_boundaries
 
 REPLACED = (
     "attention_mask",
@@ -44,10 +45,9 @@ class Pack:
 
     def scatter(self, tokens: Tensor) -> Tensor:
         """[real, ...] to [B, T, ...], with zeros for the padding."""
-        zeros = tokens.new_zeros(self.rows * self.width, *tokens.shape[1:])
-        return zeros.index_copy(0, self.index.to(tokens.device), tokens).unflatten(
-            0, (self.rows, -1)
-        )
+        padded = tokens.new_zeros(self.rows, self.width, *tokens.shape[1:])
+        padded.flatten(0, 1).index_copy_(0, self.index.to(tokens.device), tokens)
+        return padded  # not a view, which FSDP warns of
 
 
 def forward(
@@ -98,8 +98,11 @@ def _plan(config: Any, settings: Settings, kwargs: dict[str, Any]) -> Pack | Non
     if not (recurrent and guards.is_packed(tokens)):
         if not settings.unpad or len(index) in (0, tokens.q_real.size):
             return None
-        if recurrent and _wants_cache(config, kwargs):
+        if (recurrent or guards.is_packed(tokens)) and _wants_cache(config, kwargs):
             return None
+        for module, arguments in model_calls():  # Some adapters treat each row differently.
+            if guards.uses_activated_lora(module) or "adapter_names" in arguments:
+                return None
         if not recurrent and families.why_not_packed(config, len(index), stateful=False):
             return None
         # Windows and recurrent state count the padding between tokens, and a pack would not.
@@ -159,8 +162,7 @@ def _run_packed(
         setattr(
             output, settings.cache_name, _padded_cache(config, pack, packed[settings.cache_name])
         )
-    as_dict = config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]
-    return output if as_dict else output.to_tuple()
+    return output if wants_dict(config, kwargs) else output.to_tuple()
 
 
 def _positions(pack: Pack, kwargs: dict[str, Any]) -> Tensor:

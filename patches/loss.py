@@ -1,11 +1,13 @@
 """The language model's forward: in training, logits only at targets, and never all at once.
 
-The model's own forward still runs, asked for no logits, so its router loss and outputs stay its
-own. The backbone leaves its hidden states on the call's `Job`, and our loss function takes them.
+The model's own forward still runs, asked for one position's logits, so its router loss and outputs
+stay its own. The backbone leaves its hidden states on the call's `Job`, for our loss function.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -52,25 +54,32 @@ class Job:
     def __init__(self, head: Any, logits: Logits, targets: Tensor) -> None:
         self.head, self.logits, self.shape = head, logits, targets.shape
         self.targets = targets.flatten()
+        self.total: Tensor | None = None
         self.gather_ids = None
         if not torch.compiler.is_compiling():  # A graph cannot have a size that depends on values.
             self.gather_ids = (self.targets != IGNORE).nonzero().squeeze(1)
 
-    def loss(self, divisor: Tensor | int | None) -> Tensor:
-        if self.hidden.shape[:2] != self.shape:
+    def summed(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        if hidden.shape[:2] != self.shape:
             raise ValueError(
                 f"the labels have shape {tuple(self.shape)}, but the input has "
-                f"{tuple(self.hidden.shape[:2])}. Give one label for each token."
+                f"{tuple(hidden.shape[:2])}. Give one label for each token."
             )
-        hidden, targets = self.hidden.flatten(0, 1), self.targets
+        hidden, targets = hidden.flatten(0, 1), self.targets
         if self.gather_ids is not None:
-            hidden = hidden.index_select(0, self.gather_ids.to(hidden.device))
-            targets = targets[self.gather_ids]
-        total = summed_loss(self.head, hidden, targets.to(hidden.device), self.logits)
+            # With no target, one ignored row: a tensor-parallel head cannot take none.
+            rows = self.gather_ids if len(self.gather_ids) else self.gather_ids.new_zeros(1)
+            hidden, targets = hidden.index_select(0, rows.to(hidden.device)), targets[rows]
+        self.total = summed_loss(head, hidden, targets.to(hidden.device), self.logits)
+        return self.total
+
+    def loss(self, divisor: Tensor | int | None) -> Tensor:
+        total = self.summed(self.head, self.hidden) if self.total is None else self.total
         if divisor is None:
-            divisor = (targets != IGNORE).sum()
+            divisor = (self.targets != IGNORE).sum()
         if isinstance(divisor, Tensor):
-            return total / divisor.to(total.device).masked_fill(divisor == 0, 1)
+            divisor = divisor.to(total.device)
+            return total / divisor.masked_fill(divisor == 0, 1)
         return total / (divisor or 1)
 
 
@@ -88,13 +97,28 @@ def forward(model: Any, original: Callable[..., Any], settings: Settings, /, **k
     if targets is None:
         targets = F.pad(kwargs["labels"][..., 1:], (0, 1), value=IGNORE)
     job = Job(model.get_output_embeddings(), _logits(model.config, settings.family), targets)
-    nothing = torch.empty(0, dtype=torch.long, device=targets.device)
-    output = original(**{**kwargs, JOB: job, GATHER_IDS: job.gather_ids, "logits_to_keep": nothing})
-    if isinstance(output, tuple):
-        place = next(n for n, item in enumerate(output) if item.ndim == 3)
-        return *output[:place], MissingLogits(), *output[place + 1 :]
+    as_dict = wants_dict(model.config, kwargs)
+    kwargs = {**kwargs, JOB: job, GATHER_IDS: job.gather_ids, "return_dict": True}
+    if hasattr(job.head, "unshard"):
+        with _summing_inside(job.head, job):
+            output = original(**kwargs)
+    else:
+        output = original(**{**kwargs, "logits_to_keep": 1})
     output.logits = MissingLogits()
-    return output
+    return output if as_dict else output.to_tuple()
+
+
+@contextmanager
+def _summing_inside(head: Any, job: Job) -> Iterator[None]:
+    """For a head that FSDP wraps, whose weights are whole only in the model's own call of it."""
+    own = vars(head).get("forward")
+    head.forward = partial(job.summed, head.forward)
+    try:
+        yield
+    finally:
+        del head.forward
+        if own is not None:
+            head.forward = own
 
 
 def loss_function(*args: Any, **kwargs: Any) -> Any:
@@ -102,6 +126,10 @@ def loss_function(*args: Any, **kwargs: Any) -> Any:
     if (job := kwargs.get(JOB)) is None:
         return ForCausalLMLoss(*args, **kwargs)
     return job.loss(kwargs.get("num_items_in_batch"))
+
+
+def wants_dict(config: Any, kwargs: dict[str, Any]) -> bool:
+    return bool(config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"])
 
 
 def _is_zero(value: Any) -> bool:

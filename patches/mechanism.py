@@ -8,7 +8,7 @@ import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
@@ -66,9 +66,7 @@ def replace(module: nn.Module, method: str, replacement: Replacement, settings: 
     def function(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         record = getattr(self, RECORDS, {}).get(method)
         original = (
-            MethodType(stock, self)
-            if record is None or record.previous is None
-            else record.previous
+            partial(stock, self) if record is None or record.previous is None else record.previous
         )
         if record is None or record.replacement is None:
             return original(*args, **kwargs)

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+collect_ignore = ["two_ranks.py"]  # a script for torchrun
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -1,11 +1,13 @@
 """The benchmarks and GPU checks run. Nothing here is timed."""
 
+import re
+
 import pytest
 import torch
 
 from hf_attn import SeqInfo, run_attention
 from hf_attn.attention.backends import torch_varlen
-from hf_attn.bench import attention, generation
+from hf_attn.bench import attention, generation, loss, training
 from hf_attn.bench.rivals import gpu_rivals
 from hf_attn.checks import gpu as gpu_checks
 from tests.helpers import assert_same
@@ -42,3 +44,28 @@ def test_the_gpu_training_checks_pass_on_stand_ins_and_can_fail(gpu, monkeypatch
     monkeypatch.setattr(torch_varlen, "flash_window", lambda config: None)
     with pytest.raises(AssertionError, match="twice as far"):
         gpu_checks.bf16_training_follows_eager(CPU)
+
+
+def test_the_dropout_check_passes_sdpa_and_fails_a_kernel_that_drops_nothing(gpu):
+    gpu_checks.dropout_is_replayed_in_backward(CPU)
+    gpu((8, 0))
+    with pytest.raises(AssertionError, match="dropout is wrong in flash-attn 2"):
+        gpu_checks.dropout_is_replayed_in_backward(CPU)
+
+
+def test_the_training_benchmark_runs(model_folder, tmp_path, capsys):
+    (data := tmp_path / "data.jsonl").write_text(
+        "".join(f'{{"text": "{"a" * n}"}}\n' for n in range(1, 20))
+    )
+    training.main(["--model", model_folder, "--data", str(data), "--rounds", "1"])
+    printed = capsys.readouterr().out
+    assert (
+        float(re.search(r"differ by at most (\S+)", printed)[1]) < 1e-4
+        and printed.count("MiB") == 4
+    )
+
+
+def test_the_loss_benchmark_runs(capsys, monkeypatch):
+    monkeypatch.setattr(loss, "compare_memory", lambda *_: None)
+    loss.main(["--targets", "8", "--vocabulary", "50", "--rounds", "1"])
+    assert capsys.readouterr().out.count("fused") == 2

@@ -11,10 +11,12 @@ import torch
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from hf_attn.checks.tiny import random_model
 from hf_attn.cli.main import main
 from hf_attn.cli.settings import parse
 from hf_attn.data.records import read_records
 from hf_attn.data.samples import to_sample
+from tests.helpers import tiny_config
 
 ROOT = Path(__file__).parents[1]
 LOSSES = r"loss on (\d+) (\S+) samples: (\S+) before, (\S+) after"
@@ -154,3 +156,18 @@ def test_check_shrinks_a_70b_model_of_which_only_the_configuration_is_there(tmp_
 def test_an_example_runs_on_four_samples_a_step(example, model_folder, tmp_path):
     command = [sys.executable, example, model_folder, tmp_path]
     assert "EXTEND: 4 prefills" in subprocess.check_output(command, text=True)
+
+
+def test_check_does_not_pass_a_backend_that_cannot_run(model_folder, monkeypatch):
+    monkeypatch.setenv("HF_ATTN_BACKEND", "xformers")
+    assert main(["check", model_folder]) == 1
+
+
+@pytest.mark.parametrize(("family", "status"), [("qwen3_next", 0), ("jamba", 2)])
+def test_train_packs_recurrent_models_or_names_the_flag(
+    family, status, train, tokenizer, tmp_path, capsys
+):
+    random_model(tiny_config(family), "eager").save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    assert main([*train, "--model", str(tmp_path / "model")]) == status
+    assert ("--per_device_train_batch_size" in capsys.readouterr().err) == bool(status)

@@ -95,6 +95,12 @@ def test_refusals_hold_in_compiled_code():
         torch.compile(model, backend="eager")(**collated(random_samples([7, 9])))
 
 
+def test_compiled_code_refuses_a_pack_without_absolute_positions():
+    compiled = torch.compile(model_pair("gpt2")[0], backend="eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="has no position_ids"):
+        compiled(**pack(random_samples([7, 9]), "seq_info"))
+
+
 def test_static_cache_decoding_compiles_whole():
     (model, eager), batch = model_pair("llama"), pad(random_samples([2, 6]), "left")
     forward, counter = model.forward, CompileCounterWithBackend("eager")

@@ -40,6 +40,12 @@ def test_targets_are_the_replies_with_their_end_of_turn(real, tokenizer):
     assert ids == tokenizer.apply_chat_template(messages)["input_ids"]
 
 
+def test_null_columns_and_turns_of_weight_zero_are_left_out(tokenizer):
+    messages = chat("a", "wrong", "again", "right")
+    messages[1]["weight"] = 0
+    assert targets({"messages": messages, "completion": None}, tokenizer) == ["right<|im_end|>"]
+
+
 def test_plain_text_ends_with_one_end_token(tokenizer):
     for text in ("abc", "abc<|im_end|>"):
         assert targets({"text": text}, tokenizer) == ["abc<|im_end|>"]
@@ -63,8 +69,9 @@ def test_a_template_that_rewrites_earlier_turns_is_an_error(tokenizer):
     [
         ({"question": "a"}, r"found \['question'\]"),
         ({"text": 7}, "text must be a string"),
+        ({"text": "hi \ud83d"}, "surrogates"),
         ({"text": ""}, "nothing to learn"),
-        ({"prompt": "a", "completion": None}, "completion must be a string"),
+        ({"prompt": "a", "completion": 1}, "completion must be a string"),
         ({"messages": "hi"}, "must be a list"),
         ({"messages": [{"role": "human", "content": "a"}]}, "got 'human'"),
         ({"messages": chat("only a question")}, "nothing to learn"),

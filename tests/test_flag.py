@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
-from transformers import DataCollatorWithFlattening
+from transformers import AutoModelForSequenceClassification, DataCollatorWithFlattening
 
-from hf_attn import SeqInfo
+from hf_attn import PackingCollator, SeqInfo
 from hf_attn.attention import boundaries
 from tests.helpers import (
     CORE,
@@ -22,6 +22,7 @@ from tests.helpers import (
     pad,
     random_samples,
     tensor_sizes,
+    tiny_config,
 )
 
 # An ordinary batch of a known family must neither warn nor take the general path.
@@ -58,6 +59,7 @@ BATCHES = {
     },
     "flattening": flattened(),
     "flattening with cu_seq_lens": flattened(return_flash_attn_kwargs=True),
+    "flattening with seq_idx alone": flattened(return_position_ids=False, return_seq_idx=True),
     "segment numbers": {
         "input_ids": torch.cat([*SAMPLES, torch.tensor([0])])[None],
         "attention_mask": torch.tensor([[1] * 7 + [2] + [3] * 12 + [4] * 4 + [0]]),
@@ -223,3 +225,34 @@ def test_a_saved_model_loads_without_hf_attn(tmp_path):
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
     assert_same(model(torch.tensor([[5, 6, 7]])).logits, torch.load(tmp_path / "logits.pt"))
+
+
+@pytest.mark.parametrize("form", ["collator", "positions"])
+def test_what_takes_a_row_for_a_sample_refuses_packs(form):
+    config, replica = tiny_config("llama", pad_token_id=0), model_pair("llama")[0]
+    replica._is_replica = True  # as nn.DataParallel marks its copies
+    activated = LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[1, 2])
+    models = {
+        "one result a row": AutoModelForSequenceClassification.from_config(
+            config, attn_implementation="hf_attn"
+        ),
+        "activated LoRA": get_peft_model(model_pair("llama")[0], activated),
+        "DataParallel": replica,
+    }
+    for message, model in models.items():
+        with pytest.raises(ValueError, match=message):
+            model(**BATCHES[form])
+        assert len(model(**BATCHES["right padding"]).logits) == 4
+
+
+def test_calling_forward_directly_keeps_segment_numbers():
+    (model, eager), batch = model_pair("llama"), BATCHES["segment numbers"]
+    hidden = model.model.forward(batch["input_ids"], batch["attention_mask"])[0]
+    assert_same(model.lm_head(hidden)[0, :24], logits_alone(eager, SAMPLES))
+
+
+def test_filler_tokens_in_a_router_loss_are_warned_of():
+    with pytest.warns(UserWarning, match="router loss counts the filler"):
+        model_pair("mixtral")[0](
+            **PackingCollator(pad_to_multiple_of=64)(SAMPLES), output_router_logits=True
+        )

@@ -107,6 +107,14 @@ def test_a_pack_on_top_of_a_cache_is_refused():
         model(**pack(PROMPTS, "position_ids"), past_key_values=cache)
 
 
+@pytest.mark.parametrize("new_tokens", [1, 2])
+def test_a_cache_filled_by_a_pack_cannot_be_continued(new_tokens):
+    model, _ = model_pair("llama")
+    cache = model(**pack(PROMPTS, "position_ids"), use_cache=True)[1]
+    with pytest.raises(ValueError, match="filled by a packed batch"):
+        model(PROMPTS[0][None, :new_tokens], past_key_values=cache)
+
+
 def call_as_continuous_batching(q, k, v, lengths, kv_lengths, **more):
     info, forwards = SeqInfo.from_lengths(lengths, kv_lengths), []
     out, _ = AttentionInterface()["hf_attn"](

@@ -1,5 +1,7 @@
 """A patched model gives what the stock one gives."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hf_attn.patches import attention, recurrent
@@ -81,8 +83,11 @@ def test_twenty_steps_agree_with_stock(family, autocast):
         else {}
     )
 
+    if autocast:  # All experts: rounding flips top-k choices, even between two stock attentions.
+        router["num_experts_per_tok"] = 4
+
     def losses(model):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.02)  # higher rates make rounding grow
         for step in range(20):
             with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
                 loss = model(**labelled(random_samples([9, 3, 14], seed=step % 3))).loss
@@ -163,11 +168,11 @@ def test_the_cache_of_a_padded_batch_can_be_continued(family):
     assert_same(ours, theirs)
 
 
-@pytest.mark.filterwarnings("ignore:This attention mask")
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_next"])
 def test_padding_inside_a_row_keeps_stocks_result(family):
     ids, real = SAMPLES[2][None], torch.tensor([[0, 1, 1, 0, 0, 1, 1, 1, 0, 1, 1, 1]])
-    assert_same(*(m(ids, real).logits[real.bool()] for m in patched_pair(family)))
+    with pytest.warns(match="length squared") if family == "mistral" else nullcontext():
+        assert_same(*(m(ids, real).logits[real.bool()] for m in patched_pair(family)))
 
 
 @pytest.mark.parametrize("head", ["tied", "biased", "frozen", "lora", "hooked"])
@@ -221,7 +226,7 @@ def test_logits_exist_only_at_targets_and_in_chunks():
     with observe(model) as forwards:
         model(**batch)
     assert forwards[0].gather_ids.tolist() == [*range(6), 12, *range(24, 35)]
-    assert rows == [(3, 0), (5,), (5,), (5,), (3,)]
+    assert rows == [(3, 1), (5,), (5,), (5,), (3,)]
     model, _ = patched_pair("llama", vocab_size=3000, hidden_size=16, num_attention_heads=2)
     with tensor_sizes() as sizes:
         model(**labelled(random_samples([100, 60]))).loss.backward()
@@ -252,6 +257,20 @@ def test_labels_that_padding_would_predict_are_left_out_with_a_warning(training)
     with pytest.warns(UserWarning, match="predicted from padding"):
         loss = model.train(training)(**batch, labels=batch["input_ids"]).loss
     assert_same(loss, stock(**labelled(SAMPLES, "left")).loss)
+
+
+def test_adapters_that_treat_rows_differently_keep_their_rows():
+    def logits(model, config, **more):
+        torch.manual_seed(1)
+        return get_peft_model(model, config).eval()(**batch, **more).logits[batch["input_ids"] > 0]
+
+    batch, settings = pad(SAMPLES), {"task_type": "CAUSAL_LM", "init_lora_weights": False}
+    names = ["default", "__base__", "default"]
+    assert_same(
+        *(logits(m, LoraConfig(**settings), adapter_names=names) for m in patched_pair("llama"))
+    )
+    settings["alora_invocation_tokens"] = SAMPLES[0][2:4].tolist()
+    assert_same(*(logits(m, LoraConfig(**settings)) for m in patched_pair("llama")))
 
 
 def test_prompt_tuning_on_a_padded_batch():

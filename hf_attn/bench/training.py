@@ -34,7 +34,7 @@ def main(argv: list[str] | None = None) -> None:
     batches = _typical_batches(options)
     real = sum(int(batch["attention_mask"].sum()) for batch in batches)
     padded = sum(batch["input_ids"].numel() for batch in batches)
-    title = f"{len(batches)} batches of {BATCH_SIZE}: {real:,} real tokens, {padded / real:.2f} times as many padded"
+    title = f"{len(batches)} batches of {BATCH_SIZE}: {real:,} real tokens, {padded:,} padded"
     losses: dict[str, list[float]] = {"stock": [], "patched": []}
     contenders = {way: partial(_prepare, way, options, batches, losses[way]) for way in losses}
     race(title, {way: prepare() for way, prepare in contenders.items()}, options.rounds)

@@ -3,13 +3,16 @@
 import sys
 import traceback
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import torch
 from transformers import AutoConfig
 
-from hf_attn import PackingCollator
+from hf_attn import AttentionConfig, AttentionContext, PackingCollator, SeqInfo, run_attention
+from hf_attn.attention.selection import BACKENDS
 from hf_attn.bench import attention
+from hf_attn.checks.conformance import TOLERANCES, only_kernel
 from hf_attn.checks.reference import relative_error
 from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.cli import doctor
@@ -20,6 +23,27 @@ LENGTHS = (150, 3, 61, 298)
 def kernels_match_the_reference(device: torch.device) -> None:
     if doctor.main([]):
         raise AssertionError("a kernel is wrong: see the table above")
+
+
+def dropout_is_replayed_in_backward(device: torch.device) -> None:
+    """One-hot values show the weights that forward kept. The values' gradient must use the same."""
+    context = AttentionContext(seq_info=SeqInfo.from_lengths([24, 40]).to(device))
+    q = torch.zeros(1, 1, 64, 64, device=device, dtype=torch.float16)
+    for backend, kernels in list(BACKENDS.items()):
+        config = AttentionConfig(backend=backend, causal=False, dropout=0.25)
+        for kernel, boundaries in product(kernels, (context, None)):
+            v = torch.eye(64).to(q)[None, None].requires_grad_()
+            with only_kernel(backend, kernel):
+                try:
+                    weights = run_attention(q, q, v, config=config, context=boundaries)[0, :, 0]
+                except ValueError:  # It declines.
+                    continue
+            (grad,) = torch.autograd.grad(weights, v, upstream := torch.randn_like(weights))
+            kept = weights[:24, :24].count_nonzero().item() / 24**2
+            error = relative_error(grad[0, 0], weights.float().T @ upstream.float())
+            print(f"{backend}, {kernel.name}: kept {kept:.2f}, gradient off by {error:.1e}")
+            if not (0.65 < kept < 0.85 and error < TOLERANCES[torch.float16]):
+                raise AssertionError(f"dropout is wrong in {kernel.name}")
 
 
 def bf16_training_follows_eager(device: torch.device) -> None:
@@ -112,6 +136,7 @@ def _gradient(model: Any, loss: Any) -> torch.Tensor:
 
 CHECKS: tuple[Callable[[torch.device], None], ...] = (
     kernels_match_the_reference,
+    dropout_is_replayed_in_backward,
     bf16_training_follows_eager,
     no_layer_synchronises,
     compiled_model_matches,

@@ -18,7 +18,7 @@ from hf_attn.packing.collator import PackingCollator
 LENGTHS = (13, 2, 19, 7)
 NEW_TOKENS = 5
 TOLERANCE = 1e-3  # in fp32, rounding stays near 1e-5 and a leak between samples is 1e-2 or more
-PACKAGE = str(Path(__file__).parents[1])
+GUARDS = str(Path(__file__).parents[1] / "integration")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,9 +65,9 @@ def compare(model: Any, expected: Expected) -> Iterator[Result]:
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether hf_attn itself declined, as opposed to something breaking."""
+    """Whether hf_attn declined the model or the batch, as opposed to something breaking."""
     raised_in = extract_tb(error.__traceback__)[-1].filename
-    return isinstance(error, ValueError) and raised_in.startswith(PACKAGE)
+    return isinstance(error, ValueError) and raised_in.startswith(GUARDS)
 
 
 def _judged(case: str, errors: Callable[[], tuple[float, float | None]]) -> Result:

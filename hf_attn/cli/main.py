@@ -23,7 +23,7 @@ def main(argv: list[str] | None = None) -> int:
     command = parser.parse_args(argv[:1]).command
     try:
         status: int = importlib.import_module(f"hf_attn.cli.{command}").main(argv[1:])
-    except (ValueError, OSError) as error:  # how we and transformers report bad input
+    except (ValueError, OSError, ImportError) as error:  # how we and transformers report bad input
         print(f"hf-attn {command}: error: {error}", file=sys.stderr)
         return 2
     return status

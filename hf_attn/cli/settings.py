@@ -15,7 +15,6 @@ from transformers import HfArgumentParser, TrainingArguments
 DEFAULTS = {  # where we differ from TrainingArguments
     "num_train_epochs": 1,
     "logging_steps": 10,
-    "include_num_input_tokens_seen": True,
     "ddp_find_unused_parameters": False,
     # None is settled once the device and the kind of training are known.
     "learning_rate": None,
@@ -63,6 +62,7 @@ def parse(argv: list[str]) -> tuple[RunSettings, TrainingArguments]:
     run = RunSettings(**{setting.name: values.pop(setting.name) for setting in fields(RunSettings)})
     if values["learning_rate"] is None:
         values["learning_rate"] = 2e-4 if run.lora_rank else 2e-5
+    values["include_num_input_tokens_seen"] = "all"  # the printed speed needs it
     _settle_device(values)
     return run, TrainingArguments(**values)
 

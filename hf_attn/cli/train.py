@@ -19,12 +19,15 @@ from transformers import (
 from transformers.trainer_callback import TrainerState
 from transformers.utils.logging import tqdm
 
+from hf_attn.attention.selection import choose
 from hf_attn.cli.settings import RunSettings, parse
 from hf_attn.data import docstrings
 from hf_attn.data.records import read_records
 from hf_attn.data.samples import Sample, to_sample
+from hf_attn.integration.families import why_not_packed
 from hf_attn.loss.chunked import IGNORE
 from hf_attn.packing.collator import PackingCollator
+from hf_attn.patches.apply import FAMILIES, patch
 
 MEASURED = 32  # training samples that the loss is measured on, when none is held out
 
@@ -42,18 +45,24 @@ def main(argv: list[str]) -> int:
         )
     if args.eval_strategy != "no" and not run.holdout:
         raise ValueError("--eval_strategy needs samples to evaluate on: add --holdout N")
+    if args.n_gpu > 1:  # Trainer would use nn.DataParallel, which cannot split a pack.
+        print(
+            f"using one GPU. For all: torchrun --nproc_per_node {args.n_gpu} -m hf_attn train ..."
+        )
+        args._n_gpu = 1
+    config = AutoConfig.from_pretrained(run.model).get_text_config()
+    _check_packing(config, args)
     tokenizer = AutoTokenizer.from_pretrained(run.model)
-    samples = _load_samples(run, tokenizer, args.seed)
+    samples = _load_samples(run, tokenizer, config, args.seed)
     held_out, training = samples[: run.holdout], samples[run.holdout :]
     set_seed(args.seed)
-    trainer = Trainer(
-        model=_load_model(run, args),
-        args=args,
-        train_dataset=training,
-        eval_dataset=held_out or None,
-        data_collator=PackingCollator(),
-        processing_class=tokenizer,
-    )
+    model = patch(_load_model(run, args))
+    try:
+        trainer = Trainer(
+            model, args, PackingCollator(), training, held_out or None, processing_class=tokenizer
+        )
+    except RuntimeError as error:  # how it reports a logger that is not installed
+        raise ValueError(error) from error
     say = trainer.accelerator.print
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     tokens = sum(len(sample["input_ids"]) for sample in training)
@@ -74,7 +83,23 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _load_samples(run: RunSettings, tokenizer: Any, seed: int) -> list[Sample]:
+def _check_packing(config: Any, args: TrainingArguments) -> None:
+    packs = (
+        max(
+            args.per_device_train_batch_size,
+            args.per_device_eval_batch_size * (args.eval_strategy != "no"),
+        )
+        > 1
+    )
+    if packs and config.model_type not in FAMILIES and why_not_packed(config, 0, stateful=False):
+        raise ValueError(
+            f"{config.model_type} cannot keep packed samples apart. Set "
+            "--per_device_train_batch_size and --per_device_eval_batch_size to 1, and raise "
+            "--gradient_accumulation_steps."
+        )
+
+
+def _load_samples(run: RunSettings, tokenizer: Any, config: Any, seed: int) -> list[Sample]:
     built_in = run.data == docstrings.NAME
     records = list(docstrings.docstring_records() if built_in else read_records(Path(run.data)))
     random.Random(seed).shuffle(records)
@@ -84,7 +109,6 @@ def _load_samples(run: RunSettings, tokenizer: Any, seed: int) -> list[Sample]:
             f"nothing to train on: {run.data} gives {len(records)} samples, and --holdout is "
             f"{run.holdout}"
         )
-    config = AutoConfig.from_pretrained(run.model).get_text_config()
     context, samples = getattr(config, "max_position_embeddings", None), []
     for record in tqdm(records, desc="tokenising", delay=2):
         samples.append(sample := to_sample(record, tokenizer))
@@ -141,6 +165,7 @@ def _tokens_before(checkpoint: str | None) -> int:
 def _printing_backends(say: Any) -> Iterator[None]:
     """Print each backend once, as the dispatcher chooses it."""
     said = set()
+    choose.cache_clear()  # Only a new choice is logged.
 
     class Printer(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

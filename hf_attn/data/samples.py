@@ -15,7 +15,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 def to_sample(record: Record, tokenizer: Any) -> Sample:
     """`input_ids` and `labels` for a record of `messages`, `prompt` and `completion`, or `text`."""
     try:
-        sample = _tokenize(record.fields, tokenizer)
+        sample = _tokenize({k: v for k, v in record.fields.items() if v is not None}, tokenizer)
     except (ValueError, TemplateError) as error:
         raise ValueError(f"{record.where}: {error}") from error
     if all(label == IGNORE for label in sample["labels"][1:]):
@@ -97,7 +97,7 @@ def _chat(
 
     whole, spans = render(len(messages)), []
     for index, turn in enumerate(messages):
-        if turn["role"] == "assistant" and index >= first_target:
+        if turn["role"] == "assistant" and index >= first_target and turn.get("weight") != 0:
             before, after = render(index, prompt=True), render(index + 1).rstrip()
             if not (whole.startswith(before) and whole.startswith(after)):
                 raise ValueError(
@@ -111,6 +111,7 @@ def _chat(
 
 def _labelled(text: str, spans: list[Span], tokenizer: Any, *, add_special_tokens: bool) -> Sample:
     """A token is a target if any of it lies in a span."""
+    text.encode()  # Half a surrogate pair raises here by name, and in the tokenizer without one.
     encoded = tokenizer(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True)
     # Some tokenizers trim a space out of its token's offsets, which can leave none of it.
     labels = [

@@ -12,7 +12,8 @@ from hf_attn.attention.dispatch import AttentionContext, run_attention
 from hf_attn.attention.layout import restrict
 from hf_attn.integration import families, guards, paged
 from hf_attn.integration.mask import MaskRequest, make_mask
-from hf_attn.integration.router import Mask, Route, route
+from hf_attn.integration.reader import Mask, Route
+from hf_attn.integration.router import route
 
 NAME = "hf_attn"
 

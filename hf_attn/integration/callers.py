@@ -7,9 +7,12 @@ interface shows it. The call stack does.
 
 import inspect
 import sys
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers import Cache
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 
@@ -24,14 +27,37 @@ def model_calls() -> list[Caller]:
 
     Empty while checkpointing repeats a layer, so keep anything a result depends on.
     """
-    calls, frame = [], sys._getframe(1)
-    while True:
+    calls: dict[int, Caller] = {}
+    for frame in _frames():
+        if frame.f_code is not _MODULE_CALL and frame.f_code.co_name != "forward":
+            continue
+        values = frame.f_locals
+        if not isinstance(module := values.get("self"), nn.Module) or not hasattr(
+            type(module), "save_pretrained"
+        ):
+            continue
+        if frame.f_code is _MODULE_CALL:  # It has the arguments as they came, and so comes last.
+            names = inspect.signature(module.forward).parameters if values["args"] else ()
+            named = dict(zip(names, values["args"], strict=False))
+        else:
+            named = {name: values.get(name) for name in ("attention_mask", "position_ids")}
+        named.update(values.get("kwargs", {}))
+        calls[id(module)] = Caller(module, {k: v for k, v in named.items() if v is not None})
+    return list(calls.values())
+
+
+def cache_in_use() -> Any:
+    """The cache that the innermost layer was given, or None. Models often make it themselves."""
+    for frame in _frames():
         if frame.f_code is _MODULE_CALL:
-            module, args, kwargs = (frame.f_locals[name] for name in ("self", "args", "kwargs"))
-            if hasattr(type(module), "save_pretrained"):
-                names = inspect.signature(module.forward).parameters if args else ()
-                named = {**dict(zip(names, args, strict=False)), **kwargs}
-                calls.append(Caller(module, {k: v for k, v in named.items() if v is not None}))
-        if frame.f_back is None:
-            return calls
+            for value in (*frame.f_locals["kwargs"].values(), *frame.f_locals["args"]):
+                if isinstance(value, Cache):
+                    return value
+    return None
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
         frame = frame.f_back

@@ -102,8 +102,8 @@ def refuse_if_never_called(model: nn.Module, name: str, child: nn.Module | None)
         return
     if problem := why_never_called(model):
         raise ValueError(
-            f'{cls.__name__} {problem}, so attn_implementation="hf_attn" would do nothing and packed '
-            "samples would see each other. Load it without the flag, and do not pack."
+            f'{cls.__name__} {problem}, so attn_implementation="hf_attn" would do nothing and '
+            "packed samples would see each other. Load it without the flag, and do not pack."
         )
 
 

@@ -14,6 +14,10 @@ from hf_attn.integration.callers import Caller
 from hf_attn.integration.checked import CHECKED
 
 PAD_INSTEAD = "Use a padded batch, one sample a row."
+NO_POSITIONS = (
+    "depends on absolute positions, and this packed batch has no position_ids. Pass position_ids "
+    "that restart with each sample, as PackingCollator does."
+)
 
 
 def is_packed(tokens: Tokens) -> bool:
@@ -25,17 +29,44 @@ def is_packed(tokens: Tokens) -> bool:
 def check_model(config: Any, calls: list[Caller]) -> None:
     _warn_if_unchecked(config)
     for module, arguments in calls:
-        if not getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
-            continue
-        if _brings_boundaries(arguments):
-            raise ValueError(
-                "prefix and prompt tuning put their virtual tokens once in front of each row, so a "
-                f"packed batch cannot be exact. {PAD_INSTEAD} LoRA works with packing."
+        if (reason := _works_by_row(module)) and _brings_boundaries(arguments):
+            raise ValueError(reason)
+        routed = arguments.get(
+            "output_router_logits", getattr(config, "output_router_logits", False)
+        )
+        if routed and getattr(arguments.get("seq_info"), "_filler", 0):
+            _warn(
+                "The router loss counts the filler tokens of pad_to_multiple_of. Leave that unset."
             )
 
 
+def _works_by_row(module: Any) -> str | None:
+    """Why this wrapper or head takes each row for one sample, or None."""
+    if getattr(module, "_is_replica", False):
+        return (
+            "nn.DataParallel cannot split a pack, and Trainer would still scale its loss by the "
+            "number of GPUs. Launch with torchrun or accelerate, or show the process one GPU."
+        )
+    if type(module).__name__.endswith(("ForSequenceClassification", "ForMultipleChoice")):
+        return f"{type(module).__name__} gives one result a row, not one a sample. {PAD_INSTEAD}"
+    if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
+        return (
+            "prefix and prompt tuning put their virtual tokens once in front of each row, so a "
+            f"packed batch cannot be exact. {PAD_INSTEAD} LoRA works with packing."
+        )
+    if uses_activated_lora(module):
+        return f"activated LoRA switches on once a row, not once a sample. {PAD_INSTEAD}"
+    return None
+
+
+def uses_activated_lora(module: Any) -> bool:
+    return bool(
+        getattr(getattr(module, "active_peft_config", None), "alora_invocation_tokens", None)
+    )
+
+
 def _brings_boundaries(arguments: dict[str, Any]) -> bool:
-    if "seq_info" in arguments or "cu_seq_lens_q" in arguments:
+    if arguments.keys() & {"seq_info", "cu_seq_lens_q", "seq_idx"}:
         return True
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
     if not isinstance(mask, Tensor) or mask.ndim != 2:
@@ -73,19 +104,21 @@ def check_samples(config: Any, calls: list[Caller], tokens: Tokens) -> None:
         raise ValueError(f"{reason} {PAD_INSTEAD}")
     positioned = not calls or any("position_ids" in call.arguments for call in calls)
     if not positioned and not families.only_distances_matter(config):
-        raise ValueError(
-            f"{config.model_type} depends on absolute positions, and this packed batch has no "
-            "position_ids. Pass position_ids that restart with each sample, as PackingCollator "
-            "does."
-        )
+        raise ValueError(f"{config.model_type} {NO_POSITIONS}")
 
 
-def check_compiled(config: Any, seq_info: SeqInfo, rows: int, width: int) -> None:
+def check_compiled(
+    config: Any, seq_info: SeqInfo, rows: int, width: int, positions: Tensor | None
+) -> None:
     """`check_samples`, reading so little of `seq_info` that a new packing reuses the graph."""
     _warn_if_unchecked(config)
     kind, limit = families.length_dependent_rope(config)
     if width > limit and seq_info._longest[1] > limit:
         _warn_rope(kind, limit)
+    if positions is not None and not families.only_distances_matter(config):
+        whole_rows = (seq_info.cu_seqlens_q.to(positions.device) % width == 0).all()
+        restarts = (positions.diff(dim=-1) != 1).any()
+        torch._assert_async(whole_rows | restarts, f"{config.model_type} {NO_POSITIONS}")
     reason = families.why_not_packed(config, width, stateful=False)
     if reason and seq_info.cu_seqlens_q.shape[0] - 1 != rows:
         raise ValueError(f"{reason} {PAD_INSTEAD}")
@@ -96,6 +129,19 @@ def check_unpacked_on_cache(new: Tokens) -> None:
         raise ValueError(
             "this batch is packed, but its cache already holds tokens, and nothing says which "
             "sample they belong to. Start from an empty cache, or pass a seq_info with kv_lengths."
+        )
+
+
+def check_cache(cache: Any, *, continued: bool, packed: bool = False) -> None:
+    """A cache keeps no boundaries, so the next token would see every sample in it."""
+    if cache is None:
+        return
+    if not continued:
+        cache._hf_attn_holds_pack = packed
+    elif getattr(cache, "_hf_attn_holds_pack", False):
+        raise ValueError(
+            "this cache was filled by a packed batch, and cannot be continued. To generate, pad "
+            "the prompts on the left, one a row."
         )
 
 

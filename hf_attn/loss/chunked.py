@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,13 +22,11 @@ class Logits:
     softcap: float | None = None
 
 
-def summed_loss(head: nn.Module, hidden: Tensor, targets: Tensor, logits: Logits) -> Tensor:
+def summed_loss(
+    head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, logits: Logits
+) -> Tensor:
     """The fp32 sum of the losses of `hidden` [N, width] against `targets` [N]."""
     rows = max(1, CHUNK_BYTES // (4 * logits.vocabulary))
-    if hasattr(head, "unshard"):
-        return _in_one_call(
-            head, hidden, partial(_recomputed, targets=targets, logits=logits, rows=rows)
-        )
     if _suits_torch_op(head, hidden, logits):
         return _torch_op(head, hidden, targets, rows)
     return _recomputed(head, hidden, targets=targets, logits=logits, rows=rows)
@@ -54,28 +51,17 @@ def _recomputed(
     ).sum()
 
 
-def _in_one_call(head: Any, hidden: Tensor, loss: Callable[[Any, Tensor], Tensor]) -> Tensor:
-    """FSDP communicates at each call of a module that it wraps, and ranks differ in their chunks."""
-    own, project = vars(head).get("forward"), head.forward
-    head.forward = partial(loss, project)
-    try:
-        total: Tensor = head(hidden)
-    finally:
-        del head.forward
-        if own is not None:
-            head.forward = own
-    return total
-
-
 def _suits_torch_op(head: Any, hidden: Tensor, logits: Logits) -> bool:
     """torch's op finds the gradients in the forward pass, which saves a third of the products.
 
     It takes bare weights, and does not know fp16's loss scale by then.
     """
-    if not hasattr(F, "linear_cross_entropy") or torch.compiler.is_compiling() or not len(hidden):
+    if type(head) is not nn.Linear:
+        return False
+    if not hasattr(F, "linear_cross_entropy") or torch.compiler.is_compiling():
         return False
     hooked = head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head)
-    bare = type(head) is nn.Linear and type(head.weight) is nn.Parameter and not hooked
+    bare = type(head.weight) is nn.Parameter and not hooked
     plain = logits.scale == 1 and logits.softcap is None
     return bare and plain and _compute_dtype(head) == torch.float32
 
