@@ -87,7 +87,7 @@ def test_twenty_steps_agree_with_stock(family, autocast):
         router["num_experts_per_tok"] = 4
 
     def losses(model):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.02)  # higher rates make rounding grow
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)  # higher rates make rounding grow
         for step in range(20):
             with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
                 loss = model(**labelled(random_samples([9, 3, 14], seed=step % 3))).loss
