@@ -1,0 +1,80 @@
+"""Merging the prefixes that samples share, so that each distinct token is computed once.
+
+In sorted order, a sample shares most with the one before it. So it becomes one attention segment,
+whose queries are its new tokens and whose keys are its whole path through the tree:
+
+    sample      tokens    path
+    a b c       a b c     0 1 2
+    a b d e         d e   0 1 3 4
+    a f           f       0 5
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NoReturn
+
+import numpy as np
+
+from hf_attn.attention.boundaries import Ints, ranks
+
+NEEDS_PATCH = (
+    "this batch has shared prefixes, which only a patched model of a family that hf_attn knows can "
+    "read. Call hf_attn.patch(model), or collate without share_prefixes."
+)
+
+
+def sort_by_prefix(samples: Sequence[Ints]) -> tuple[Ints, Ints]:
+    """An order with like samples side by side, and the tokens each then shares with the last."""
+    order = sorted(range(len(samples)), key=lambda index: samples[index].tobytes())
+    shared = [common_prefix(samples[a], samples[b]) for a, b in pairwise(order)]
+    return np.array(order), np.array([0, *shared])
+
+
+def common_prefix(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    differ = np.flatnonzero(first[:length] != second[:length])
+    return int(differ[0]) if len(differ) else length
+
+
+class PrefixTree:
+    """The distinct tokens of a pack. Tokens are the same if all up to them are, positions too.
+
+    In a batch it stands in place of `position_ids`, so that a model which knows nothing of it
+    stops at once, where it would ignore a keyword of our own.
+
+    Attributes:
+        positions, sample_lengths: Those of the pack.
+        source: For each distinct token, a place in the pack that holds it.
+        path: For each token of the pack, its distinct token.
+        lengths, kv_lengths: The queries and keys of each segment.
+        keys: The distinct tokens that are each segment's keys, one segment after the other.
+    """
+
+    def __init__(self, ids: Ints, positions: Ints, lengths: Ints) -> None:
+        starts = lengths.cumsum() - lengths
+        order, shared = sort_by_prefix(np.split((positions << 32) + ids, starts[1:]))
+        new = lengths[order] - shared
+        self.positions, self.sample_lengths = positions, lengths
+        self.source = np.repeat(starts[order] + shared, new) + ranks(new)
+        self.path = np.empty_like(ids)
+        self.path[self.source] = np.arange(len(self.source))
+        for (before, start), count in zip(pairwise(starts[order]), shared[1:], strict=True):
+            self.path[start : start + count] = self.path[before : before + count]
+        branches = order[new > 0]  # A twin adds nothing.
+        self.lengths, self.kv_lengths = new[new > 0], lengths[branches]
+        self.keys = self.path[np.repeat(starts[branches], self.kv_lengths) + ranks(self.kv_lengths)]
+
+    def to(self, *_: Any, **__: Any) -> "PrefixTree":
+        """It stays on the host. The patched model uploads what it needs."""
+        return self
+
+    def __repr__(self) -> str:
+        return f"PrefixTree({len(self.source)} distinct of {len(self.path)} tokens)"
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(NEEDS_PATCH)
+
+    __getitem__ = __add__ = __sub__ = _refuse
+    dim = size = view = reshape = expand = unsqueeze = long = float = _refuse
+    shape = ndim = property(_refuse)
+    __torch_function__: Any = classmethod(_refuse)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""What data-parallel ranks know of each other, and the collectives that this sizes."""

@@ -1,0 +1,140 @@
+"""`DPMetadata`: what every data-parallel rank holds in one step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hf_attn.attention.mode import ForwardMode
+from hf_attn.parallel.collectives import AllGather, Counts, ReduceScatter
+
+MODES = list(ForwardMode)
+
+
+class Splits(NamedTuple):
+    even: bool  # every device has the same count, which suits a plain reduce-scatter
+    pad_to: int  # the count that each rank must have for that
+    per_device: Counts  # without padding, rank by rank
+
+
+class Work(NamedTuple):
+    """One rank's part of a step."""
+
+    lengths: Sequence[int]
+    targets: int
+    computed: int  # the tokens that are left once shared prefixes are merged
+    cost: int  # as the planner reckons it
+    mode: ForwardMode
+    stop: bool = False  # This rank was asked to stop, and all must do so after the same step.
+
+
+class DPMetadata:
+    """Every rank's counts, in rank order. A tensor-parallel group counts as one rank.
+
+    Attributes:
+        rank: This rank's place.
+        seq_lengths: The lengths of each rank's samples.
+        tokens, targets, samples, modes: Each rank's counts, and its `ForwardMode`.
+    """
+
+    # Not a dataclass: FSDP copies those among a model's inputs, and a process group cannot be.
+    def __init__(self, work: Sequence[Work], rank: int = 0, group: Any = None) -> None:
+        self.rank, self._work, self._group = rank, work, group
+        self.seq_lengths = tuple(tuple(own.lengths) for own in work)
+        self.tokens = tuple(map(sum, self.seq_lengths))
+        self.samples = tuple(map(len, self.seq_lengths))
+        self.targets = tuple(own.targets for own in work)
+        self.modes = tuple(own.mode for own in work)
+        self._counts = self.tokens
+
+    @property
+    def local_count(self) -> int:
+        """This rank's rows in a collective: its tokens, unless `sized` says otherwise."""
+        return self._counts[self.rank]
+
+    @property
+    def local_offset(self) -> int:
+        """Where this rank's rows start among those of all ranks."""
+        return sum(self._counts[: self.rank])
+
+    @property
+    def max_count(self) -> int:
+        return max(self._counts)
+
+    @property
+    def all_extend(self) -> bool:
+        return all(mode is ForwardMode.EXTEND for mode in self.modes)
+
+    @property
+    def all_decode_or_idle(self) -> bool:
+        return all(mode in (ForwardMode.DECODE, ForwardMode.IDLE) for mode in self.modes)
+
+    def splits(self, tp_size: int = 1) -> Splits:
+        """How the rows divide when each rank spreads its own over `tp_size` devices.
+
+        Counts of 4 and 3, with `tp_size=2`: `even=False, pad_to=4, per_device=(2, 2, 2, 1)`.
+        """
+        if tp_size < 1:
+            raise ValueError(f"tp_size must be 1 or more, got {tp_size}")
+        per_device = tuple(
+            len(range(device, count, tp_size))
+            for count in self._counts
+            for device in range(tp_size)
+        )
+        return Splits(len(set(per_device)) == 1, max(per_device) * tp_size, per_device)
+
+    @contextmanager
+    def sized(self, counts: Sequence[int]) -> Iterator[None]:
+        """Size the collectives for other rows than tokens: `with dp.sized(dp.samples): ...`."""
+        if len(counts) != len(self.tokens) or min(counts) < 0:
+            raise ValueError(f"give a count for each of {len(self.tokens)} ranks, got {counts}")
+        previous, self._counts = self._counts, tuple(counts)
+        try:
+            yield
+        finally:
+            self._counts = previous
+
+    def all_gather(self, rows: Tensor) -> Tensor:
+        """From this rank's rows to those of all ranks. Differentiable."""
+        return self._run(AllGather, rows, self.local_count)
+
+    def reduce_scatter(self, rows: Tensor) -> Tensor:
+        """From the rows of all ranks to this rank's, summed over the ranks. Differentiable."""
+        return self._run(ReduceScatter, rows, sum(self._counts))
+
+    def _run(self, collective: Any, rows: Tensor, expected: int) -> Tensor:
+        if len(rows) != expected:
+            raise ValueError(
+                f"expected {expected} rows on rank {self.rank}, got {len(rows)}. For rows that are "
+                "not tokens, use `with metadata.sized(counts)`."
+            )
+        if len(self._counts) == 1 or not self.max_count:
+            return rows
+        result: Tensor = collective.apply(rows, self._counts, self.splits().pad_to, self._group)
+        return result
+
+    def __repr__(self) -> str:
+        return (
+            f"DPMetadata(rank={self.rank}, tokens={self.tokens}, targets={self.targets}, "
+            f"samples={self.samples})"
+        )
+
+
+def exchange(own: Work, capacity: int, tp_size: int, group: Any, device: Any) -> DPMetadata:
+    """One collective over all processes. No rank has more than `capacity` samples."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return DPMetadata([own])
+    head = [own.stop, MODES.index(own.mode), own.targets, own.computed, own.cost, len(own.lengths)]
+    row = torch.tensor([*head, *own.lengths, *[0] * (capacity - len(own.lengths))], device=device)
+    table = row.new_empty(dist.get_world_size(), len(row))
+    dist.all_gather(list(table), row)
+    rows = table.tolist()
+    stop = any(row[0] for row in rows)
+    work = [
+        Work(lengths[:samples], targets, computed, cost, MODES[mode], stop)
+        for _, mode, targets, computed, cost, samples, *lengths in rows[::tp_size]
+    ]
+    return DPMetadata(work, dist.get_rank() // tp_size, group)
