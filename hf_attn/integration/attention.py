@@ -10,7 +10,7 @@ from hf_attn.attention.backends.sdpa_blocks import attend_one_query
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, run_attention
 from hf_attn.attention.layout import restrict
-from hf_attn.integration import families, guards, paged
+from hf_attn.integration import families, guards, paged, towers
 from hf_attn.integration.mask import MaskRequest, make_mask
 from hf_attn.integration.reader import Mask, Route
 from hf_attn.integration.router import route
@@ -22,6 +22,7 @@ def register() -> None:
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, make_mask)
     nn.modules.module.register_module_module_registration_hook(families.refuse_if_never_called)
+    nn.modules.module.register_module_module_registration_hook(towers.hook_if_tower)
 
 
 def attention_forward(

@@ -15,9 +15,9 @@ CHECKED = frozenset(
     minimax_m3_vl_text ministral ministral3 mistral mistral4 mistral_large4_text mixtral
     mllama_text_model modernbert-decoder moshi nanochat nemotron nemotron_h olmo olmo2 olmo3
     olmo_hybrid olmoe opt param2moe pegasus persimmon phi phi3 phi4_multimodal phimoe plbart
-    qwen2 qwen2_moe qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_vl_moe_text
-    qwen3_vl_text qwen4_exp_text qwen4_moe_text qwen4_text recurrent_gemma roberta
-    roberta-prelayernorm roc_bert sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm
-    starcoder2 vaultgemma whisper xlm-roberta xlm-roberta-xl youtu
+    qwen2 qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe
+    qwen3_next qwen3_vl_moe_text qwen3_vl_text qwen4_exp_text qwen4_moe_text qwen4_text
+    recurrent_gemma roberta roberta-prelayernorm roc_bert sarvam_mla sarvam_moe seed_oss smollm3
+    solar_open stablelm starcoder2 vaultgemma whisper xlm-roberta xlm-roberta-xl youtu
     """.split()
 )

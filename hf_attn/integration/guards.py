@@ -75,7 +75,10 @@ def _brings_boundaries(arguments: dict[str, Any]) -> bool:
         return True
     if positions is None:
         return False
-    restarts = positions.diff(dim=-1) < 1
+    if positions.ndim == 3 and len(positions) == 3:  # An image's positions repeat and step back.
+        restarts = (positions[..., 1:] == 0).all(dim=0)
+    else:
+        restarts = (positions[0] if positions.ndim == 3 else positions).diff(dim=-1) < 1
     if mask is not None:
         real = mask[:, -positions.shape[-1] :].bool()
         restarts = restarts & real[:, 1:] & real[:, :-1]

@@ -4,3 +4,4 @@ OBSERVERS = "hf_attn_observers"  # `observe`'s callbacks
 GATHER_IDS = "hf_attn_gather_ids"  # the positions that the fused loss needs logits for
 PREPARED = "hf_attn_prepared"  # the patch made this pack, and saw to positions and recurrent layers
 MEMO = "hf_attn_memo"  # a dict for the layers to share, where there is no mask to keep one on
+PIECES = "hf_attn_pieces"  # the boundaries of a vision tower's images and windows

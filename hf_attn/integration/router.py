@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_attn.attention.boundaries import BUILD_BEFOREHAND
 from hf_attn.attention.selection import requested_backend
 from hf_attn.attention.seq_info import SeqInfo
-from hf_attn.integration import guards
+from hf_attn.integration import guards, towers
 from hf_attn.integration.closures import Rule
 from hf_attn.integration.keywords import MEMO, PREPARED
 from hf_attn.integration.mask import MaskRequest
@@ -20,6 +20,8 @@ from hf_attn.integration.reader import Mask, Reader, Route
 
 def route(module: Any, q: Tensor, k: Tensor, mask: Mask, kwargs: dict[str, Any]) -> Route:
     """q is [B, H, T, D] and k is [B, Hkv, S, D]."""
+    if mask is None and towers.is_tower_attention(module):
+        return Route(rule=Rule(), seq_info=towers.own_boundaries(kwargs))
     compiling = torch.compiler.is_compiling()
     known = _compiled(q, mask, kwargs) if compiling else _remembered(mask, q, k)
     return known or _uncompiled(module, q, k, mask, kwargs)

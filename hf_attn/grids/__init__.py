@@ -1,0 +1,1 @@
+"""Images and video: packed grids with local windows, and multi-axis positions."""
