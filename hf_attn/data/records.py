@@ -1,44 +1,92 @@
-"""Reading records out of a JSON Lines file."""
+"""One row of a source, and the limits on its size."""
 
 import json
 import re
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
-UNDECODED = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of a bad byte
+MAX_CHARACTERS = 16_000_000
+MAX_DEPTH = 64
+TOO_LARGE = f"the record is over the limit of {MAX_CHARACTERS:,} characters. Split it."
+TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
+SURROGATE = re.compile("[\ud800-\udfff]")  # also what surrogateescape makes of a bad byte
 
 
 class Record(NamedTuple):
-    where: str  # for error messages: the file and line
-    fields: dict[str, Any]
+    where: str  # for messages: the file and line
+    fields: Any
+    problem: str | None = None  # why it cannot be read, where the rows after it still can
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    if not path.is_file():
-        raise ValueError(f"{path} is not a file. Give --data a JSON Lines file.")
-    with path.open("rb") as raw:
-        encoding = "utf-16" if raw.read(2) in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8-sig"
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
-        for number, text in enumerate(file, start=1):
-            where = f"{path}, line {number}"
-            if UNDECODED.search(text):
-                raise ValueError(f"{where}: not UTF-8 text. Save the file as UTF-8.")
-            if line := text.strip():
-                yield Record(where, _parse(line, where))
+class _Repeated(NamedTuple):
+    """Stands for a JSON object that has a key twice, so that parsing can go on past it."""
+
+    key: str
 
 
-def _parse(line: str, where: str) -> dict[str, Any]:
-    try:
-        fields = json.loads(line)
-    except json.JSONDecodeError as error:
-        problem = f"{error.msg} at column {error.colno}"
-        raise ValueError(f"{where}: {problem}. Each line must be one JSON object.") from error
-    except RecursionError as error:
-        raise ValueError(f"{where}: nested too deeply to be a sample.") from error
-    if not isinstance(fields, dict):
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | _Repeated:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            return _Repeated(key)
+    return found
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def checked(record: Record) -> dict[str, Any]:
+    """The record's fields, if it is whole and within the limits."""
+    if record.problem:
+        raise ValueError(record.problem)
+    _check(record.fields)
+    if not isinstance(record.fields, dict):
         raise ValueError(
-            f"{where}: got a {type(fields).__name__}. Each line must be one JSON object."
+            f"got {record.fields!r:.60}. A record must be an object with named columns, such as "
+            '{"messages": [...]} or {"text": "..."}.'
         )
-    return fields
+    return record.fields
+
+
+def unpacked(value: Any, name: str) -> Any:
+    """A list or an object, which tables and some exports hold as a string of JSON."""
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = DECODER.decode(value)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    except ValueError as error:
+        raise ValueError(
+            f"{name} must be a list or an object, or one written as JSON, but is {value!r:.60} "
+            f"({error})."
+        ) from None
+    _check(parsed)
+    return parsed
+
+
+def _check(root: Any) -> None:
+    size, level = 0, [root]
+    for _ in range(MAX_DEPTH + 1):
+        below: list[Any] = []
+        size += len(level)
+        for value in level:
+            if isinstance(value, str):
+                size += len(value)
+                if not value.isascii() and (bad := SURROGATE.search(value)):
+                    near = value[max(bad.start() - 20, 0) : bad.end() + 5]
+                    raise ValueError(
+                        f"there is a broken character in {near!a}. Mend it, and save the whole "
+                        "file as UTF-8."
+                    )
+            elif isinstance(value, dict):
+                below += value
+                below += value.values()
+            elif isinstance(value, list):
+                below += value
+            elif isinstance(value, _Repeated):
+                raise ValueError(f"the key {value.key!r} has two values. Keep one.")
+        if size > MAX_CHARACTERS:
+            raise ValueError(TOO_LARGE)
+        if not (level := below):
+            return
+    raise ValueError(TOO_DEEP)

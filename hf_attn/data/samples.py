@@ -1,123 +1,106 @@
-"""Turning a record into tokens, with labels on what the model should learn to write."""
+"""Records to rows of tokens, a batch at a time."""
 
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
+from hf_attn.data.columns import PAIR, Columns, is_blank, tidy
+from hf_attn.data.records import Record, checked
+from hf_attn.data.report import Report
+from hf_attn.data.shapes import Drafter
+from hf_attn.data.sources import Source
+from hf_attn.data.tokens import Draft, Tokens, tokenise
 
-from hf_attn.data.records import Record
-from hf_attn.loss.chunked import IGNORE
-
-Sample = dict[str, list[int]]
-Span = tuple[int, int]  # characters of the text that the model sees
-ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-def to_sample(record: Record, tokenizer: Any) -> Sample:
-    """`input_ids` and `labels` for a record of `messages`, `prompt` and `completion`, or `text`."""
-    try:
-        sample = _tokenize({k: v for k, v in record.fields.items() if v is not None}, tokenizer)
-    except (ValueError, TemplateError) as error:
-        raise ValueError(f"{record.where}: {error}") from error
-    if all(label == IGNORE for label in sample["labels"][1:]):
-        raise ValueError(f"{record.where}: there is nothing to learn. Add an answer, or remove it.")
-    return sample
+Row = dict[str, Any]
+BATCH_ROWS, BATCH_CHARACTERS = 1000, 500_000
+SKIPPED = "Bad rows skipped"
+TRAIN_ON = ("assistant", "last", "all")
+OWN_COLUMNS = ("input_ids", "labels", "is_text", "where")
 
 
-def _tokenize(fields: dict[str, Any], tokenizer: Any) -> Sample:
-    if "messages" in fields and "completion" in fields:
-        raise ValueError("it has both messages and a completion. Keep the one to train on.")
-    if "messages" in fields:
-        return _chat(_messages(fields["messages"]), fields.get("tools"), tokenizer)
-    if "prompt" in fields and "completion" in fields:
-        if isinstance(fields["prompt"], list) and isinstance(fields["completion"], list):
-            prompt = _messages(fields["prompt"])
-            messages = prompt + _messages(fields["completion"])
-            return _chat(messages, fields.get("tools"), tokenizer, first_target=len(prompt))
-        question, answer = _text(fields, "prompt"), _text(fields, "completion")
-        if tokenizer.chat_template is None:
-            return _plain(question + answer, len(question), tokenizer)
-        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-        return _chat(turns, None, tokenizer)
-    if "text" in fields:
-        return _plain(_text(fields, "text"), 0, tokenizer)
-    raise ValueError(f"expected messages, prompt and completion, or text, but found {list(fields)}")
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    tokenizer: Any
+    columns: Columns
+    train_on: str
+    skip_bad_rows: bool
+    pairs: bool = False
+
+    def __post_init__(self) -> None:
+        if not getattr(self.tokenizer, "is_fast", False):
+            raise ValueError(
+                f"A {type(self.tokenizer).__name__} cannot say which characters a token covers. "
+                "Pass a tokenizer backed by the tokenizers library, as AutoTokenizer gives."
+            )
+        if self.train_on not in TRAIN_ON:
+            raise ValueError(f"train_on must be one of {TRAIN_ON}, got {self.train_on!r}.")
+        if clash := [name for name in self.columns.keep if name in OWN_COLUMNS]:
+            raise ValueError(f"Cannot keep the column {clash[0]!r}: the result has its own.")
 
 
-def _text(fields: dict[str, Any], key: str) -> str:
-    value = fields.get(key)
-    if not isinstance(value, str):
-        raise ValueError(f"{key} must be a string, got {value!r:.60}")
-    return value
+class _Pending(NamedTuple):
+    where: str
+    drafts: list[Draft | Tokens]  # one, or a pair
+    kept: Row
 
 
-def _messages(messages: Any) -> list[dict[str, Any]]:
-    if not isinstance(messages, list) or not all(isinstance(turn, dict) for turn in messages):
-        raise ValueError(
-            f"messages must be a list of objects with role and content, got {messages!r:.60}"
-        )
-    for turn in messages:
-        if turn.get("role") not in ROLES:
-            raise ValueError(f"a message's role must be one of {ROLES}, got {turn.get('role')!r}")
-        if not turn.get("tool_calls"):
-            _text(turn, "content")
-    return messages
+def batches(source: Source, options: Options, report: Report) -> Iterator[list[Row]]:
+    """At least one batch, none of them empty."""
+    tokenizer = options.tokenizer
+    pending: list[_Pending] = []
+    size, empty = 0, True
+    for record in source.records(options.columns, report):
+        try:
+            pending.append(_draft(record, options, report))
+        except ValueError as error:
+            if not options.skip_bad_rows:
+                raise ValueError(f"{record.where}: {error}") from None
+            report.add(SKIPPED, f"{record.where}: {error}")
+            continue
+        empty = False
+        size += sum(len(d.text if isinstance(d, Draft) else d.labels) for d in pending[-1].drafts)
+        if len(pending) == BATCH_ROWS or size >= BATCH_CHARACTERS:
+            yield _rows(pending, tokenizer, report)
+            pending, size = [], 0
+    if pending:
+        yield _rows(pending, tokenizer, report)
+    if empty and SKIPPED in report.firsts:
+        raise ValueError(f"Every row is bad. The first is {report.firsts[SKIPPED]}")
+    if empty:
+        raise ValueError(f"{source.name} has no records.")
 
 
-def _plain(text: str, start: int, tokenizer: Any) -> Sample:
-    sample = _labelled(text, [(start, len(text))], tokenizer, add_special_tokens=True)
-    if (end := tokenizer.eos_token_id) is not None:
-        if sample["input_ids"][-1:] == [end]:
-            sample["labels"][-1] = end
+def _draft(record: Record, options: Options, report: Report) -> _Pending:
+    raw, columns = checked(record), options.columns
+    fields, kept = columns.select(raw)
+    note = partial(report.add, where=record.where)
+    drafter = Drafter(tokenizer=options.tokenizer, train_on=options.train_on, note=note)
+    drafts: list[Draft | Tokens]
+    if options.pairs:
+        drafts = [*drafter.pair(fields)]
+    else:
+        drafts = [drafter.sample(fields, columns.shape(fields, raw))]
+    for name, value in fields.items():
+        if not is_blank(value) and name not in map(tidy, columns.keep):
+            note(f"Rows whose column {name!r} is not used")
+    for name in columns.absent(raw):
+        note(f"Rows without the column {name!r}")
+    return _Pending(record.where, drafts, kept)
+
+
+def _rows(pending: list[_Pending], tokenizer: Any, report: Report) -> list[Row]:
+    tokens = iter(tokenise([draft for item in pending for draft in item.drafts], tokenizer))
+    rows = []
+    for where, drafts, kept in pending:
+        samples = [next(tokens) for _ in drafts]
+        if not all(sample.has_target() for sample in samples):
+            report.add("Rows without a target", where)
+        row: Row = {}
+        if len(samples) == 1:
+            row.update(vars(samples[0]))
         else:
-            sample["input_ids"].append(end)
-            sample["labels"].append(end)
-    return sample
-
-
-def _chat(
-    messages: list[dict[str, Any]], tools: Any, tokenizer: Any, first_target: int = 1
-) -> Sample:
-    """A reply is what the template adds after its generation prompt, so it needs no marks."""
-    if tokenizer.chat_template is None:
-        raise ValueError("this tokenizer has no chat template. Use prompt and completion, or text.")
-    if not messages or messages[0]["role"] == "assistant":
-        raise ValueError("a conversation must start with a system or user message")
-    template = tokenizer.get_chat_template(tools=tools)
-    calls = any(turn.get("tool_calls") for turn in messages)
-    if (tools and "tools" not in template) or (calls and "tool_calls" not in template):
-        raise ValueError(
-            "the chat template would leave out the tools. Use a model that knows tools."
-        )
-
-    def render(count: int, *, prompt: bool = False) -> str:
-        text: str = tokenizer.apply_chat_template(
-            messages[:count], tools=tools, tokenize=False, add_generation_prompt=prompt
-        )
-        return text
-
-    whole, spans = render(len(messages)), []
-    for index, turn in enumerate(messages):
-        if turn["role"] == "assistant" and index >= first_target and turn.get("weight") != 0:
-            before, after = render(index, prompt=True), render(index + 1).rstrip()
-            if not (whole.startswith(before) and whole.startswith(after)):
-                raise ValueError(
-                    f"the chat template rewrites message {index + 1} once more text follows, so "
-                    "its reply cannot be located. Make each reply the end of a record of its own, "
-                    "as the completion to a prompt of the messages before it."
-                )
-            spans.append((len(before), len(after)))
-    return _labelled(whole, spans, tokenizer, add_special_tokens=False)  # the template adds them
-
-
-def _labelled(text: str, spans: list[Span], tokenizer: Any, *, add_special_tokens: bool) -> Sample:
-    """A token is a target if any of it lies in a span."""
-    text.encode()  # Half a surrogate pair raises here by name, and in the tokenizer without one.
-    encoded = tokenizer(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True)
-    # Some tokenizers trim a space out of its token's offsets, which can leave none of it.
-    labels = [
-        token
-        if any(low < end and (start < high or start == end == high) for low, high in spans)
-        else IGNORE
-        for token, (start, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-    ]
-    return {"input_ids": list(encoded["input_ids"]), "labels": labels}
+            for side, sample in zip(PAIR, samples, strict=True):
+                row.update({f"{side}_input_ids": sample.input_ids, f"{side}_labels": sample.labels})
+        rows.append({**row, "where": where, **kept})
+    return rows

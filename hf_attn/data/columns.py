@@ -1,0 +1,140 @@
+"""Which columns of a record hold the sample."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+Shape = tuple[str, ...]  # the columns that it needs
+PAIR: Shape = ("chosen", "rejected")
+# The first row that fits a record decides. Two fits in one row are ambiguous.
+SHAPES: tuple[tuple[Shape, ...], ...] = (
+    (("input_ids",),),
+    (
+        ("messages",),
+        ("conversations",),
+        ("conversation",),
+        ("prompt", "completion"),
+        ("question", "answer"),
+        ("instruction", "output"),
+    ),
+    (("prompt", "response"), ("question", "response"), ("instruction", "response")),
+    (("prompt", "answer"), ("prompt", "output"), ("question", "output")),
+    (PAIR,),
+    (("input", "output"),),
+    (("text",),),
+)
+MASKS = ("completion_mask", "assistant_masks")
+OPTIONAL = {"system", "system_prompt", "tools", "input", "context", "history"}
+OPTIONAL |= {"labels", "attention_mask", *MASKS}
+NAMES = OPTIONAL | {name for row in SHAPES for shape in row for name in shape}
+# Never read, but the sample is probably incomplete without them.
+TELLING = {"image", "images", "audio", "videos", "documents", "choices", "passage", "functions"}
+SHAPES_HELP = (
+    "Expected messages, conversations, prompt and completion, question and answer, instruction and "
+    'output, text, or input_ids. Map other names with columns, as in {"prompt": "q", '
+    '"completion": "a"}.'
+)
+
+
+@lru_cache(maxsize=1024)
+def tidy(name: str) -> str:
+    """A column's or a role's name without its letter case and stray spaces.
+
+    >>> tidy(" Input IDs ")
+    'input_ids'
+    """
+    return re.sub(r"[\s-]+", "_", str(name).replace("\ufeff", "").strip().lower())
+
+
+def is_blank(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else value is None or value == []
+
+
+class Columns:
+    """Finds our names in a record, given the user's `mapping` from ours to the source's."""
+
+    def __init__(self, mapping: Mapping[str, str] | None, keep: Iterable[str] = ()) -> None:
+        self.mapping = {tidy(ours): theirs for ours, theirs in (mapping or {}).items()}
+        self.keep = (keep,) if isinstance(keep, str) else tuple(keep)
+        if unknown := sorted(set(self.mapping) - NAMES):
+            raise ValueError(
+                f"columns maps our names to the file's, and {unknown[0]!r} is not one of ours: "
+                f"{', '.join(sorted(NAMES))}."
+            )
+        self._read = NAMES | TELLING | set(map(tidy, (*self.mapping.values(), *self.keep)))
+        self._taken = set(map(tidy, self.mapping.values()))
+
+    def reads(self, name: str) -> bool:
+        return tidy(name) in self._read
+
+    def fit(self, names: Iterable[str]) -> bool:
+        """Whether these are the columns of some shape."""
+        found = set(map(tidy, names))
+        ours = (found - self._taken) | set(self.mapping)
+        return self._taken <= found and any(ours.issuperset(s) for row in SHAPES for s in row)
+
+    def select(self, record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The values that are not null under our names, and those of the columns to keep."""
+        found: dict[str, Any] = {}
+        for name, value in record.items():
+            if value is None or (isinstance(value, float) and math.isnan(value)):
+                continue
+            if self.reads(name) and found.setdefault(tidy(name), value) != value:
+                raise ValueError(f"two columns are named {tidy(name)!r}. Rename one.")
+        needed = [theirs for ours, theirs in self.mapping.items() if ours not in OPTIONAL]
+        for name in (*needed, *self.keep):
+            if tidy(name) not in found:
+                raise ValueError(f"there is no value for {name!r}. {_has(record)}")
+        fields = {
+            name: value
+            for name, value in found.items()
+            if (name in NAMES or name in TELLING) and name not in self._taken
+        }
+        for ours, theirs in self.mapping.items():
+            fields.pop(ours, None)
+            if tidy(theirs) in found:
+                fields[ours] = found[tidy(theirs)]
+        return fields, {name: found[tidy(name)] for name in self.keep}
+
+    def absent(self, record: dict[str, Any]) -> list[str]:
+        """The mapped columns that the record does not have."""
+        return [name for name in self.mapping.values() if tidy(name) not in map(tidy, record)]
+
+    def shape(self, fields: dict[str, Any], record: dict[str, Any]) -> Shape:
+        """Shapes with mapped columns come first, then those that are not all blank."""
+        rank, fits = min(
+            _ranked(
+                frozenset(fields),
+                frozenset(name for name, value in fields.items() if is_blank(value)),
+                frozenset(self.mapping),
+            ),
+            default=((), []),
+        )
+        if not rank:
+            raise ValueError(f"the record has no known shape. {_has(record)} {SHAPES_HELP}")
+        if len(fits) > 1:
+            first, second = (" and ".join(shape) for shape in fits[:2])
+            raise ValueError(
+                f"the record has both {first}, and {second}. Choose with columns, as in "
+                f"{ {name: name for name in fits[0]} }."
+            )
+        return fits[0]
+
+
+@lru_cache(maxsize=256)
+def _ranked(
+    names: frozenset[str], blank: frozenset[str], mapped: frozenset[str]
+) -> list[tuple[tuple[int, ...], list[Shape]]]:
+    ranked: dict[tuple[int, ...], list[Shape]] = {}
+    for index, row in enumerate(SHAPES):
+        for shape in filter(names.issuperset, row):
+            rank = (-len(mapped.intersection(shape)), blank.issuperset(shape), index)
+            ranked.setdefault(rank, []).append(shape)
+    return list(ranked.items())
+
+
+def _has(record: dict[str, Any]) -> str:
+    names = [f"{name} (null)" if value is None else str(name) for name, value in record.items()]
+    return f"Its columns are: {', '.join(names) or 'none':.300}."

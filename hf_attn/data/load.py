@@ -1,0 +1,123 @@
+"""`load_samples`: any source of fine-tuning data as token ids and labels."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from hf_attn.data.columns import Columns
+from hf_attn.data.report import Report
+from hf_attn.data.samples import Options, Row, batches
+from hf_attn.data.sources import Source, resolve
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+
+
+def load_samples(
+    source: Any,
+    tokenizer: Any,
+    *,
+    split: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    train_on: str = "assistant",
+    skip_bad_rows: bool = False,
+    keep_columns: Iterable[str] = (),
+    streaming: bool = False,
+) -> "Dataset | IterableDataset":
+    """Read and tokenise conversations, prompts with answers, plain text or ready token ids.
+
+    Args:
+        source: A JSON Lines, JSON, CSV, TSV, Parquet or text file, gzipped or not; a glob, a folder
+            or a list of those; a `datasets` data set, saved or in memory; or a Hub name, as
+            `owner/name` or `owner/name:configuration`.
+        tokenizer: The model's tokenizer, with its chat template if it has one.
+        split: Which split of a data set or a folder to read. The default is `train`.
+        columns: Our names to the source's, as in `{"prompt": "q", "completion": "a"}`.
+        train_on: `"assistant"` for every reply with its end-of-turn token, `"last"` for the last
+            reply alone, or `"all"` for every token.
+        skip_bad_rows: Skip and count the rows that would raise `ValueError`.
+        keep_columns: Columns of the source to carry over.
+        streaming: Tokenise while iterating, with no cache, and return an `IterableDataset`.
+
+    Returns:
+        Rows of `input_ids`, `labels` (unshifted, -100 where there is no target), `is_text` (plain
+        text, which may be split anywhere) and `where` (file and line). Nothing is truncated.
+        Whatever was skipped or left out is counted in warnings.
+    """
+    from hf_attn.data.cache import cached_dataset
+
+    options = Options(
+        tokenizer=tokenizer,
+        columns=Columns(columns, keep_columns),
+        train_on=train_on,
+        skip_bad_rows=skip_bad_rows,
+    )
+    found = resolve(source, split, streaming=streaming)
+    return _streamed(found, options) if streaming else cached_dataset(found, options)
+
+
+def load_pairs(
+    source: Any,
+    tokenizer: Any,
+    *,
+    split: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    skip_bad_rows: bool = False,
+) -> "Dataset":
+    """Preference pairs, in which only the final answer is a target.
+
+    The columns are `chosen_input_ids`, `chosen_labels`, `rejected_input_ids`, `rejected_labels` and
+    `where`.
+    """
+    from hf_attn.data.cache import cached_dataset
+
+    options = Options(
+        tokenizer=tokenizer,
+        columns=Columns(columns),
+        train_on="last",
+        skip_bad_rows=skip_bad_rows,
+        pairs=True,
+    )
+    return cached_dataset(resolve(source, split, streaming=False), options)
+
+
+def iter_samples(
+    source: Any,
+    tokenizer: Any,
+    *,
+    split: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    train_on: str = "assistant",
+    skip_bad_rows: bool = False,
+    keep_columns: Iterable[str] = (),
+) -> Iterator[Row]:
+    """The rows of `load_samples`, with no cache. Local files do not need `datasets`."""
+    options = Options(
+        tokenizer=tokenizer,
+        columns=Columns(columns, keep_columns),
+        train_on=train_on,
+        skip_bad_rows=skip_bad_rows,
+    )
+    return _rows(resolve(source, split, streaming=True), options)
+
+
+def _streamed(source: Source, options: Options) -> "IterableDataset":
+    from datasets import Features, IterableDataset
+
+    from hf_attn.data.cache import schema_of
+
+    first = next(batches(source, options, Report()))  # so that most mistakes show now
+    features = Features.from_arrow_schema(schema_of(first, options))
+    return IterableDataset.from_generator(partial(_rows, source, options), features=features)
+
+
+def _rows(source: Source, options: Options) -> Iterator[Row]:
+    """Warns at the end, and as each new kind turns up, since a stream may never end."""
+    report, warned = Report(), Report()
+    for batch in batches(source, options, report):
+        if report.counts.keys() != warned.counts.keys():
+            report.warn()
+            warned.counts = dict(report.counts)
+        yield from batch
+    if report.counts != warned.counts:
+        report.warn()

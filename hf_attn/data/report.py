@@ -1,0 +1,18 @@
+"""What loading skipped, left out or assumed, counted so that each kind is one warning."""
+
+import warnings
+from dataclasses import dataclass, field
+
+
+@dataclass(kw_only=True)
+class Report:
+    counts: dict[str, int] = field(default_factory=dict)
+    firsts: dict[str, str] = field(default_factory=dict)
+
+    def add(self, what: str, where: str) -> None:
+        self.counts[what] = self.counts.get(what, 0) + 1
+        self.firsts.setdefault(what, where)
+
+    def warn(self) -> None:
+        for what, count in self.counts.items():
+            warnings.warn(f"{what}: {count:,} (first: {self.firsts[what]})", stacklevel=2)

@@ -1,0 +1,180 @@
+"""What a `source` argument stands for: files, a data set, or a name."""
+
+import glob
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hf_attn.data import docstrings
+from hf_attn.data.columns import Columns
+from hf_attn.data.files import SUFFIXES, file_records, suffix
+from hf_attn.data.records import Record
+from hf_attn.data.report import Report
+
+HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")  # owner/name:configuration
+SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
+NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    name: str
+    records: Callable[[Columns, Report], Iterator[Record]]
+    identity: Callable[[], object]  # changes whenever the records do
+
+
+def resolve(source: Any, split: str | None, *, streaming: bool) -> Source:
+    if isinstance(source, str | os.PathLike):
+        return _named(os.path.expanduser(source), split, streaming)
+    if isinstance(source, list | tuple) and all(isinstance(s, str | os.PathLike) for s in source):
+        paths = [os.path.expanduser(path) for path in source]
+        return _local(", ".join(paths) or "The list of files", paths, split)
+    import datasets
+
+    if isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict):
+        source, split = _pick(source, split, "The data set"), None
+    if not isinstance(source, datasets.Dataset | datasets.IterableDataset):
+        raise ValueError(
+            f"The source is a {type(source).__name__}. Give a path, a Hub name or a data set, such "
+            "as datasets.Dataset.from_list(rows)."
+        )
+    if isinstance(source, datasets.IterableDataset) and not streaming:
+        raise ValueError("The source is an IterableDataset. Pass streaming=True.")
+    _no_split(split, "The data set")
+    return _dataset(source, "the data set")
+
+
+def _named(name: str, split: str | None, streaming: bool) -> Source:
+    path = Path(name)
+    if name == docstrings.NAME:
+        _no_split(split, name)
+        return Source(name=name, records=_docstrings, identity=lambda: sys.version)
+    if (path / "dataset_dict.json").is_file() or (
+        (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+    ):
+        import datasets
+
+        saved = datasets.load_from_disk(name)
+        if isinstance(saved, Mapping):
+            saved, split = _pick(saved, split, name), None
+        _no_split(split, name)
+        return _dataset(saved, name)
+    hub = HUB_NAME.fullmatch(name)
+    if hub and not path.exists() and suffix(path) not in SUFFIXES:
+        return _dataset(_from_hub(hub[1], hub[2], split, streaming), name)
+    return _local(name, [name], split)
+
+
+def _docstrings(columns: Columns, report: Report) -> Iterator[Record]:
+    return docstrings.docstring_records()
+
+
+def _from_hub(name: str, configuration: str | None, split: str | None, streaming: bool) -> Any:
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(name, configuration, split=split, streaming=streaming)
+    except OSError as error:
+        raise FileNotFoundError(
+            f"{name} is not a file or folder here, and did not load from the Hub: {error}"
+        ) from error
+    except (ValueError, datasets.exceptions.DatasetsError) as error:
+        raise ValueError(
+            f"{name} did not load from the Hub: {error}\nA configuration is named as in "
+            f"{name}:CONFIGURATION."
+        ) from error
+    return _pick(loaded, None, name) if isinstance(loaded, Mapping) else loaded
+
+
+def _pick(splits: Mapping[str, Any], split: str | None, name: str) -> Any:
+    if (split or "train") not in splits:
+        raise ValueError(
+            f"{name} has no split {split or 'train'!r}. Set split to one of: {', '.join(splits)}."
+        )
+    return splits[split or "train"]
+
+
+def _no_split(split: str | None, name: str) -> None:
+    if split not in (None, "train"):
+        raise ValueError(f"{name} has no split {split!r}. Leave split out.")
+
+
+def _dataset(dataset: Any, name: str) -> Source:
+    from hf_attn.data.arrow import dataset_records
+
+    def identity() -> object:
+        files = [Path(file["filename"]) for file in dataset.cache_files]
+        return dataset._fingerprint, [(str(file), file.stat().st_mtime_ns) for file in files]
+
+    def records(columns: Columns, report: Report) -> Iterator[Record]:
+        return dataset_records(dataset, name, columns)
+
+    return Source(name=name, records=records, identity=identity)
+
+
+def _local(name: str, patterns: list[str], split: str | None) -> Source:
+    files: list[Path] = []
+    unread: list[Path] = []
+    for pattern in patterns:
+        found = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+        if not found:
+            raise FileNotFoundError(f"{pattern}: no such file or folder. Check the path.")
+        for path in sorted(map(Path, found)):
+            if path.is_file():
+                _no_split(split, str(path))
+                files.append(path)
+            elif not path.is_dir():
+                raise ValueError(f"{path} is not a regular file. Save its content to one.")
+            elif "**" not in pattern:  # which matches the folder's files by itself
+                chosen, others = _in_folder(path, split)
+                files += chosen
+                unread += others
+    files = list(dict.fromkeys(files))
+
+    def records(columns: Columns, report: Report) -> Iterator[Record]:
+        for path in unread:
+            report.add("Files of another split or an unknown format, not read", str(path))
+        for path in files:
+            yield from file_records(path, columns, report)
+
+    return Source(name=name, records=records, identity=partial(_contents, files, unread))
+
+
+def _in_folder(folder: Path, split: str | None) -> tuple[list[Path], list[Path]]:
+    """The files to read and the others. Where their names tell splits, one split is read."""
+    words = {}
+    for path in sorted(folder.rglob("*")):
+        parts = path.relative_to(folder).parts
+        hidden = any(part.startswith((".", "__MACOSX")) for part in parts)
+        if path.is_file() and not hidden and not NOT_DATA.fullmatch(path.name):
+            words[path] = set(re.split(r"[^a-z]+", "/".join(parts).lower()))
+    files = [path for path in words if suffix(path) in SUFFIXES]
+    if not files:
+        raise FileNotFoundError(f"{folder} has no file that ends in {', '.join(SUFFIXES)}.")
+    splits = {
+        name: chosen
+        for name in sorted(SPLITS | {split or "train"})
+        if (chosen := [p for p in files if words[p] >= set(re.split("[^a-z]+", name.lower()))])
+    }
+    if (split or "train") in splits and (split or len(splits) > 1):
+        files = splits[split or "train"]
+    elif split not in (None, "train"):
+        raise ValueError(f"{folder} has no file with {split!r} in its name. Check split.")
+    return files, sorted(words.keys() - set(files))
+
+
+def _contents(files: list[Path], unread: list[Path]) -> object:
+    digests = []
+    for path in files:
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+        digests.append((str(path), digest.hexdigest()))
+    return digests, list(map(str, unread))
