@@ -1,0 +1,158 @@
+"""Local windows on CUDA: flex attention, on tokens reordered so that each block is a tile.
+
+In row-major order a block would be a thin strip, which reaches into many other blocks.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.utils._triton import has_triton
+
+from hf_attn.attention.boundaries import Ints
+from hf_attn.attention.call import HALF
+from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.layout import upload
+from hf_attn.grids import windows
+from hf_attn.grids.windows import Grid
+
+BLOCK = 128  # the size that all of flex attention's own kernel settings divide
+MOST_GRAPHS = 256
+
+
+class Plan(NamedTuple):
+    """A *slot* is a place in the reordered pack, which has padding."""
+
+    tokens: Tensor  # [slots]: the token in each slot
+    slots: Tensor  # [tokens]: the slot of each token
+    block_mask: BlockMask
+
+
+def supports(q: Tensor, v: Tensor) -> bool:
+    sizes = q.shape[-1], v.shape[-1]
+    fits = q.dtype in (*HALF, torch.float32) and all(16 <= size <= 128 for size in sizes)
+    return fits and _has_kernels(q.device)
+
+
+def _has_kernels(device: torch.device) -> bool:
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    return nvidia and torch.cuda.get_device_capability(device) >= (8, 0) and has_triton()
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: AttentionConfig) -> Tensor:
+    """Tensors are [tokens, heads, dim]."""
+    q, k, v = (x.index_select(0, plan.tokens)[None].transpose(1, 2) for x in (q, k, v))
+    # Each size, head count, dtype and mode is a graph, and the default allows only eight.
+    with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
+        out: Tensor = _compiled()(q, k, v, plan.block_mask, config.scale)
+    return out.transpose(1, 2).squeeze(0).index_select(0, plan.slots)
+
+
+@cache
+def _compiled() -> Callable[..., Any]:
+    """Uncompiled, flex attention builds all scores. `fullgraph` makes that an error."""
+    return torch.compile(_kernel, fullgraph=True, dynamic=False)
+
+
+def _kernel(q: Tensor, k: Tensor, v: Tensor, block_mask: BlockMask, scale: float | None) -> Any:
+    grouped = q.shape[1] != k.shape[1]
+    return flex_attention(q, k, v, block_mask=block_mask, scale=scale, enable_gqa=grouped)
+
+
+def plan(grids: Sequence[Grid], device: torch.device) -> Plan:
+    *starts, total = accumulate(map(windows.size, grids), initial=0)
+    # Tile volumes are powers of two, so with the largest first no tile straddles two blocks.
+    samples = sorted(zip(grids, starts, strict=True), key=lambda x: -math.prod(_sides(x[0])))
+    slots, tokens, bounds, pairs, used = np.empty(total, np.int64), [], [], [], 0
+    for grid, start in samples:
+        tiles = windows.cut(grid, _sides(grid), start)
+        own = used + np.arange(tiles.queries.size).reshape(tiles.queries.shape)
+        slots[tiles.queries[tiles.real]] = own[tiles.real]
+        tokens.append(tiles.queries.ravel())
+        bounds.append(_bounds(grid, tokens[-1] - start, tiles.real.ravel(), start))
+        pairs.append(np.unique((own[:, :1] // BLOCK << 32) + slots[tiles.keys] // BLOCK))
+        used += own.size
+    blocks = _rounded(-(-used // BLOCK))
+    tokens.append(np.arange(blocks * BLOCK - used) % total)
+    bounds.append(np.tile(_NOWHERE, (len(grids[0]), 1, len(tokens[-1]))))
+    rows, columns = np.divmod(np.unique(np.concatenate(pairs)), 2**32)
+    key_counts, key_blocks = _lists(rows, columns, blocks, device)
+    query_counts, query_blocks = _lists(columns, rows, blocks, device)
+    # `from_kv_blocks` would go through a table of blocks x blocks.
+    block_mask = BlockMask(
+        seq_lengths=(blocks * BLOCK, blocks * BLOCK),
+        kv_num_blocks=key_counts,
+        kv_indices=key_blocks,
+        full_kv_num_blocks=None,
+        full_kv_indices=None,
+        q_num_blocks=query_counts,
+        q_indices=query_blocks,
+        full_q_num_blocks=None,
+        full_q_indices=None,
+        BLOCK_SIZE=(BLOCK, BLOCK),
+        mask_mod=_rule(np.concatenate(bounds, axis=-1), device),
+    )
+    return Plan(upload(np.concatenate(tokens), device), upload(slots, device), block_mask)
+
+
+@lru_cache(maxsize=1024)
+def _sides(grid: Grid) -> tuple[int, ...]:
+    """Powers of two that fill a block, unless the grid is smaller."""
+    exponents = [(min(axis.longest_group, BLOCK) - 1).bit_length() for axis in grid]
+    volume = min(2 ** sum(exponents), BLOCK)
+    options = [[2**n for n in range(most + 1)] for most in exponents]
+    return windows.cheapest_sides(grid, options, range(volume, volume + 1))
+
+
+_NOWHERE = np.array([[-1], [1], [0]])  # the bounds of padding, which neither sees nor is seen
+
+
+def _bounds(grid: Grid, tokens: Ints, real: Any, start: int) -> Ints:
+    """[axes, 3, slots]: a number for each slot, and the first and last number that it sees.
+
+    The numbers run through one dilation group after another, and one sample after another.
+    """
+    bounds = []
+    coordinates = np.unravel_index(tokens, [axis.length for axis in grid])
+    for axis, coordinate in zip(grid, coordinates, strict=True):
+        index, group = np.divmod(coordinate, axis.dilation)
+        shortest, longer = divmod(axis.length, axis.dilation)
+        before = start + group * shortest + np.minimum(group, longer)
+        bounds.append(before + np.stack([index, *windows.reach(axis, coordinate)]))
+    return np.where(real, np.stack(bounds), _NOWHERE)
+
+
+def _rule(bounds: Ints, device: torch.device) -> Callable[..., Tensor]:
+    axes = [[upload(row.astype(np.int32), device) for row in axis] for axis in bounds]
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        seen, *others = [
+            (first[query] <= number[key]) & (number[key] <= last[query])
+            for number, first, last in axes
+        ]
+        for other in others:
+            seen = seen & other
+        return seen
+
+    return sees
+
+
+def _lists(rows: Ints, columns: Ints, blocks: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """From pairs of blocks: each row's count [1, 1, blocks] and columns [1, 1, blocks, width]."""
+    counts, order = np.bincount(rows, minlength=blocks), rows.argsort(kind="stable")
+    width = min(blocks, max(32, 2 ** int(counts.max() - 1).bit_length()))
+    table = np.zeros((blocks, width), np.int32)
+    table[np.arange(width) < counts[:, None]] = columns[order]
+    return upload(counts.astype(np.int32), device)[None, None], upload(table, device)[None, None]
+
+
+def _rounded(blocks: int) -> int:
+    """Up to one of four sizes for each doubling, so that packs share compiled kernels."""
+    step = 2 ** max(0, blocks.bit_length() - 3)
+    return int(-(-blocks // step) * step)
