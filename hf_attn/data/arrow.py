@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from hf_attn.data.columns import Columns
 from hf_attn.data.lines import open_bytes
 from hf_attn.data.records import Record
+from hf_attn.data.report import Report
 
 
 def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
@@ -30,7 +31,7 @@ def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
             ) from None
 
 
-def dataset_records(dataset: Any, name: str, columns: Columns) -> Iterator[Record]:
+def dataset_records(dataset: Any, name: str, columns: Columns, report: Report) -> Iterator[Record]:
     nested = {}
     if getattr(dataset, "format", {}).get("type") != "custom":  # a transform makes its own columns
         dataset = dataset.with_format(None)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
@@ -13,7 +14,7 @@ import pyarrow as pa
 import tokenizers
 import transformers
 from filelock import FileLock
-from tqdm.auto import tqdm
+from transformers.utils.logging import tqdm
 
 from hf_attn.data.report import Report
 from hf_attn.data.samples import Options, Row, batches
@@ -35,7 +36,7 @@ def cached_dataset(source: Source, options: Options) -> Any:
             finally:
                 unfinished.unlink(missing_ok=True)
         report = Report(**json.loads(notes.read_text()))
-    report.warn()
+    report.warn(stacklevel=3)
     return datasets.Dataset.from_file(str(table))
 
 
@@ -43,35 +44,40 @@ def schema_of(rows: list[Row], options: Options) -> Any:
     """A kept column has the type of its first value."""
     types = {"is_text": pa.bool_(), "where": pa.string()}
     for name in options.columns.keep:
-        types[name] = _column(rows[:1], name, None).type
+        types[name] = _kept(rows[:1], name, None).type
     return pa.schema({name: types.get(name, pa.list_(pa.int32())) for name in rows[0]})
 
 
 def _write(rows: Iterator[list[Row]], path: Path, options: Options) -> None:
     first = next(rows)
     schema = schema_of(first, options)
-    quiet = datasets.are_progress_bars_disabled()
     with (
         pa.OSFile(str(path), "wb") as file,
         pa.ipc.new_stream(file, schema) as writer,
-        tqdm(desc="Tokenising", unit=" rows", delay=1, disable=quiet) as progress,
+        tqdm(desc="Tokenising", unit=" rows", delay=1) as progress,
     ):
         for batch in chain([first], rows):
-            arrays = [_column(batch, field.name, field.type) for field in schema]
+            arrays = [
+                _kept(batch, field.name, field.type)
+                if field.name in options.columns.keep
+                else pa.array([row[field.name] for row in batch], field.type)
+                for field in schema
+            ]
             writer.write_batch(pa.record_batch(arrays, schema=schema))
             progress.update(len(batch))
 
 
-def _column(rows: list[Row], name: str, kind: Any) -> Any:
-    try:
-        return pa.array([row[name] for row in rows], kind)
-    except (pa.ArrowException, OverflowError):
-        if len(rows) == 1:
-            raise ValueError(
-                f"{rows[0]['where']}: cannot keep {rows[0][name]!r:.60} in the column {name!r}. "
-                "Give all its values one type, such as strings."
-            ) from None
-        return pa.concat_arrays([_column([row], name, kind) for row in rows])
+def _kept(rows: list[Row], name: str, kind: Any) -> Any:
+    values = [row[name] for row in rows]
+    with suppress(pa.ArrowException, OverflowError):
+        if (array := pa.array(values, kind)).to_pylist() == values:  # Arrow would make 1.5 a 1.
+            return array
+    if len(rows) > 1:
+        return pa.concat_arrays([_kept([row], name, kind) for row in rows])
+    raise ValueError(
+        f"{rows[0]['where']}: cannot keep {values[0]!r:.60} in the column {name!r}. Give all its "
+        "values one type, such as strings."
+    )
 
 
 def _key(source: Source, options: Options) -> str:

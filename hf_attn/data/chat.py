@@ -12,6 +12,7 @@ marks that a second rendering carries at the end of every message and function n
 Nothing searches the messages for special tokens, so their text cannot move a target.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -22,7 +23,9 @@ from hf_attn.data.messages import Message
 
 Span = tuple[int, int]  # characters of the text that the model sees
 Mark = tuple[int, int]  # a message, and its content (0) or one of its calls
-MARK = re.compile(r"hfattn5c1e(\d+)x(\d+)z")
+Function = dict[str, Any]  # a call's name and arguments
+PREFIX = "hfattn5c1e"  # letters and digits, which no template escapes
+MARK = re.compile(PREFIX + r"(\d+)x(\d+)z")
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # how special tokens are spelled
 REASONING = ("reasoning_content", "reasoning", "thinking")
 LEFT_OUT = "{} that the chat template leaves out"
@@ -34,8 +37,16 @@ class Chat:
     def __init__(
         self, messages: list[Message], tools: list[dict[str, Any]] | None, tokenizer: Any
     ) -> None:
-        self.messages, self.tools, self.tokenizer = messages, tools, tokenizer
-        self.text = self._render(messages, tools)
+        self.tools, self.tokenizer = tools, tokenizer
+        try:
+            self.text = self._render(messages, tools)
+        except ValueError:
+            if not any("tool_calls" in message for message in messages):
+                raise
+            # Most templates take a call's arguments as an object, and a few only as a string.
+            messages = [_with_calls(message, _spelled) for message in messages]
+            self.text = self._render(messages, tools)
+        self.messages = messages
         self.marked = [_marked(message, index) for index, message in enumerate(messages)]
         text, self.marks = _unmarked(self._render(self.marked, tools))
         # Where the marks change what the template does, it must only ever append.
@@ -58,10 +69,14 @@ class Chat:
                 if any(thought.strip() not in self._up_to(index) for thought in thoughts):
                     note(LEFT_OUT.format("Passages of reasoning"))
 
-    def replies(self, indices: Iterable[int]) -> list[Span]:
+    def replies(self, indices: Iterable[int], note: Callable[[str], None]) -> list[Span]:
         """The spans of these assistant messages, but for those that the text has nothing of."""
         shown = {index for index, _ in self.marks}
-        return [self._reply(index) for index in indices if index in shown]
+        spans = {index: self._reply(index) for index in indices if index in shown}
+        for index, (_, end) in spans.items():
+            if self.anchored and end == self.marks.get((index, 0)):
+                note("Replies that the chat template puts no end-of-turn token after")
+        return list(spans.values())
 
     def _up_to(self, index: int) -> str:
         """The text from the end of the message before to the end of this one, if that is known."""
@@ -113,6 +128,10 @@ class Chat:
         calls = "tool_calls" in self.messages[index]
         if near and not calls and (eos := self.tokenizer.eos_token) and eos in tail[:length]:
             return at + tail.index(eos) + len(eos)
+        if not tail.strip() and (header := TAG.match(self.text, at + length)):
+            return (
+                header.end()
+            )  # With no end-of-turn token, the next turn's header stops the model.
         if length == len(tail):
             return at + length
         # The last turn ends otherwise than the others: with one more token, or with another one.
@@ -138,15 +157,27 @@ class Chat:
 
 
 def _marked(message: Message, index: int) -> Message:
-    marked = dict(message)
+    def named(function: Function, number: int) -> Function:
+        return {**function, "name": f"{function['name']}{PREFIX}{index}x{number}z"}
+
+    marked = _with_calls(message, named)
     if body := message["content"].rstrip():  # inside the spaces, which templates may trim
-        marked["content"] = f"{body}hfattn5c1e{index}x0z{message['content'][len(body) :]}"
-    if "tool_calls" in message:
-        marked["tool_calls"] = []
-        for number, call in enumerate(message["tool_calls"], start=1):
-            name = f"{call['function']['name']}hfattn5c1e{index}x{number}z"
-            marked["tool_calls"].append({**call, "function": {**call["function"], "name": name}})
+        marked["content"] = f"{body}{PREFIX}{index}x0z{message['content'][len(body) :]}"
     return marked
+
+
+def _spelled(function: Function, number: int) -> Function:
+    arguments = json.dumps(function["arguments"], ensure_ascii=False, default=str)
+    return {**function, "arguments": arguments}
+
+
+def _with_calls(message: Message, change: Callable[[Function, int], Function]) -> Message:
+    """A copy of the message, with each of its calls changed."""
+    calls = [
+        {**call, "function": change(call["function"], number)}
+        for number, call in enumerate(message.get("tool_calls", ()), start=1)
+    ]
+    return {**message, "tool_calls": calls} if calls else dict(message)
 
 
 def _unmarked(text: str) -> tuple[str, dict[Mark, int]]:

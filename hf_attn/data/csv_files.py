@@ -50,6 +50,14 @@ def csv_records(
             f"{path}, line 1: found no header with {wanted}a known shape. The file starts with "
             f"{filled[0]!r:.200}. {SHAPES_HELP}"
         )
+    if len(header.names) == 1:
+        below = find_header(head[header.above + 1 :], ",;\t|", columns)
+        if below and len(below.names) > 1:
+            raise ValueError(
+                f"{path}: line {header.above + 1} and line {header.above + below.above + 2} could "
+                "both be the header. Remove the one that is not."
+            )
+        header.dialect["delimiter"] = "\x1f"  # One column has none, so its commas are text.
     for number, line in enumerate(head[: header.above], start=1):
         if line.strip(",;|\t\n "):
             report.add("Lines above the header, skipped", f"{path}, line {number}")
@@ -65,7 +73,7 @@ def csv_records(
         if not any(cell.strip("\x1a \t") for cell in cells):
             continue
         if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-            counts = f"the row has {len(cells)} cells and the header {len(names)}"
+            counts = f"the header has {len(names)} cells, but this row has {len(cells)}"
             yield Record(where, None, f"{counts}. {QUOTING}")
         elif len(names) > 1 and all(
             tidy(a[:200]) == b for a, b in zip(cells, tidied, strict=False)

@@ -116,8 +116,8 @@ def _rows(source: Source, options: Options) -> Iterator[Row]:
     report, warned = Report(), Report()
     for batch in batches(source, options, report):
         if report.counts.keys() != warned.counts.keys():
-            report.warn()
+            report.warn(stacklevel=2)
             warned.counts = dict(report.counts)
         yield from batch
     if report.counts != warned.counts:
-        report.warn()
+        report.warn(stacklevel=2)

@@ -1,6 +1,7 @@
 """Conversations in the spellings people use, rewritten as chat templates expect them."""
 
 import json
+import math
 from typing import Any
 
 from hf_attn.data.columns import is_blank, tidy
@@ -20,7 +21,9 @@ KEYS = {"from": "role", "value": "content", "function_call": "tool_calls"}
 
 
 def text_of(value: Any, name: str) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    """A number counts as text, since exports often write an answer such as 42 without quotes."""
+    number = type(value) is int or (type(value) is float and math.isfinite(value))
+    if not (number or isinstance(value, str)):
         raise ValueError(f"{name} must be text, but is {value!r:.60}. Write it as a string.")
     return str(value)
 
@@ -63,8 +66,11 @@ def _message(turn: dict[str, Any], name: str) -> Message:
     message: Message = {}
     for key, value in turn.items():
         key = KEYS.get(tidy(key), tidy(key))
-        if value is not None and message.setdefault(key, value) != value:
+        if value is None:
+            continue
+        if key in message and message[key] != value:
             raise ValueError(f"{name} has two values for its {key}. Keep one.")
+        message[key] = value
     role = message.get("role")
     if not isinstance(role, str) or tidy(role) not in ROLES:
         raise ValueError(f"{name} has the role {role!r:.40}. Use system, user, assistant or tool.")
@@ -75,11 +81,13 @@ def _message(turn: dict[str, Any], name: str) -> Message:
     if not is_blank(calls) and (calls := _objects(calls, f"the tool calls of {name}")):
         message["tool_calls"] = [_call(call, name) for call in calls]
     elif "content" not in message:
-        raise ValueError(f"{name} has no content. Its keys are {list(turn)!r:.100}.")
+        raise ValueError(f"{name} has no content: {turn!r:.100}. Add it, or remove the message.")
     content = message.get("content", "")
-    if message["role"] == "tool" and not isinstance(content, str) and not _is_text_parts(content):
+    if _is_text_parts(content):
+        content = "".join(part["text"] for part in content)
+    elif message["role"] == "tool" and not isinstance(content, str):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    message["content"] = _content(content, name)
+    message["content"] = text_of(content, f"the content of {name}")
     if message.get("weight", 1) not in (0, 1, "0", "1"):
         raise ValueError(f"{name} has the weight {message['weight']!r:.20}. Use 0 or 1.")
     return message
@@ -92,17 +100,11 @@ def _is_text_parts(content: Any) -> bool:
     )
 
 
-def _content(content: Any, name: str) -> str:
-    if _is_text_parts(content):
-        return "".join(part["text"] for part in content)
-    return text_of(content, f"the content of {name}")
-
-
 def _call(call: dict[str, Any], name: str) -> dict[str, Any]:
     call = _as_function(call)
-    function = call["function"]
+    function = call.get("function")
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ValueError(f"a tool call in {name} has no function name: {function!r:.60}.")
+        raise ValueError(f"a tool call in {name} has no function name: {call!r:.60}.")
     arguments = function.get("arguments", function.get("parameters"))
     arguments = {} if is_blank(arguments) else unpacked(arguments, f"the arguments in {name}")
     return {**call, "function": {"name": function["name"], "arguments": arguments}}

@@ -24,9 +24,9 @@ class _Repeated(NamedTuple):
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | _Repeated:
-    found: dict[str, Any] = {}
+    found = dict(pairs)
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if found[key] is not value and found[key] != value:
             return _Repeated(key)
     return found
 

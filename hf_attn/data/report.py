@@ -13,6 +13,7 @@ class Report:
         self.counts[what] = self.counts.get(what, 0) + 1
         self.firsts.setdefault(what, where)
 
-    def warn(self) -> None:
+    def warn(self, stacklevel: int) -> None:
         for what, count in self.counts.items():
-            warnings.warn(f"{what}: {count:,} (first: {self.firsts[what]})", stacklevel=2)
+            message = f"{what}: {count:,} (first: {self.firsts[what]})"
+            warnings.warn(message, stacklevel=stacklevel + 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from hf_attn.data.columns import PAIR, Columns, is_blank, tidy
@@ -37,6 +37,11 @@ class Options:
             raise ValueError(f"train_on must be one of {TRAIN_ON}, got {self.train_on!r}.")
         if clash := [name for name in self.columns.keep if name in OWN_COLUMNS]:
             raise ValueError(f"Cannot keep the column {clash[0]!r}: the result has its own.")
+
+    @cached_property
+    def special(self) -> frozenset[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return frozenset(token.content for token in added if token.special)
 
 
 class _Pending(NamedTuple):
@@ -75,7 +80,9 @@ def _draft(record: Record, options: Options, report: Report) -> _Pending:
     raw, columns = checked(record), options.columns
     fields, kept = columns.select(raw)
     note = partial(report.add, where=record.where)
-    drafter = Drafter(tokenizer=options.tokenizer, train_on=options.train_on, note=note)
+    drafter = Drafter(
+        tokenizer=options.tokenizer, special=options.special, train_on=options.train_on, note=note
+    )
     drafts: list[Draft | Tokens]
     if options.pairs:
         drafts = [*drafter.pair(fields)]

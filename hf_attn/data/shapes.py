@@ -1,10 +1,13 @@
 """From a record's columns to the text that the model sees, and the parts it learns to write."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
-from hf_attn.data.chat import Chat
+from hf_attn.data.chat import TAG, Chat, Span
 from hf_attn.data.columns import PAIR, Shape, is_blank
 from hf_attn.data.messages import Message, text_of, to_messages, to_tools
 from hf_attn.data.records import unpacked
@@ -12,11 +15,13 @@ from hf_attn.data.tokens import Draft, Tokens, ready_tokens
 
 Fields = dict[str, Any]  # Whatever reads a column removes it, so that the rest can be reported.
 CHATS = ("messages", "conversations", "conversation")
+SPELLED = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")  # messages in a string
 
 
 @dataclass(frozen=True, kw_only=True)
 class Drafter:
     tokenizer: Any
+    special: frozenset[str]  # the text of its special tokens
     train_on: str
     note: Callable[[str], None]
 
@@ -30,7 +35,7 @@ class Drafter:
             return ready_tokens(fields, len(self.tokenizer), everything=self.train_on == "all")
         if shape == ("text",):
             text = text_of(fields.pop("text"), "text")
-            spans = None if text.strip() else []
+            spans: list[Span] | None = None if text.strip() else []
             return Draft(text=text, spans=spans, templated=False, is_text=True)
         if shape[0] in CHATS:
             turns = fields.pop(shape[0])
@@ -52,26 +57,35 @@ class Drafter:
         drafts = []
         for side in PAIR:
             rest = dict(fields)
-            if (answer := _turns(rest[side], side)) and answer[0]["role"] != "assistant":
-                drafts.append(self._chat(answer, len(answer) - 1, rest))  # It has its own prompt.
-            elif asked:
+            if asked:
                 drafts.append(self._exchange(rest, asked, side))
+            elif (whole := _turns(rest[side], side)) and len(whole) > 1:
+                drafts.append(self._chat(whole, len(whole) - 1, rest))
             else:
                 raise ValueError(f"{side} has no prompt. Add a prompt column, or map one.")
         for name in list(fields):
-            if name not in rest or name in (asked, *PAIR, *CHATS):
+            if name not in rest or name in (*PAIR, *CHATS):
                 del fields[name]
         return drafts
 
     def _exchange(self, fields: Fields, asked: str, answered: str) -> Draft:
         question, answer = fields.pop(asked), fields.pop(answered)
         prompt, reply = _turns(question, asked), _turns(answer, answered)
+        if prompt is None and isinstance(question, str) and SPELLED.match(question):
+            self.note("Prompts that look like messages but are strings, read as text")
+        if reply and reply[0]["role"] in ("system", "user"):  # It may repeat the prompt.
+            if prompt is None:
+                if all(message["content"] != question for message in reply):
+                    fields[asked] = question
+                return self._chat(reply, 0, fields)
+            if prompt[:1] == reply[:1]:
+                shared = sum(1 for _ in takewhile(bool, map(eq, prompt, reply[:-1])))
+                return self._chat(reply, shared, fields)
         if prompt is None:
             question = text_of(question, asked)
             extras = [text_of(fields.pop(n), n) for n in ("input", "context") if n in fields]
-            parts = [question, *(extra for extra in extras if extra.strip())]
-            question = "\n\n".join(filter(None, parts))
-            if not question.strip():
+            question = "\n\n".join(part for part in (question, *extras) if part.strip())
+            if not question:
                 self.note("Rows with an empty prompt")
             history = _history(fields.pop("history", None))
             if self.tokenizer.chat_template is None and reply is None and not history:
@@ -81,10 +95,7 @@ class Drafter:
             prompt = [*history, {"role": "user", "content": question}]
         if reply is None:
             reply = [{"role": "assistant", "content": text_of(answer, answered)}]
-        # A completion may repeat the conversation that it answers.
-        first = len(prompt)
-        reply = reply[first:] if reply[:first] == prompt else reply
-        return self._chat(prompt + reply, first, fields)
+        return self._chat(prompt + reply, len(prompt), fields)
 
     def _joined(self, question: str, answer: str, fields: Fields) -> Draft:
         if system := _system(fields):
@@ -109,6 +120,9 @@ class Drafter:
                 raise ValueError("the system column and the system message differ. Keep one.")
         chat = Chat(messages, to_tools(fields.pop("tools", None)), self.tokenizer)
         chat.report_left_out(self.note)
+        for message in messages:
+            if message["role"] == "user" and self.special & set(TAG.findall(message["content"])):
+                self.note("User messages with special-token text, read as those tokens")
         if self.train_on == "all":
             return Draft(text=chat.text, spans=None, templated=True)
         replies = [n for n in range(first, len(messages)) if messages[n]["role"] == "assistant"]
@@ -121,7 +135,7 @@ class Drafter:
                 self.note("Empty replies, not trained on")
             elif int(message.get("weight", 1)):
                 wanted.append(index)
-        return Draft(text=chat.text, spans=chat.replies(wanted), templated=True)
+        return Draft(text=chat.text, spans=chat.replies(wanted, self.note), templated=True)
 
 
 def _turns(value: Any, name: str) -> list[Message] | None:

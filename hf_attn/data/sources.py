@@ -3,8 +3,8 @@
 import glob
 import hashlib
 import os
+import platform
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -54,7 +54,7 @@ def _named(name: str, split: str | None, streaming: bool) -> Source:
     path = Path(name)
     if name == docstrings.NAME:
         _no_split(split, name)
-        return Source(name=name, records=_docstrings, identity=lambda: sys.version)
+        return Source(name=name, records=_docstrings, identity=platform.python_version)
     if (path / "dataset_dict.json").is_file() or (
         (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
     ):
@@ -108,14 +108,13 @@ def _no_split(split: str | None, name: str) -> None:
 def _dataset(dataset: Any, name: str) -> Source:
     from hf_attn.data.arrow import dataset_records
 
-    def identity() -> object:
-        files = [Path(file["filename"]) for file in dataset.cache_files]
-        return dataset._fingerprint, [(str(file), file.stat().st_mtime_ns) for file in files]
+    records = partial(dataset_records, dataset, name)
+    return Source(name=name, records=records, identity=partial(_fingerprint, dataset))
 
-    def records(columns: Columns, report: Report) -> Iterator[Record]:
-        return dataset_records(dataset, name, columns)
 
-    return Source(name=name, records=records, identity=identity)
+def _fingerprint(dataset: Any) -> object:
+    files = [Path(file["filename"]) for file in dataset.cache_files]
+    return dataset._fingerprint, [(str(file), file.stat().st_mtime_ns) for file in files]
 
 
 def _local(name: str, patterns: list[str], split: str | None) -> Source:
@@ -136,14 +135,17 @@ def _local(name: str, patterns: list[str], split: str | None) -> Source:
                 files += chosen
                 unread += others
     files = list(dict.fromkeys(files))
-
-    def records(columns: Columns, report: Report) -> Iterator[Record]:
-        for path in unread:
-            report.add("Files of another split or an unknown format, not read", str(path))
-        for path in files:
-            yield from file_records(path, columns, report)
-
+    records = partial(_read, files, unread)
     return Source(name=name, records=records, identity=partial(_contents, files, unread))
+
+
+def _read(
+    files: list[Path], unread: list[Path], columns: Columns, report: Report
+) -> Iterator[Record]:
+    for path in unread:
+        report.add("Files of another split or an unknown format, not read", str(path))
+    for path in files:
+        yield from file_records(path, columns, report)
 
 
 def _in_folder(folder: Path, split: str | None) -> tuple[list[Path], list[Path]]:
