@@ -14,8 +14,8 @@ import numpy as np
 
 from hf_attn.attention.boundaries import Bools, Ints
 
-# Fetching a key for a tile, and adding its gradient back, costs as much as this many scores.
-KEY_COST = 32
+# Fetching a key for a tile, and adding its gradient back, costs about this many scores.
+KEY_COST = 16
 
 
 class Axis(NamedTuple):
