@@ -1,6 +1,7 @@
 """`load_samples`: shapes, sources, options and the cache."""
 
 import copy
+import gzip
 import json
 import pickle
 import random
@@ -199,13 +200,17 @@ def test_every_source_gives_the_same_rows(tmp_path, tokenizer, expected):
     data = datasets.Dataset.from_list(ROWS)
     both = datasets.DatasetDict(train=data, test=data.select([4]))
     data.to_parquet(tmp_path / "a.parquet")
+    (tmp_path / "b.parquet.gz").write_bytes(gzip.compress((tmp_path / "a.parquet").read_bytes()))
     data.save_to_disk(tmp_path / "saved")
     both.save_to_disk(tmp_path / "both")
     (parts := tmp_path / "parts").mkdir()
     write_jsonl(parts / "1.jsonl", ROWS[:2])
     (parts / "2.csv").write_text(as_table(ROWS[2:]))
     (parts / "README.md").write_text("Not data")
-    local = [tmp_path / name for name in ("a.parquet", "saved", "both", "parts", "parts/[12].*")]
+    local = [
+        tmp_path / name
+        for name in ("a.parquet", "saved", "both", "parts", "parts/*", "b.parquet.gz")
+    ]
     for source in (*local, [parts / "1.jsonl", parts / "2.csv"], data.with_format("torch"), both):
         assert ids(load_samples(source, tokenizer)) == expected
         assert ids(load_samples(source, tokenizer, streaming=True)) == expected

@@ -121,7 +121,10 @@ def _local(name: str, patterns: list[str], split: str | None) -> Source:
     files: list[Path] = []
     unread: list[Path] = []
     for pattern in patterns:
-        found = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+        found = [pattern]
+        if not os.path.exists(pattern):
+            matches = glob.glob(pattern, recursive=True)
+            found = [match for match in matches if not NOT_DATA.fullmatch(Path(match).name)]
         if not found:
             raise FileNotFoundError(f"{pattern}: no such file or folder. Check the path.")
         for path in sorted(map(Path, found)):
