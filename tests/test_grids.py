@@ -5,6 +5,7 @@ import pickle
 import random
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -184,6 +185,15 @@ def test_work_and_memory_grow_with_the_tokens(small, large, window):
         return sum(sizes)
 
     assert elements(large) < 8 * 1.5 * elements(small)  # 8 times the tokens; quadratic would be 64
+
+
+def test_planning_a_wide_window_lists_no_keys_for_each_query():
+    info = GridInfo.from_shapes([(20_000,)], 4096)
+    tracemalloc.start()
+    tiles.plan(info._grids, CPU)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20_000 * 4096 / 4  # bytes, where such a list would take 8 an entry
 
 
 def test_settings_have_several_spellings():

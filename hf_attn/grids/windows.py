@@ -72,7 +72,7 @@ def cheapest_sides(grid: Grid, sides: Sequence[Iterable[int]], volumes: range) -
     """Of the tiles with these sides and one of these volumes, the one that makes least work."""
 
     def work(tile: tuple[int, ...]) -> int:
-        keys = math.prod(_cut_axis(*pair).keys.size for pair in zip(grid, tile, strict=True))
+        keys = math.prod(map(_keys_fetched, grid, tile))
         return keys * (math.prod(tile) + KEY_COST)
 
     return min((tile for tile in product(*sides) if math.prod(tile) in volumes), key=work)
@@ -103,16 +103,27 @@ def _outer(join: np.ufunc, outer: Ints | Bools, inner: Ints | Bools) -> Ints:
     return joined.reshape(len(outer) * len(inner), -1)
 
 
-@lru_cache(maxsize=256)
-def _cut_axis(axis: Axis, side: int) -> Tiles:
-    """The tiles of one axis, as if it were the whole grid. None spans two dilation groups."""
+@lru_cache(maxsize=4096)
+def _keys_fetched(axis: Axis, side: int) -> int:
+    first, last = reach(axis, _queries(axis, side)[0])
+    return len(first) * (int((last[:, -1] - first[:, 0]).max()) + 1)
+
+
+def _queries(axis: Axis, side: int) -> tuple[Ints, Bools]:
+    """[tiles, side] coordinates, and which are not repeats. No tile spans two dilation groups."""
     step, coordinates = axis.dilation, np.arange(axis.length)
     starts = coordinates[coordinates // step % side == 0, None]
     wanted = starts + step * np.arange(side)
     queries = np.minimum(wanted, axis.length - 1 - (axis.length - 1 - starts) % step)
+    return queries, queries == wanted
+
+
+def _cut_axis(axis: Axis, side: int) -> Tiles:
+    """The tiles of one axis, as if it were the whole grid."""
+    queries, real = _queries(axis, side)
     first, last = reach(axis, queries)
     low, high = first[:, :1], last[:, -1:]
     key_side = int((high - low).max()) + 1
-    keys = starts % step + step * np.minimum(low + np.arange(key_side), high)
-    within = np.stack([first - low, last - low], axis=-1)
-    return Tiles(queries, queries == wanted, keys, [within], (key_side,))
+    indices = np.minimum(low + np.arange(key_side), high)
+    keys = queries[:, :1] % axis.dilation + axis.dilation * indices
+    return Tiles(queries, real, keys, [np.stack([first - low, last - low], axis=-1)], (key_side,))
