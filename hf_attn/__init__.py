@@ -16,6 +16,7 @@ from hf_attn.integration.forward_context import ForwardContext, observe
 from hf_attn.packing.collator import PackingCollator
 from hf_attn.parallel.metadata import DPMetadata
 from hf_attn.patches.apply import patch, unpatch
+from hf_attn.patches.logprobs import sequence_logprobs
 
 if _TYPE_CHECKING:
     from hf_attn.data.load import load_samples
@@ -57,6 +58,7 @@ __all__ = [
     "patch",
     "run_attention",
     "select_attention_backend",
+    "sequence_logprobs",
     "unpatch",
 ]
 

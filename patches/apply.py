@@ -3,6 +3,8 @@
 import copy
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from hf_attn.patches import (
@@ -16,6 +18,7 @@ from hf_attn.patches import (
     others,
     qwen,
     recurrent,
+    sharing,
 )
 from hf_attn.patches.family import Family, Settings
 from hf_attn.patches.mechanism import Target
@@ -32,7 +35,9 @@ STOCK_ATTENTION = "_hf_attn_stock_attention"
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch(model: Model, *, unpad: bool = True, fused_loss: bool = True) -> Model:
+def patch(
+    model: Model, *, unpad: bool = True, fused_loss: bool = True, share_prefixes: bool = False
+) -> Model:
     """Make a loaded model skip padding and unneeded logits, in place. Returns the model.
 
     It may be wrapped by PEFT, before or after. A second call replaces the options.
@@ -41,24 +46,26 @@ def patch(model: Model, *, unpad: bool = True, fused_loss: bool = True) -> Model
         unpad: Pack a padded batch at the backbone's entry, and restore its shape at the exit.
         fused_loss: In training with labels, compute logits only at the targets, in chunks. The
             output then has no logits, unless the model is called with `return_logits=True`.
+        share_prefixes: In a padded batch, compute the tokens that rows begin with alike once.
     """
-    root, decoder = _parts(model)
-    family = FAMILIES.get(decoder.config.model_type) if _is_stock(decoder) else None
+    root, decoder = model_parts(model)
+    family = family_of(decoder)
     renamed = "cache" in inspect.signature(type(decoder).forward).parameters
     settings = Settings(
         family=family,
         unpad=unpad,
         fused_loss=fused_loss,
+        share_prefixes=share_prefixes,
         cache_name="cache" if renamed else "past_key_values",
     )
-    fusable = family is not None and _has_stock_loss(root, decoder)
+    fusable = family is not None and has_stock_loss(root, decoder)
     found = [
         (module, method, target.replacement)
         for start, target in _targets(root, decoder, family)
         for module, method in mechanism.locate(start, target)
         if target.replacement is not attention.forward or _is_declared(module, family)
     ]
-    if family is None and (unpad or fused_loss):
+    if family is None and (unpad or fused_loss or share_prefixes):
         _warn(
             f"only attention is changed in {type(decoder).__name__}: hf_attn does not know the "
             "rest of it"
@@ -87,7 +94,33 @@ def unpatch(model: Model) -> Model:
     return model
 
 
-def _parts(model: nn.Module) -> tuple[Any, Any]:
+@contextmanager
+def patched(model: nn.Module) -> Iterator[None]:
+    """Patch for a while. A model that is patched already keeps its options."""
+    if any(map(mechanism.is_replaced, model.modules())):
+        yield
+        return
+    patch(model)
+    try:
+        yield
+    finally:
+        unpatch(model)
+
+
+def why_not_shared(model: nn.Module, *, training: bool) -> str | None:
+    """Why the collator's shared batches would be of no use to this model, or None."""
+    root, decoder = model_parts(model)
+    family = family_of(decoder)
+    if family is None or root.config is not decoder.config:
+        return f"hf_attn does not know all of {type(root).__name__}"
+    return sharing.why_inexact(decoder, family, training=training)
+
+
+def family_of(decoder: Any) -> Family | None:
+    return FAMILIES.get(decoder.config.model_type) if _is_stock(decoder) else None
+
+
+def model_parts(model: nn.Module) -> tuple[Any, Any]:
     """The outermost transformers model, and its text decoder."""
     decoders = text_backbones(model) if isinstance(model, nn.Module) else []
     if len(decoders) != 1:
@@ -131,7 +164,7 @@ def _is_declared(module: Any, family: Family | None) -> bool:
     return family is not None and family.attention in names and _is_stock(module) and projections
 
 
-def _has_stock_loss(root: Any, decoder: Any) -> bool:
+def has_stock_loss(root: Any, decoder: Any) -> bool:
     if not (
         _is_stock(root) and root.config is decoder.config and isinstance(root, GenerationMixin)
     ):

@@ -1,24 +1,18 @@
 """The backbone's forward: pack a padded batch on the way in, and pad it on the way out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from hf_attn.patches.family import Settings
 from hf_attn.patches.loss import JOB, wants_dict
+from hf_attn.patches.pack import Pack, plan, wants_cache
 from torch import Tensor
 from transformers import DynamicCache
 
-from hf_attn.attention import boundaries
-from hf_attn.attention.layout import Tokens, real_tokens, upload
-from hf_attn.attention.seq_info import SeqInfo
-from hf_attn.integration import families, guards
 from hf_attn.integration.attention import NAME
-from hf_attn.integration.callers import model_calls
-from hf_attn.integration.keywords import MEMO, PREPARED
-from hf_attn.integration.reader import explicit_boundaries
+from hf_attn.integration.keywords import MEMO, PREPARED, SHARED_KEYS
+from hf_attn.packing.prefix_tree import PrefixTree
 
 REPLACED = (
     "attention_mask",
@@ -30,26 +24,6 @@ REPLACED = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Pack:
-    """Where the real tokens of a [B, T] batch are, and the samples that they form."""
-
-    rows: int
-    width: int
-    index: Tensor
-    seq_info: SeqInfo
-
-    def gather(self, padded: Tensor) -> Tensor:
-        """[B, T, ...] to [1, real, ...]."""
-        return padded.flatten(0, 1).index_select(0, self.index.to(padded.device))[None]
-
-    def scatter(self, tokens: Tensor) -> Tensor:
-        """[real, ...] to [B, T, ...], with zeros for the padding."""
-        padded = tokens.new_zeros(self.rows, self.width, *tokens.shape[1:])
-        padded.flatten(0, 1).index_copy_(0, self.index.to(tokens.device), tokens)
-        return padded  # not a view, which FSDP warns of
-
-
 def forward(
     backbone: Any, original: Callable[..., Any], settings: Settings, /, **kwargs: Any
 ) -> Any:
@@ -59,9 +33,10 @@ def forward(
         kwargs[MEMO] = {}
     if backbone.training and not cached and kwargs.get("use_cache") is None:
         kwargs["use_cache"] = False
-    pack = None
-    if not cached and config._attn_implementation == NAME and _may_need_packing(settings, kwargs):
-        pack = _plan(config, settings, kwargs)
+    if isinstance(kwargs.get("position_ids"), PrefixTree):  # A pack's cache cannot be continued.
+        kwargs["use_cache"] = False
+    ours = not cached and config._attn_implementation == NAME
+    pack = plan(backbone, settings, kwargs) if ours else None
     output = (
         original(**kwargs)
         if pack is None
@@ -70,64 +45,6 @@ def forward(
     if job is not None:
         job.hidden = output[0]
     return output
-
-
-def _may_need_packing(settings: Settings, kwargs: dict[str, Any]) -> bool:
-    mask = kwargs.get("attention_mask")
-    if settings.family is None or not (
-        mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
-    ):
-        return False
-    return settings.family.recurrent or (settings.unpad and mask is not None)
-
-
-def _wants_cache(config: Any, kwargs: dict[str, Any]) -> bool:
-    wanted = kwargs.get("use_cache")
-    return bool(getattr(config, "use_cache", False) if wanted is None else wanted)
-
-
-@torch.compiler.disable(reason=boundaries.BUILD_BEFOREHAND)
-def _plan(config: Any, settings: Settings, kwargs: dict[str, Any]) -> Pack | None:
-    """None where packing would save nothing, or change the result."""
-    inputs = (
-        kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
-    )
-    if inputs is None or (tokens := _read_tokens(inputs.shape[:2], kwargs)) is None:
-        return None  # The model or the router will say what is wrong.
-    index, recurrent = np.flatnonzero(tokens.q_real), settings.family and settings.family.recurrent
-    if not (recurrent and guards.is_packed(tokens)):
-        if not settings.unpad or len(index) in (0, tokens.q_real.size):
-            return None
-        if (recurrent or guards.is_packed(tokens)) and _wants_cache(config, kwargs):
-            return None
-        for module, arguments in model_calls():  # Some adapters treat each row differently.
-            if guards.uses_activated_lora(module) or "adapter_names" in arguments:
-                return None
-        if not recurrent and families.why_not_packed(config, len(index), stateful=False):
-            return None
-        # Windows and recurrent state count the padding between tokens, and a pack would not.
-        gaps = (np.diff(tokens.q_real.astype(int), prepend=0) == 1).sum(axis=1).max() > 1
-        local = any(
-            getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")
-        )
-        if gaps and (local or recurrent):
-            return None
-    seq_info = SeqInfo.from_lengths(tokens.lengths[tokens.lengths > 0]).to(
-        inputs.device, non_blocking=True
-    )
-    rows, width = tokens.q_real.shape
-    return Pack(rows=rows, width=width, index=upload(index, inputs.device), seq_info=seq_info)
-
-
-def _read_tokens(shape: tuple[int, ...], kwargs: dict[str, Any]) -> Tokens | None:
-    mask, position_ids = kwargs.get("attention_mask"), kwargs.get("position_ids")
-    numbers = np.ones(shape, np.int64) if mask is None else boundaries.read_mask(mask)
-    if numbers.shape != shape or (position_ids is not None and position_ids.shape[-1] != shape[1]):
-        return None
-    if (seq_info := explicit_boundaries(kwargs)) is None:
-        positions = None if position_ids is None else boundaries.read_positions(position_ids)
-        seq_info = SeqInfo.from_lengths(boundaries.segment_lengths(numbers, positions))
-    return real_tokens(numbers > 0, numbers > 0, seq_info)
 
 
 def _run_packed(
@@ -142,8 +59,10 @@ def _run_packed(
         if kwargs.get(name) is not None:
             packed[name] = pack.gather(kwargs[name])
     packed |= {"position_ids": _positions(pack, kwargs), "seq_info": pack.seq_info, PREPARED: True}
+    if pack.keys is not None:
+        packed[SHARED_KEYS] = pack.keys
     recurrent = settings.family is not None and settings.family.recurrent
-    keep_cache = _wants_cache(config, kwargs) and not recurrent
+    keep_cache = wants_cache(config, kwargs) and not recurrent
     packed.pop("cache", None)
     packed.pop("past_key_values", None)
     packed |= {"use_cache": keep_cache, "return_dict": True}
@@ -168,11 +87,14 @@ def _run_packed(
 def _positions(pack: Pack, kwargs: dict[str, Any]) -> Tensor:
     """Each real token keeps the position that it had in the padded batch."""
     given = kwargs.get("position_ids")
+    rows, width = pack.shape
+    if pack.positions is not None:
+        return pack.positions
     if given is None:
-        return (pack.index % pack.width)[None]
+        given = torch.arange(width, device=pack.seq_info.cu_seqlens_q.device)
     if given.ndim == 3:
-        return torch.stack([pack.gather(axis.expand(pack.rows, -1)) for axis in given])
-    return pack.gather(given.expand(pack.rows, -1))
+        return torch.stack([pack.gather(axis.expand(rows, -1)) for axis in given])
+    return pack.gather(given.expand(rows, -1))
 
 
 def _padded_cache(config: Any, pack: Pack, packed: Any) -> DynamicCache:

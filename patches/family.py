@@ -20,4 +20,5 @@ class Settings:
     family: Family | None
     unpad: bool
     fused_loss: bool
+    share_prefixes: bool
     cache_name: str  # transformers has renamed past_key_values to cache

@@ -51,8 +51,10 @@ class Job:
 
     hidden: Tensor  # [B, T, width]
 
-    def __init__(self, head: Any, logits: Logits, targets: Tensor) -> None:
-        self.head, self.logits, self.shape = head, logits, targets.shape
+    def __init__(
+        self, head: Any, logits: Logits, targets: Tensor, score: Callable[..., Tensor] = summed_loss
+    ) -> None:
+        self.head, self.logits, self.shape, self.score = head, logits, targets.shape, score
         self.targets = targets.flatten()
         self.total: Tensor | None = None
         self.gather_ids = None
@@ -70,7 +72,7 @@ class Job:
             # With no target, one ignored row: a tensor-parallel head cannot take none.
             rows = self.gather_ids if len(self.gather_ids) else self.gather_ids.new_zeros(1)
             hidden, targets = hidden.index_select(0, rows.to(hidden.device)), targets[rows]
-        self.total = summed_loss(head, hidden, targets.to(hidden.device), self.logits)
+        self.total = self.score(head, hidden, targets.to(hidden.device), self.logits)
         return self.total
 
     def loss(self, divisor: Tensor | int | None) -> Tensor:
@@ -84,23 +86,21 @@ class Job:
 
 
 def forward(model: Any, original: Callable[..., Any], settings: Settings, /, **kwargs: Any) -> Any:
-    wants_logits = kwargs.pop("return_logits", False) or not _is_zero(
-        kwargs.get("logits_to_keep", 0)
-    )
+    wants_logits = kwargs.pop("return_logits", None)
+    wants_logits = not model.training if wants_logits is None else wants_logits
+    wants_logits = wants_logits or not _is_zero(kwargs.get("logits_to_keep", 0))
     if kwargs.get("labels") is None:
         return original(**kwargs)
-    _drop_targets_of_padding(kwargs)
-    fused = settings.fused_loss and model.training and model.loss_function is loss_function
+    drop_targets_of_padding(kwargs)
+    fused = settings.fused_loss and model.loss_function is loss_function
     if settings.family is None or wants_logits or not fused or "ignore_index" in kwargs:
         return original(**kwargs)
-    targets = kwargs.get("shift_labels")
-    if targets is None:
-        targets = F.pad(kwargs["labels"][..., 1:], (0, 1), value=IGNORE)
-    job = Job(model.get_output_embeddings(), _logits(model.config, settings.family), targets)
+    logits = logits_of(model.config, settings.family)
+    job = Job(model.get_output_embeddings(), logits, shifted(kwargs))
     as_dict = wants_dict(model.config, kwargs)
     kwargs = {**kwargs, JOB: job, GATHER_IDS: job.gather_ids, "return_dict": True}
     if hasattr(job.head, "unshard"):
-        with _summing_inside(job.head, job):
+        with summing_inside(job.head, job):
             output = original(**kwargs)
     else:
         output = original(**{**kwargs, "logits_to_keep": 1})
@@ -109,7 +109,7 @@ def forward(model: Any, original: Callable[..., Any], settings: Settings, /, **k
 
 
 @contextmanager
-def _summing_inside(head: Any, job: Job) -> Iterator[None]:
+def summing_inside(head: Any, job: Job) -> Iterator[None]:
     """For a head that FSDP wraps, whose weights are whole only in the model's own call of it."""
     own = vars(head).get("forward")
     head.forward = partial(job.summed, head.forward)
@@ -136,7 +136,13 @@ def _is_zero(value: Any) -> bool:
     return isinstance(value, int) and value == 0
 
 
-def _logits(config: Any, family: Family) -> Logits:
+def shifted(kwargs: dict[str, Any]) -> Tensor:
+    """For each position, the label that it predicts."""
+    given: Tensor | None = kwargs.get("shift_labels")
+    return F.pad(kwargs["labels"][..., 1:], (0, 1), value=IGNORE) if given is None else given
+
+
+def logits_of(config: Any, family: Family) -> Logits:
     def setting(name: str | None) -> Any:
         return None if name is None else getattr(config, name)
 
@@ -144,14 +150,14 @@ def _logits(config: Any, family: Family) -> Logits:
     return Logits(vocabulary=config.vocab_size, scale=scale, softcap=setting(family.logit_softcap))
 
 
-def _drop_targets_of_padding(kwargs: dict[str, Any]) -> None:
+def drop_targets_of_padding(kwargs: dict[str, Any]) -> None:
     """A padded position has no output to predict from, as a sample alone has no such position."""
-    mask, shifted = kwargs.get("attention_mask"), kwargs.get("shift_labels") is not None
-    name = "shift_labels" if shifted else "labels"
+    mask, ahead = kwargs.get("attention_mask"), kwargs.get("shift_labels") is not None
+    name = "shift_labels" if ahead else "labels"
     if not isinstance(mask, Tensor) or mask.shape != kwargs[name].shape:
         return
     padded = (mask == 0).to(kwargs[name].device)
-    stray = (padded if shifted else F.pad(padded[..., :-1], (1, 0))) & (kwargs[name] != IGNORE)
+    stray = (padded if ahead else F.pad(padded[..., :-1], (1, 0))) & (kwargs[name] != IGNORE)
     if not torch.compiler.is_compiling() and stray.any():
         warnings.warn(
             "Some labels would be predicted from padding, and hf_attn leaves them out of the loss. "

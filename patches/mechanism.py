@@ -93,6 +93,10 @@ def restore(module: nn.Module) -> None:
         vars(module).pop(RECORDS, None)
 
 
+def is_replaced(module: nn.Module) -> bool:
+    return any(record.replacement for record in vars(module).get(RECORDS, {}).values())
+
+
 def wrapped_before(module: nn.Module, method: str) -> bool:
     """Whether the original is someone else's wrapper, which must then still be called."""
     return getattr(module, RECORDS)[method].previous is not None

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-collect_ignore = ["two_ranks.py"]  # a script for torchrun
+collect_ignore = ["ranks.py", "two_ranks.py"]  # scripts for torchrun
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)

@@ -36,6 +36,7 @@ class Tokens:
     lengths: Ints  # real queries in each sample
     kv_lengths: Ints
     evicted: Ints | int = 0  # each sample's earlier keys that a sliding cache has let go
+    keys: Ints | None = None  # if samples share keys: where each of kv_real's lies in the row
 
 
 def real_tokens(q_real: Bools, kv_real: Bools, seq_info: SeqInfo | None) -> Tokens:
@@ -81,6 +82,15 @@ def build_layout(tokens: Tokens, config: AttentionConfig, device: torch.device) 
     kv_index = kv_index[np.repeat(used, kv_lengths)]
     lengths, kv_lengths = lengths[used], kv_lengths[used]
 
+    if tokens.keys is not None:
+        if config.sliding_window is not None:  # Keys out of every query's reach are not copied.
+            unseen = (kv_lengths - lengths - config.sliding_window + 1).clip(min=0)
+            kv_index = kv_index[ranks(kv_lengths) >= np.repeat(unseen, kv_lengths)]
+            kv_lengths = kv_lengths - unseen
+        kv_index = tokens.keys[kv_index]
+    # Every key is there, so if none is repeated they are all in their own places.
+    in_place = len(kv_index) == (tokens.kv_real if tokens.keys is None else tokens.q_real).size
+
     rows, width = tokens.q_real.shape
     whole_rows = (lengths == width).all() and (kv_lengths == tokens.kv_real.shape[1]).all()
     if whole_rows and len(lengths) == rows > 0:
@@ -89,7 +99,7 @@ def build_layout(tokens: Tokens, config: AttentionConfig, device: torch.device) 
     return Layout(
         seq_info=seq_info.to(device, non_blocking=True),
         q_index=None if len(q_index) == tokens.q_real.size else upload(q_index, device),
-        kv_index=None if len(kv_index) == tokens.kv_real.size else upload(kv_index, device),
+        kv_index=None if in_place else upload(kv_index, device),
     )
 
 

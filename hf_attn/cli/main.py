@@ -3,14 +3,21 @@
 import argparse
 import importlib
 import sys
+import warnings
+from typing import Any
+
+import torch
 
 from hf_attn import __version__
 
 COMMANDS = {
     "train": "fine-tune a model on a file of samples",
+    "inspect": "show what a model would learn from a file, without loading its weights",
     "check": "compare a model's packed, padded and generated results with eager attention",
     "doctor": "say which attention backends work on this machine, and test them",
+    "bench": "measure hf_attn beside the alternatives, on this machine",
 }
+MISTAKE, INTERRUPTED = 2, 130
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -21,9 +28,21 @@ def main(argv: list[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
+
+    def warn(message: Any, *_: Any, **__: Any) -> None:
+        print(f"warning: {str(message).removeprefix('hf_attn: ')}", file=sys.stderr)
+
     try:
-        status: int = importlib.import_module(f"hf_attn.cli.{command}").main(argv[1:])
+        with warnings.catch_warnings():
+            warnings.showwarning = warn
+            status: int = importlib.import_module(f"hf_attn.cli.{command}").main(argv[1:])
     except (ValueError, OSError, ImportError) as error:  # how we and transformers report bad input
         print(f"hf-attn {command}: error: {error}", file=sys.stderr)
-        return 2
+        return MISTAKE
+    except torch.OutOfMemoryError as error:
+        fix = "Lower --max_tokens or --max_length, or use the qlora or the fsdp recipe."
+        print(f"hf-attn {command}: error: {error}\n{fix}", file=sys.stderr)
+        return MISTAKE
+    except KeyboardInterrupt:
+        return INTERRUPTED
     return status

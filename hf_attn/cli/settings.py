@@ -1,110 +1,131 @@
-"""The settings of `hf-attn train`: our defaults, under a recipe's, under the flags."""
+"""The settings of `train` and `inspect`: our defaults, under a recipe's, under the flags."""
 
 import argparse
-import difflib
-import json
-from dataclasses import dataclass, field, fields
-from importlib import resources
-from pathlib import Path
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
-import yaml
 from transformers import HfArgumentParser, TrainingArguments
 
-DEFAULTS = {  # where we differ from TrainingArguments
+from hf_attn.cli import recipes
+from hf_attn.training.arguments import PackedTrainingArguments, flag
+
+DEFAULTS = {  # where we differ from PackedTrainingArguments
     "num_train_epochs": 1,
     "logging_steps": 10,
     "ddp_find_unused_parameters": False,
+    "share_prefixes": True,
     # None is settled once the device and the kind of training are known.
     "learning_rate": None,
     "bf16": None,
     "fp16": None,
 }
-
-
-def _flag(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
+Values = dict[str, Any]
 
 
 @dataclass(kw_only=True)
 class RunSettings:
-    model: str = _flag("", "A model's name on the Hub, or its folder.")
-    data: str = _flag("", "A JSON Lines file of messages, prompt and completion, or text.")
-    lora_rank: int = _flag(16, "The rank of LoRA on all linear layers. 0 trains every weight.")
-    holdout: int = _flag(0, "Keep this many samples out of training, to measure the loss on.")
-    max_samples: int | None = _flag(None, "Use only this many samples, drawn at random.")
-    overwrite: bool = _flag(False, "Allow an output_dir that already holds files.")
+    model: str = flag("", "A model's name on the Hub, or its folder.")
+    data: str = flag("", "A file, folder, glob or Hub name of samples.")
+    split: str | None = flag(None, "The split to read. The default is train.")
+    columns: list[str] | None = flag(None, "Our column names to yours: prompt=q completion=a.")
+    chat_template: str | None = flag(None, "A Jinja file to use as the chat template.")
+    train_on: str = flag("assistant", "What is learnt.", choices=("assistant", "last", "all"))
+    skip_bad_rows: bool = flag(False, "Skip and count broken rows instead of stopping.")
+    streaming: bool = flag(False, "Tokenise while training, in the file's order. Needs max_steps.")
+    holdout: int = flag(0, "Keep this many samples out of training, to measure the loss on.")
+    max_samples: int | None = flag(None, "Use only this many samples, drawn at random.")
+    objective: str = flag("sft", "dpo trains on preference pairs.", choices=("sft", "dpo"))
+    dpo_beta: float = flag(0.1, "How strongly DPO holds on to the reference.")
+    lora_rank: int = flag(16, "The rank of LoRA on all linear layers. 0 trains every weight.")
+    lora_alpha: int | None = flag(None, "LoRA's alpha. The default is the rank.")
+    load_in_4bit: bool = flag(False, "Quantise the frozen weights with bitsandbytes (QLoRA).")
+    merge: bool = flag(False, "Also save the model with its adapter merged, in OUTPUT_DIR/merged.")
+    shard: bool = flag(False, "Shard weights and optimizer over the processes, with FSDP2.")
+    tp_size: int = flag(1, "Split each layer over this many processes, and shard over the rest.")
+    overwrite: bool = flag(False, "Replace an earlier run in output_dir.")
 
     def __post_init__(self) -> None:
-        for name in ("lora_rank", "holdout", "max_samples"):
-            if (getattr(self, name) or 0) < 0:
+        for name in ("lora_rank", "holdout"):
+            if getattr(self, name) < 0:
                 raise ValueError(f"--{name} cannot be negative, got {getattr(self, name)}")
+        for name in ("max_samples", "lora_alpha", "tp_size", "dpo_beta"):
+            if getattr(self, name) is not None and not getattr(self, name) > 0:
+                raise ValueError(f"--{name} must be positive, got {getattr(self, name)}")
+        if unpaired := [pair for pair in self.columns or () if "=" not in pair]:
+            raise ValueError(f"--columns takes pairs such as prompt=question, got {unpaired[0]!r}")
+        dpo, sharded = self.objective == "dpo", self.shard or self.tp_size > 1
+        needs_lora = {"objective dpo": dpo, "load_in_4bit": self.load_in_4bit, "merge": self.merge}
+        for name, asked in needs_lora.items():
+            if asked and not self.lora_rank:
+                raise ValueError(f"--{name} needs an adapter: set --lora_rank above 0")
+        if dpo and (self.streaming or self.train_on == "all"):
+            raise ValueError(
+                "dpo learns final answers from a whole file: unset streaming, train_on"
+            )
+        if self.load_in_4bit and sharded:
+            raise ValueError("4-bit weights cannot be sharded: unset --shard and --tp_size")
 
 
-def parse(argv: list[str]) -> tuple[RunSettings, TrainingArguments]:
-    classes: Any = (RunSettings, TrainingArguments)
+def make_parser(command: str, usage: str) -> argparse.ArgumentParser:
+    classes: Any = (RunSettings, PackedTrainingArguments)
     parser = HfArgumentParser(
         classes,
-        prog="hf-attn train",
-        usage="hf-attn train [RECIPE] --model M --data D --output_dir O [flags]",
-        description=f"RECIPE is a YAML file of flags, or one of: {', '.join(_built_in())}.",
+        prog=f"hf-attn {command}",
+        usage=f"hf-attn {command} [RECIPE] {usage} [flags]",
+        description=f"RECIPE is a YAML file of flags, or one of: {', '.join(recipes.built_in())}.",
+        allow_abbrev=False,
     )
     parser.set_defaults(**DEFAULTS)
+    # Our own flags stay at the top of --help, and Trainer's move below them.
+    stock = {setting.name for setting in fields(TrainingArguments)} - {"output_dir"}
+    listed = parser._optionals._group_actions
+    theirs = parser.add_argument_group("flags of transformers.TrainingArguments")
+    theirs._group_actions += [action for action in listed if action.dest in stock]
+    listed[:] = [action for action in listed if action.dest not in stock]
+    return parser
+
+
+def read_values(parser: argparse.ArgumentParser, argv: list[str], *required: str) -> Values:
     if argv and not argv[0].startswith("-"):
-        argv = _recipe_flags(argv[0], parser) + argv[1:]
-    values = vars(parser.parse_args(argv))
-    for name in ("model", "data", "output_dir"):
+        argv = recipes.as_flags(argv[0], parser) + argv[1:]
+    parsed, unknown = parser.parse_known_args(argv)
+    values = vars(parsed)
+    if unknown:
+        name = unknown[0].lstrip("-").partition("=")[0]
+        raise ValueError(
+            f"unknown flag {unknown[0]}. Did you mean --{recipes.nearest(name, values)}?"
+        )
+    for name in ("model", "data", *required):
         if not values[name]:
             raise ValueError(
                 f"--{name} is required. For a first run, try: hf-attn train quickstart"
             )
-    run = RunSettings(**{setting.name: values.pop(setting.name) for setting in fields(RunSettings)})
     if values["learning_rate"] is None:
-        values["learning_rate"] = 2e-4 if run.lora_rank else 2e-5
-    values["include_num_input_tokens_seen"] = "all"  # the printed speed needs it
-    _settle_device(values)
-    return run, TrainingArguments(**values)
+        values["learning_rate"] = 2e-4 if values["lora_rank"] else 2e-5
+    return values
 
 
-def _settle_device(values: dict[str, Any]) -> None:
+def build(values: Values) -> tuple[RunSettings, PackedTrainingArguments]:
+    run = RunSettings(**{setting.name: values[setting.name] for setting in fields(RunSettings)})
+    names = {setting.name for setting in fields(PackedTrainingArguments)}
+    given = {name: value for name, value in values.items() if name in names}
     # Without use_cpu, several CPU processes would each train a model of their own.
-    values["use_cpu"] = values["use_cpu"] or not torch.accelerator.is_available()
-    if values["use_cpu"]:
-        values["dataloader_pin_memory"] = False
-    elif torch.cuda.is_available() and values["bf16"] is None and values["fp16"] is None:
-        values["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
-    values["bf16"], values["fp16"] = bool(values["bf16"]), bool(values["fp16"])
+    given["use_cpu"] = given["use_cpu"] or not torch.accelerator.is_available()
+    on_cuda = torch.cuda.is_available() and not given["use_cpu"]
+    if on_cuda and given["bf16"] is None and given["fp16"] is None:
+        given["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
+    given["bf16"], given["fp16"] = bool(given["bf16"]), bool(given["fp16"])
+    return run, PackedTrainingArguments(**given)
 
 
-def _built_in() -> dict[str, Any]:
-    folder = resources.files("hf_attn.recipes")
-    files = (file for file in folder.iterdir() if file.name.endswith(".yaml"))
-    return {file.name.removesuffix(".yaml"): file for file in files}
-
-
-def _recipe_flags(name: str, parser: argparse.ArgumentParser) -> list[str]:
-    """A recipe as flags, so that its values are converted and checked as theirs are."""
-    file = Path(name) if Path(name).is_file() else _built_in().get(name)
-    if file is None:
-        raise ValueError(
-            f"no recipe {name!r}: give a YAML file, or one of {', '.join(_built_in())}"
-        )
-    try:
-        recipe = yaml.safe_load(file.read_bytes())
-    except yaml.YAMLError as error:
-        raise ValueError(f"recipe {name} is not valid YAML: {error}") from error
-    if not isinstance(recipe, dict):
-        raise ValueError(f"recipe {name} must be lines of `flag: value`")
-    known, flags = list(vars(parser.parse_args([]))), []
-    for key, value in recipe.items():
-        if key not in known:
-            nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0)[0]
-            raise ValueError(f"recipe {name} has an unknown key {key!r}. Did you mean {nearest}?")
-        if value is False and isinstance(parser.get_default(key), str):
-            value = "no"  # which YAML reads as a boolean
-        if isinstance(value, list):
-            flags += [f"--{key}", *map(str, value)]
-        elif value is not None:
-            flags.append(f"--{key}={json.dumps(value) if isinstance(value, dict) else value}")
-    return flags
+def worth_saving(values: Values, parser: argparse.ArgumentParser) -> Values:
+    """All our own settings. Of Trainer's, which vary by version, those that were changed."""
+    stock = {setting.name for setting in fields(TrainingArguments)} - DEFAULTS.keys()
+    untouched = vars(parser.parse_args([]))
+    return {
+        name: value
+        for name, value in values.items()
+        if name not in ("overwrite", "resume_from_checkpoint")
+        and (name not in stock or value != untouched[name])
+    }

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from hf_attn.attention.boundaries import preview
 from hf_attn.attention.mode import ForwardMode
 from hf_attn.integration.keywords import OBSERVERS
+from hf_attn.parallel.metadata import DPMetadata
 
 Lengths = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -21,6 +22,7 @@ class ForwardContext:
     Attributes:
         block_tables: [samples, blocks], where each sample's keys lie, if the cache sent them so.
         gather_ids: The positions, in the flattened rows, that the fused loss computes logits for.
+        dp_metadata: What all ranks hold in this step, if a `PackedLoader` made the batch.
         memo: What the first layer worked out, for the others.
     """
 
@@ -28,6 +30,8 @@ class ForwardContext:
         self._count = count  # not called unless someone asks: decoding would wait for the device
         self.block_tables = block_tables
         self.gather_ids: Tensor | None = None
+        self.dp_metadata: DPMetadata | None = None
+        self._shared = False  # What a sample did not compute itself is a prefix, not a cache.
         self.memo: dict[Hashable, Any] = {}
 
     @cached_property
@@ -51,7 +55,7 @@ class ForwardContext:
     @property
     def num_decodes(self) -> int:
         """Samples that add one token to cached ones."""
-        return sum(new == 1 < total for new, total in self._samples)
+        return 0 if self._shared else sum(new == 1 < total for new, total in self._samples)
 
     @property
     def num_prefills(self) -> int:

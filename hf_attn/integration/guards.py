@@ -34,7 +34,8 @@ def check_model(config: Any, calls: list[Caller]) -> None:
         routed = arguments.get(
             "output_router_logits", getattr(config, "output_router_logits", False)
         )
-        if routed and getattr(arguments.get("seq_info"), "_filler", 0):
+        seq_info: Any = arguments.get("seq_info")
+        if routed and getattr(seq_info, "_filler", 0) and len(seq_info.lengths) > 1:  # not idle
             _warn(
                 "The router loss counts the filler tokens of pad_to_multiple_of. Leave that unset."
             )

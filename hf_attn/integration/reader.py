@@ -22,7 +22,7 @@ from hf_attn.integration import guards
 from hf_attn.integration.callers import cache_in_use, model_calls
 from hf_attn.integration.closures import Rule, read_rule
 from hf_attn.integration.forward_context import ForwardContext, Lengths
-from hf_attn.integration.keywords import GATHER_IDS, OBSERVERS, PREPARED
+from hf_attn.integration.keywords import DP_METADATA, GATHER_IDS, OBSERVERS, PREPARED, SHARED_KEYS
 from hf_attn.integration.mask import MaskRequest
 
 Mask = MaskRequest | Tensor | None
@@ -32,9 +32,11 @@ READ = (
     "cu_seq_lens_k",
     "seq_idx",
     "position_ids",
+    DP_METADATA,
     GATHER_IDS,
     OBSERVERS,
     PREPARED,
+    SHARED_KEYS,
 )
 
 
@@ -85,6 +87,8 @@ class Reader:
             self._report_tokens(tokens, 0)
         else:
             tokens = self._own_tokens(request)
+        if rule is None and tokens.keys is not None:
+            raise ValueError("this model's mask cannot follow shared prefixes: switch them off")
         if rule is None:
             guards.warn_general_mask()
             mask = request.dense().to(self.device)
@@ -121,7 +125,10 @@ class Reader:
         real, past = numbers > 0, numbers.shape[1] - self.queries
         kv_real = np.pad(real[:, start:], ((0, 0), (0, self.keys)))[:, : self.keys]
         seq_info = explicit_boundaries(self.given)
-        if seq_info is not None and not seq_info._square:
+        if (keys := self.given.get(SHARED_KEYS)) is not None:
+            tokens = real_tokens(real, np.ones((1, len(keys)), bool), seq_info)
+            tokens, forgotten = replace(tokens, keys=keys), 0
+        elif seq_info is not None and not seq_info._square:
             tokens, forgotten = real_tokens(real[:, past:], kv_real, seq_info), 0
         elif not past:
             tokens, forgotten = replace(self._split(numbers, seq_info), kv_real=kv_real), 0
@@ -224,6 +231,8 @@ class Reader:
 
     def _report(self, forward: ForwardContext) -> None:
         self.forward, forward.gather_ids = forward, self.given.get(GATHER_IDS)
+        forward.dp_metadata = self.given.get(DP_METADATA)
+        forward._shared = SHARED_KEYS in self.given
         for report in self.given.get(OBSERVERS, ()):
             report(forward)
 

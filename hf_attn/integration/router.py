@@ -13,7 +13,7 @@ from hf_attn.attention.selection import requested_backend
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.integration import guards, towers
 from hf_attn.integration.closures import Rule
-from hf_attn.integration.keywords import MEMO, PREPARED
+from hf_attn.integration.keywords import MEMO, PREPARED, SHARED_KEYS
 from hf_attn.integration.mask import MaskRequest
 from hf_attn.integration.reader import Mask, Reader, Route
 
@@ -36,7 +36,7 @@ def _remembered(mask: Mask, q: Tensor, k: Tensor) -> Route | None:
 def _compiled(q: Tensor, mask: Mask, kwargs: dict[str, Any]) -> Route | None:
     """The routes that need neither a tensor's values nor a memo, and so fit in one graph."""
     seq_info = kwargs.get("seq_info")
-    if not isinstance(mask, MaskRequest):
+    if not isinstance(mask, MaskRequest) or SHARED_KEYS in kwargs:
         return None
     if _decodes(mask, kwargs):
         return Route(rule=Rule(), mask=mask.decode_mask, decoding=True)

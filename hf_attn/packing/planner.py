@@ -13,6 +13,8 @@ from hf_attn.attention.boundaries import Ints
 
 Split = list[list[list[int]]]  # for each rank and each of its forwards, places in the step
 FORWARD_OVERHEAD = 64  # what one more forward costs, in tokens
+# A forward with shared prefixes still gathers K and V for every copy, so those are capped too.
+COPIES_PER_TOKEN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,9 +146,11 @@ def _balanced_runs(new: Any, repeated: Any, count: int) -> list[int]:
 def _cheapest_runs(lengths: Ints, shared: Ints, budget: Budget) -> list[tuple[int, int]]:
     """Runs of at most `max_tokens` distinct tokens, cut where the least has to be repeated."""
     before = np.concatenate([[0], (lengths - shared).cumsum()])
+    copies, most = np.concatenate([[0], lengths.cumsum()]), COPIES_PER_TOKEN * budget.max_tokens
     best, start_of = np.zeros(len(before)), np.zeros(len(before), np.int64)
     for stop in range(1, len(before)):
-        first = min(stop - 1, int(before.searchsorted(before[stop] - budget.max_tokens)))
+        fits = before.searchsorted(before[stop] - budget.max_tokens)
+        first = min(stop - 1, int(max(fits, copies.searchsorted(copies[stop] - most))))
         tokens = before[stop] - before[first:stop] + shared[first:stop]
         # The square only breaks ties, in favour of runs of equal size.
         cost = best[first:stop] + tokens + FORWARD_OVERHEAD + (tokens / budget.max_tokens) ** 2

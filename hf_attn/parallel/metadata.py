@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hf_attn.attention.mode import ForwardMode
 from hf_attn.parallel.collectives import AllGather, Counts, ReduceScatter
+from hf_attn.parallel.ranks import Ranks
 
 MODES = list(ForwardMode)
 
@@ -27,6 +28,7 @@ class Work(NamedTuple):
     targets: int
     computed: int  # the tokens that are left once shared prefixes are merged
     cost: int  # as the planner reckons it
+    memory: int  # its peak so far, in bytes
     mode: ForwardMode
     stop: bool = False  # This rank was asked to stop, and all must do so after the same step.
 
@@ -123,18 +125,19 @@ class DPMetadata:
         )
 
 
-def exchange(own: Work, capacity: int, tp_size: int, group: Any, device: Any) -> DPMetadata:
+def exchange(own: Work, capacity: int, ranks: Ranks, device: Any) -> DPMetadata:
     """One collective over all processes. No rank has more than `capacity` samples."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
+    if ranks.count * ranks.tp_size == 1:
         return DPMetadata([own])
-    head = [own.stop, MODES.index(own.mode), own.targets, own.computed, own.cost, len(own.lengths)]
-    row = torch.tensor([*head, *own.lengths, *[0] * (capacity - len(own.lengths))], device=device)
+    head = [own.stop, MODES.index(own.mode), own.targets, own.computed, own.cost, own.memory]
+    lengths = [len(own.lengths), *own.lengths, *[0] * (capacity - len(own.lengths))]
+    row = torch.tensor(head + lengths, device=device)
     table = row.new_empty(dist.get_world_size(), len(row))
     dist.all_gather(list(table), row)
     rows = table.tolist()
     stop = any(row[0] for row in rows)
     work = [
-        Work(lengths[:samples], targets, computed, cost, MODES[mode], stop)
-        for _, mode, targets, computed, cost, samples, *lengths in rows[::tp_size]
+        Work(lengths[:samples], targets, computed, cost, memory, MODES[mode], stop)
+        for _, mode, targets, computed, cost, memory, samples, *lengths in rows[:: ranks.tp_size]
     ]
-    return DPMetadata(work, dist.get_rank() // tp_size, group)
+    return DPMetadata(work, ranks.index, ranks.group)

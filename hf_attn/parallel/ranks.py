@@ -24,6 +24,11 @@ class Ranks:
         self.group = _data_parallel_group(dist.group.WORLD, tp_size) if tp_size > 1 else None
 
 
+def tensor_parallel_size(model: Any, accelerator: Any) -> int:
+    layout = getattr(accelerator, "parallelism_config", None)
+    return getattr(model, "_tp_size", None) or getattr(layout, "tp_size", 1)
+
+
 @cache
 def _data_parallel_group(world: Any, tp_size: int) -> Any:
     groups = [list(range(first, world.size(), tp_size)) for first in range(tp_size)]

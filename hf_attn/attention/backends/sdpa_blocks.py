@@ -30,6 +30,10 @@ def attend_rows(
     if queries <= BLOCK:
         _, seen, mask = next(_blocks(queries, keys, config, q.device))
         return attend_masked(q, k[:, seen], v[:, seen], mask, config, sinks)
+    if queries < keys < 2 * queries and not (windowed or _needs_scores(config, sinks)):
+        # A short past: idle queries in front make it square, which beats working in blocks.
+        square = F.pad(q, (0, 0, 0, 0, keys - queries, 0))
+        return _fused(square, k, v, None, config.scale, causal=True)[:, keys - queries :]
     out: Tensor = _Blockwise.apply(q, k, v, sinks, config)  # type: ignore[no-untyped-call]
     return out
 

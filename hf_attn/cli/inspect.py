@@ -1,0 +1,167 @@
+"""`hf-attn inspect`: what a model would learn from some data, and at what cost. No weights load."""
+
+import json
+import sys
+import warnings
+from dataclasses import asdict, replace
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+from transformers import AutoConfig
+
+from hf_attn.attention.boundaries import Ints
+from hf_attn.cli import loading, settings
+from hf_attn.loss.chunked import IGNORE
+from hf_attn.packing.part import Part
+from hf_attn.packing.planner import Budget, StepSize
+from hf_attn.training import options
+from hf_attn.training.arguments import PackedTrainingArguments
+from hf_attn.training.rows import Rules, Tally, row_name
+from hf_attn.training.sources import Indexed, each_row
+from hf_attn.training.step import collate, cost_of, split_draw
+
+STREAMED_ROWS = 10_000  # that are read from a stream
+SIMULATED_STEPS = 50
+LISTED = 5  # rows of each kind that the text names; --json has all
+
+
+def main(argv: list[str]) -> int:
+    parser = settings.make_parser("inspect", "--model M --data D")
+    parser.add_argument("--ranks", type=int, default=1, help="The ranks to plan the steps for.")
+    parser.add_argument("--show", type=int, default=3, help="The samples to print.")
+    parser.add_argument("--json", action="store_true", help="Print the same as JSON.")
+    values = settings.read_values(parser, argv)
+    if values["ranks"] < 1 or values["show"] < 0:
+        raise ValueError("--ranks must be 1 or more, and --show 0 or more")
+    # Nothing runs here, so a recipe for GPUs can be inspected anywhere.
+    run, args = settings.build(values | {"use_cpu": True, "bf16": False, "fp16": False})
+    config = AutoConfig.from_pretrained(run.model).get_text_config()
+    tokenizer = loading.load_tokenizer(run)
+    data, _ = loading.load_data(run, args, tokenizer)
+    data = list(islice(data, STREAMED_ROWS)) if run.streaming else data
+    rules = loading.rules_for(run, args, config)
+    report = _rows(data, rules, tokenizer, values["show"])
+    report["plan"] = _plan(data, rules, args, config, values["ranks"])
+    print(json.dumps(report, indent=2) if values["json"] else _as_text(report))
+    return 0
+
+
+def _rows(data: Any, rules: Rules, tokenizer: Any, show: int) -> dict[str, Any]:
+    whole = replace(rules, max_length=None, keep_all=True)
+    lengths, targets, too_long, without_target, samples = [], 0, [], [], []
+    for number, row in enumerate(each_row(data)):
+        where, item = row_name(row, number), whole.items(row, number, Tally())[0]
+        lengths += [len(part.ids) for part in item]
+        targets += sum(part.targets for part in item)
+        if rules.max_length and max(len(part.ids) for part in item) > rules.max_length:
+            too_long.append(where)
+        if not all(part.targets for part in item):
+            without_target.append(where)
+        if number < show:
+            samples += [{"where": where, "spans": _spans(part, tokenizer)} for part in item]
+    return {
+        "rows": len(data),
+        "tokens": sum(lengths),
+        "targets": targets,
+        "target_share": targets / sum(lengths),
+        "median_length": float(np.median(lengths)),
+        "longest": max(lengths),
+        "histogram": _histogram(np.array(lengths)),
+        "max_length": rules.max_length,
+        "too_long": too_long,
+        "without_target": without_target,
+        "samples": samples,
+    }
+
+
+def _spans(part: Part, tokenizer: Any) -> list[dict[str, Any]]:
+    runs = groupby(zip(part.ids.tolist(), part.labels, strict=True), lambda x: x[1] != IGNORE)
+    return [
+        {"text": tokenizer.decode([token for token, _ in run]), "target": bool(target)}
+        for target, run in runs
+    ]
+
+
+def _histogram(lengths: Ints) -> list[dict[str, int]]:
+    powers = np.ceil(np.log2(lengths)).astype(int)
+    counts = enumerate(np.bincount(powers).tolist())
+    return [{"up_to": 2**power, "samples": n} for power, n in counts if power >= powers.min()]
+
+
+def _plan(
+    data: Any, rules: Rules, args: PackedTrainingArguments, config: Any, ranks: int
+) -> dict[str, Any] | None:
+    """None if no sample is left to train on."""
+    rules = replace(rules, overlong="drop" if rules.overlong == "error" else rules.overlong)
+    if not any(rules.items(row, n, Tally()) for n, row in enumerate(each_row(data))):
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The report has the same counts.
+        corpus = Indexed(data, rules)
+    batch, seed = args.per_device_train_batch_size, args._packing()["seed"]
+    size = StepSize(
+        tokens=args.tokens_per_step, samples=batch * args.gradient_accumulation_steps * ranks
+    )
+    cap = args.max_tokens or options.CPU_TOKENS
+    budget = Budget(ranks=ranks, max_tokens=cap, attention=options.attention_cost(config))
+    steps, share = corpus.plan(size, seed), args.share_prefixes
+    costs, tokens, computed = [], 0, 0
+    for draw in islice(corpus.draws(size, seed, 0), min(len(steps), SIMULATED_STEPS)):
+        batches = [
+            [collate(list(map(draw.fetch, x)), share_prefixes=share) for x in forwards if x]
+            for forwards in split_draw(draw, budget, share_prefixes=share)
+        ]
+        costs.append([sum(cost_of(x, budget) for x in own) for own in batches])
+        tokens += int(draw.lengths.sum())
+        computed += sum(x["input_ids"].numel() for own in batches for x in own)
+    shuffled = corpus.lengths[np.concatenate(steps)]
+    padded = sum(len(x) * x.max() for x in np.split(shuffled, range(batch, len(shuffled), batch)))
+    return {
+        **asdict(corpus.tally),
+        "batch_size": batch,
+        "padding_saved": float(1 - shuffled.sum() / padded),
+        "ranks": ranks,
+        "max_tokens": cap,
+        "steps_per_epoch": len(steps),
+        "simulated_steps": len(costs),
+        "imbalance": float(np.max(costs, axis=1).sum() / np.mean(costs, axis=1).sum() - 1),
+        "shared_tokens": tokens - computed,
+        "shared_share": 1 - computed / tokens,
+    }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    most = max(row["samples"] for row in report["histogram"])
+    lines = [
+        f"{report['rows']:,} rows, {report['tokens']:,} tokens, {report['target_share']:.0%} of "
+        f"them targets. Median length {report['median_length']:,.0f}, longest {report['longest']:,}.",
+        "",
+        *(
+            f"  up to {x['up_to']:>7,} {x['samples']:>9,} {'#' * -(-40 * x['samples'] // most)}"
+            for x in report["histogram"]
+        ),
+        "",
+        f"too long for max_length={report['max_length']}: {_listed(report['too_long'])}",
+        f"without a target: {_listed(report['without_target'])}",
+    ]
+    if plan := report["plan"]:
+        lines += [
+            f"left out of this plan: {plan['lost_tokens']:,} tokens",
+            f"padding saved: {plan['padding_saved']:.0%} of padded batches of {plan['batch_size']}",
+            f"steps per epoch: {plan['steps_per_epoch']:,}",
+            f"in the first {plan['simulated_steps']} steps, with ranks={plan['ranks']} and "
+            f"max_tokens={plan['max_tokens']}:",
+            f"  balance: the costliest rank is {plan['imbalance']:.1%} above the mean",
+            f"  shared prefixes save {plan['shared_tokens']:,} tokens, {plan['shared_share']:.0%}",
+        ]
+    start, end = ("\033[1;32m", "\033[0m") if sys.stdout.isatty() else ("[[", "]]")
+    for sample in report["samples"]:
+        text = (start + x["text"] + end if x["target"] else x["text"] for x in sample["spans"])
+        lines += ["", f"--- {sample['where']}, with {start}targets{end} marked", "".join(text)]
+    return "\n".join(lines)
+
+
+def _listed(rows: list[str]) -> str:
+    more = "; ..." if len(rows) > LISTED else ""
+    return f"{len(rows):,} ({'; '.join(rows[:LISTED])}{more})" if rows else "none"

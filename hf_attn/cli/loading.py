@@ -1,0 +1,142 @@
+"""The tokenizer, the samples and the model that a command's settings name."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, set_seed
+
+from hf_attn.cli.settings import RunSettings
+from hf_attn.data.load import load_pairs, load_samples
+from hf_attn.training.arguments import PackedTrainingArguments
+from hf_attn.training.options import context_length
+from hf_attn.training.rows import Rules
+
+
+def load_tokenizer(run: RunSettings) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(run.model)
+    if run.chat_template:
+        tokenizer.chat_template = Path(run.chat_template).read_text("utf-8-sig")
+    return tokenizer
+
+
+def load_data(run: RunSettings, args: PackedTrainingArguments, tokenizer: Any) -> tuple[Any, Any]:
+    """The samples to train on, and those that are held out, or None."""
+    columns = {ours: theirs for ours, _, theirs in (x.partition("=") for x in run.columns or ())}
+    common: dict[str, Any] = {
+        "split": run.split,
+        "columns": columns or None,
+        "skip_bad_rows": run.skip_bad_rows,
+    }
+    if run.objective == "dpo" and args.group_column:
+        raise ValueError("a pair always shares a forward, so dpo takes no --group_column")
+    if run.objective == "dpo":
+        data: Any = load_pairs(run.data, tokenizer, **common)
+    else:
+        kept = [args.group_column] if args.group_column else []
+        data = load_samples(
+            run.data,
+            tokenizer,
+            train_on=run.train_on,
+            keep_columns=kept,
+            streaming=run.streaming,
+            **common,
+        )
+    if run.streaming:
+        data = data.take(run.max_samples) if run.max_samples else data
+        return data.skip(run.holdout), list(data.take(run.holdout)) or None
+    return _drawn(data, run, args)
+
+
+def _drawn(data: Any, run: RunSettings, args: PackedTrainingArguments) -> tuple[Any, Any]:
+    if not run.holdout and not run.max_samples:
+        return data, None
+    units = np.arange(len(data))
+    if args.group_column:  # A group is held out whole, or its prompt would have been trained on.
+        units = np.unique(list(map(repr, data[args.group_column])), return_inverse=True)[1]
+    place = np.random.RandomState(args._packing()["seed"] % 2**32).permutation(len(data))[units]
+    order = place.argsort(kind="stable")[: run.max_samples]
+    held = run.holdout and int((place[order] <= place[order[: run.holdout][-1]]).sum())
+    if len(order) <= held:
+        raise ValueError(
+            f"nothing to train on: {run.data} gives {len(order)} samples, and --holdout is "
+            f"{run.holdout}"
+        )
+    return data.select(np.sort(order[held:])), data.select(np.sort(order[:held])) if held else None
+
+
+def rules_for(run: RunSettings, args: PackedTrainingArguments, config: Any) -> Rules:
+    return Rules(
+        max_length=args.max_length or context_length(config),
+        overlong=args.overlong,
+        group_column=args.group_column,
+        pairs=run.objective == "dpo",
+    )
+
+
+def load_model(run: RunSettings, args: PackedTrainingArguments) -> Any:
+    set_seed(args.seed)
+    model = AutoModelForCausalLM.from_pretrained(
+        run.model, dtype=_dtype(run, args), **_quantised(run, args), **_distributed(run, args)
+    )
+    if not run.lora_rank:
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    for module in model.modules():
+        # bitsandbytes would repack these on a CPU in the first evaluation, beyond training's reach.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    lora = LoraConfig(
+        r=run.lora_rank,
+        lora_alpha=run.lora_alpha or run.lora_rank,
+        target_modules="all-linear",
+        task_type="CAUSAL_LM",
+    )
+    set_seed(args.seed)  # so that the adapter starts the same however the model was loaded
+    return get_peft_model(model, lora)
+
+
+def merged_model(run: RunSettings, args: PackedTrainingArguments) -> Any:
+    """The saved adapter, merged into weights that are neither sharded nor quantised."""
+    from peft import PeftModel
+
+    base = AutoModelForCausalLM.from_pretrained(run.model, dtype=_dtype(run, args))
+    return PeftModel.from_pretrained(
+        base, str(args.output_dir), torch_device="cpu"
+    ).merge_and_unload()
+
+
+def _dtype(run: RunSettings, args: PackedTrainingArguments) -> torch.dtype:
+    """Only frozen weights are kept in bf16: updates to trained ones would be rounded away."""
+    return torch.bfloat16 if args.bf16 and run.lora_rank else torch.float32
+
+
+def _quantised(run: RunSettings, args: PackedTrainingArguments) -> dict[str, Any]:
+    if not run.load_in_4bit:
+        return {}
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise ValueError("4-bit weights need bitsandbytes: pip install 'hf-attn[qlora]'")
+    config = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.float16 if args.fp16 else _dtype(run, args),
+    )
+    return {"quantization_config": config, "device_map": {"": args.device}}
+
+
+def _distributed(run: RunSettings, args: PackedTrainingArguments) -> dict[str, Any]:
+    if args.world_size % run.tp_size:
+        raise ValueError(
+            f"--tp_size {run.tp_size} needs a multiple of that many processes, got "
+            f"{args.world_size}. Launch with torchrun --nproc_per_node N -m hf_attn train ..."
+        )
+    if args.world_size == 1 or not (run.shard or run.tp_size > 1):
+        return {}
+    from transformers.distributed import DistributedConfig
+
+    sizes = {"fsdp_size": args.world_size // run.tp_size, "tp_size": run.tp_size}
+    return {"distributed_config": DistributedConfig(**sizes)}

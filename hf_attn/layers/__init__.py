@@ -1,0 +1,1 @@
+"""Leaner forms of the layers around attention. They know nothing of transformers."""

@@ -1,0 +1,51 @@
+"""Matrix products, through the faster of the two libraries that torch has on a CPU.
+
+In fp32 torch calls MKL, which leaves the widest instructions of AMD's processors unused. oneDNN
+ships beside it, and uses them.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+SMALLEST = 32  # rows. Below that, oneDNN's set-up costs more than it saves.
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` for x [N, in], outside autograd. `weight` may be a transposed view."""
+    if len(x) >= SMALLEST and prefers_onednn(x) and weight.dtype == x.dtype:
+        out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return out
+    return F.linear(x, weight, bias)
+
+
+def prefers_onednn(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and _is_amd() and torch.backends.mkldnn.enabled
+
+
+def is_bare_linear(module: Any) -> bool:
+    """Whether calling it is nothing but a product with its own whole weight."""
+    plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter
+    return plain and not is_hooked(module) and "forward" not in vars(module)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    device = weight.device.type
+    cast = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if cast else weight.dtype
+
+
+@cache
+def _is_amd() -> bool:
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    return (
+        "AMD" in name and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    )

@@ -1,0 +1,142 @@
+"""Reading one sample, in whatever form it comes."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_attn.attention import boundaries
+from hf_attn.attention.boundaries import Ints
+from hf_attn.loss.chunked import IGNORE
+
+# Ignoring these would train on something other than what the sample says.
+UNSUPPORTED = {
+    "completion_mask": "set labels to -100 where it is 0",
+    "assistant_masks": "set labels to -100 where it is 0",
+    "shift_labels": "give unshifted labels",
+    "seq_lengths": "give position_ids that restart with each sample",
+}
+# Qwen-VL's patches, and the grids that they form.
+PIXELS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
+MEDIA = (*PIXELS, *PIXELS.values(), "second_per_grid_ts")
+
+
+class Part(NamedTuple):
+    """One sample, without its padding."""
+
+    ids: Ints
+    labels: Ints
+    positions: Ints  # [1, T], or [4, T] for token count, time, height and width
+    lengths: Ints  # of the segments that it holds
+    kinds: Ints  # its mm_token_type_ids
+    media: dict[str, Tensor]
+
+    @property
+    def targets(self) -> int:
+        return int(np.count_nonzero(self.labels != IGNORE))
+
+    def cut(self, start: int, stop: int) -> "Part":
+        """Text tokens as a sample of their own."""
+        lengths = np.diff(self.lengths.cumsum().clip(start, stop), prepend=start)
+        ids, labels, kinds = (x[start:stop] for x in (self.ids, self.labels, self.kinds))
+        lengths = lengths[lengths > 0]
+        positions = boundaries.ranks(lengths)[None] if start else self.positions[:, :stop]
+        return Part(ids, _within(labels, lengths), positions, lengths, kinds, {})
+
+
+def read_part(sample: Any, where: str) -> Part:
+    if not isinstance(sample, Mapping):
+        sample = {"input_ids": sample}
+    if "input_ids" not in sample:
+        raise ValueError(f"{where} has no input_ids, only {list(sample)}. Tokenise it first.")
+    for key, fix in UNSUPPORTED.items():
+        if sample.get(key) is not None:
+            raise ValueError(f"{where} has {key}, which PackingCollator cannot honour: {fix}")
+    ids = read_column(sample, "input_ids", where, None)
+
+    def column(key: str, default: Ints) -> Ints:
+        return default if sample.get(key) is None else read_column(sample, key, where, len(ids))
+
+    labels, kinds = column("labels", ids), column("mm_token_type_ids", np.zeros(len(ids), np.int64))
+    positions, lengths = np.arange(len(ids))[None], np.array([len(ids)])
+    if sample.get("attention_mask") is not None or sample.get("position_ids") is not None:
+        numbers = column("attention_mask", np.ones_like(ids))
+        positions, lengths = _read_positions(sample, numbers, where)
+        ids, labels, kinds = (x[numbers != 0] for x in (ids, labels, kinds))
+    lengths = lengths if len(ids) else np.array([0])
+    return Part(
+        ids, _within(labels, lengths), positions, lengths, kinds, _read_media(sample, where)
+    )
+
+
+def _within(labels: Ints, lengths: Ints) -> Ints:
+    """A segment's first label would be predicted from the token before it: another sample's."""
+    labels = labels.copy()
+    if len(labels):
+        labels[lengths.cumsum() - lengths] = IGNORE
+    return labels
+
+
+def _read_positions(sample: Mapping[str, Any], numbers: Ints, where: str) -> tuple[Ints, Ints]:
+    """The real tokens' positions, and the lengths of the segments that they form."""
+    if sample.get("position_ids") is None:
+        lengths = boundaries.segment_lengths(numbers[None])
+        return boundaries.ranks(lengths)[None], lengths
+    given = boundaries.read_integers(sample["position_ids"], f"position_ids of {where}")
+    tokens = len(numbers)
+    leading = ((), (1,), (3,), (4,), (3, 1), (4, 1))
+    if given.shape not in [(*axes, tokens) for axes in leading]:
+        raise ValueError(
+            f"position_ids of {where} must have one value for each of its {tokens} tokens, on 1, "
+            f"3 or 4 axes, got shape {given.shape}"
+        )
+    given = given.reshape(len(given) if given.ndim > 1 else 1, 1, tokens)
+    lengths = boundaries.segment_lengths(numbers[None], boundaries.read_positions(given))
+    positions = given[:, 0, numbers != 0]
+    if len(positions) == 3:
+        positions = np.concatenate([boundaries.ranks(lengths)[None], positions])
+    return positions, lengths
+
+
+def _read_media(sample: Mapping[str, Any], where: str) -> dict[str, Tensor]:
+    present = [key for key in MEDIA if sample.get(key) is not None and len(sample[key])]
+    if not present:
+        return {}
+    for pixels, grids in PIXELS.items():
+        if pixels in present and grids not in present:
+            raise ValueError(
+                f"{where} has {pixels} but no {grids}. PackingCollator packs the images and "
+                "videos of Qwen-VL models only: pad the batches of other models."
+            )
+    media = {key: torch.as_tensor(sample[key]) for key in present}
+    for pixels, grids in PIXELS.items():
+        if grids not in media:
+            continue
+        media[grids] = media[grids].reshape(-1, 3)
+        needed, found = int(media[grids].prod(dim=1).sum()), len(media.get(pixels, ()))
+        if needed != found:
+            raise ValueError(
+                f"{grids} of {where} counts {needed} patches, but its {pixels} has {found} rows. "
+                "Keep both as the processor returns them for this one sample."
+            )
+        if sample.get("position_ids") is None:
+            raise ValueError(
+                f"{where} has {pixels} but no position_ids, and only the model knows an image's. "
+                'Set sample["position_ids"] = hf_attn.multimodal_position_ids(model, sample).'
+            )
+    return media
+
+
+def read_column(sample: Mapping[str, Any], key: str, where: str, length: int | None) -> Ints:
+    """One integer for each token."""
+    array = boundaries.to_host(sample[key])
+    if array.ndim == 2 and len(array) == 1:  # as a tokenizer returns one text with return_tensors
+        array = array[0]
+    if key == "attention_mask":
+        array = boundaries.read_mask(array.reshape(1, -1))[0]
+    if array.ndim != 1 or length not in (None, len(array)):
+        wanted = "one dimension" if length is None else f"one value for each of its {length} tokens"
+        raise ValueError(f"{key} of {where} must have {wanted}, got shape {array.shape}")
+    return boundaries.read_integers(array, f"{key} of {where}")

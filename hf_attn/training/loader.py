@@ -1,0 +1,171 @@
+"""`PackedLoader`: a data set as optimizer steps that do not depend on the number of ranks."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+from hf_attn.attention.mode import ForwardMode
+from hf_attn.packing.planner import Budget, StepSize
+from hf_attn.parallel.metadata import Work, exchange
+from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
+from hf_attn.patches.apply import model_parts, why_not_shared
+from hf_attn.training import options
+from hf_attn.training.meter import peak_memory
+from hf_attn.training.options import Packing
+from hf_attn.training.rows import Rules
+from hf_attn.training.sources import Draw, Indexed, open_source
+from hf_attn.training.step import Forward, Step, collate, cost_of, split_draw
+
+FORMAT = 1  # of `state_dict`
+START_ANEW = "Restore it, or start a new run from the checkpoint's weights."
+
+
+class PackedLoader:
+    """Yields a `Step` for each optimizer step. Each `for` loop over it runs to an epoch's end.
+
+        loader = PackedLoader(data, model, accelerator, tokens_per_step=8192)
+        for step in loader:
+            for batch, weight in step.accumulate(model):
+                accelerator.backward(model(**batch).loss * weight)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    Every rank passes the whole data set, and a patched model. The keywords are those that
+    `PackedTrainingArguments` adds, `seed`, and `samples_per_step` as the other way to size a step.
+    """
+
+    def __init__(self, dataset: Any, model: nn.Module, accelerator: Any, **packing: Any) -> None:
+        purpose = packing.pop("_purpose", {})  # what the trainers add to `Rules`
+        chosen = Packing(**packing)
+        if chosen.tokens_per_step is None and chosen.samples_per_step is None:
+            raise ValueError("give tokens_per_step or samples_per_step")
+        if accelerator.gradient_accumulation_steps != 1:
+            raise ValueError(
+                "a step accumulates its own forwards: leave the Accelerator's "
+                "gradient_accumulation_steps at 1, and raise tokens_per_step."
+            )
+        root, decoder = model_parts(model)
+        config, self._accelerator = decoder.config, accelerator
+        if config._attn_implementation != "hf_attn":
+            raise ValueError("packed batches need a patched model: call hf_attn.patch(model) first")
+        self._ranks = Ranks(accelerator.num_processes, tensor_parallel_size(root, accelerator))
+        if chosen.share_prefixes and (reason := why_not_shared(model, training=False)):
+            warnings.warn(f"hf_attn: share_prefixes is off, as {reason}.", stacklevel=2)
+            chosen = replace(chosen, share_prefixes=False)
+        rules = Rules(
+            max_length=chosen.max_length or options.context_length(config),
+            overlong=chosen.overlong,
+            group_column=chosen.group_column,
+            **purpose,
+        )
+        self._packing, self._source = chosen, open_source(dataset, rules)
+        self._size = StepSize(tokens=chosen.tokens_per_step, samples=chosen.samples_per_step or 0)
+        self._max_tokens = chosen.max_tokens or min(
+            from_all(options.default_max_tokens(model, config, accelerator.device))
+        )
+        exact = options.exact_tokens(config, stateful=getattr(root, "_is_stateful", False))
+        self._budget = Budget(
+            ranks=self._ranks.count,
+            max_tokens=int(min(self._max_tokens, exact)),
+            attention=options.attention_cost(config),
+        )
+        self._stop = False  # set to have every rank see `stop` in the next step
+        self._seek(0)
+
+    def __len__(self) -> int:
+        """The steps in an epoch."""
+        if not isinstance(self._source, Indexed):
+            raise TypeError("a stream has no length")
+        if self._length is None:
+            self._length = len(self._source.plan(self._size, None))
+        return self._length
+
+    def __iter__(self) -> Iterator[Step]:
+        for draw in self._draws:
+            if not self._agreed:
+                self._check_agreement(draw)
+            self._position, self._fingerprint = self._position + 1, draw.fingerprint
+            yield self._step(draw)
+            if draw.ends_epoch:
+                return
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader stands. `accelerator.register_for_checkpointing(loader)` saves it."""
+        return {
+            "format": FORMAT,
+            "step": self._position,
+            "seed": self._packing.seed,
+            "tokens_per_step": self._size.tokens,
+            "samples_per_step": None if self._size.tokens else self._size.samples,
+            "fingerprint": self._fingerprint,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue with the next samples, on any number of ranks and with any `max_tokens`."""
+        check_format(state)
+        own = self.state_dict()
+        for name in ("seed", "tokens_per_step", "samples_per_step"):
+            if state[name] != own[name]:
+                raise ValueError(
+                    f"cannot resume: {name} was {state[name]} and is now {own[name]}. {START_ANEW}"
+                )
+        self._seek(state["step"])
+        if self._fingerprint != state["fingerprint"]:
+            raise ValueError(
+                "cannot resume: the data has changed (its rows, their order or their tokens, "
+                f"max_length, overlong or group_column). {START_ANEW}"
+            )
+
+    def _seek(self, position: int) -> None:
+        self._draws = self._source.draws(self._size, self._packing.seed, max(position - 1, 0))
+        self._fingerprint = next(self._draws).fingerprint if position else None
+        self._position, self._agreed = position, False
+        self._length: int | None = None
+
+    def _check_agreement(self, draw: Draw) -> None:
+        own = (draw.fingerprint, self._packing.seed, self._size, self._budget, self._position)
+        if len(set(from_all((*own, self._packing.share_prefixes)))) > 1:
+            raise ValueError(
+                "the ranks differ in their data, seed or step size. Give every rank the whole data "
+                "set in the same order, and the same settings: hf_attn does the sharding."
+            )
+        self._agreed = True
+
+    def _step(self, draw: Draw) -> Step:
+        share, pairs = self._packing.share_prefixes, self._source.rules.pairs
+        draw = replace(draw, fetch=cache(draw.fetch))
+        split = split_draw(draw, self._budget, share_prefixes=share)
+        forwards, parts = [], []
+        for places in split[self._ranks.index]:
+            items = [draw.fetch(place) for place in places]
+            own = [part for item in items for part in item]
+            count = len(own) if pairs else sum(part.targets for part in own)
+            batch = collate(items, share_prefixes=share)
+            forwards.append(Forward(batch=batch, places=places, count=count))
+            parts += own
+        busy = [forward.batch for forward in forwards if forward.places]
+        work = Work(
+            lengths=[len(part.ids) for part in parts],
+            targets=sum(part.targets for part in parts),
+            computed=sum(batch["input_ids"].numel() for batch in busy),
+            cost=round(sum(cost_of(batch, self._budget) for batch in busy)),
+            memory=peak_memory(self._accelerator.device.type),
+            mode=ForwardMode.EXTEND if busy else ForwardMode.IDLE,
+            stop=self._stop,
+        )
+        capacity = (1 + pairs) * max(sum(map(len, places)) for places in split)
+        metadata = exchange(work, capacity, self._ranks, self._accelerator.device)
+        total = sum(metadata.samples if pairs else metadata.targets)
+        return Step(forwards, metadata, total, self._accelerator)
+
+
+def check_format(state: dict[str, Any]) -> None:
+    if state.get("format") != FORMAT:
+        raise ValueError(
+            f"this checkpoint has format {state.get('format')}, and this hf_attn reads format "
+            f"{FORMAT}. Upgrade hf_attn."
+        )

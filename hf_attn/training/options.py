@@ -1,0 +1,94 @@
+"""What a user chooses about packing, and the limits that a model and a device add."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_attn.integration import families
+from hf_attn.patches.apply import FAMILIES
+
+OVERLONG = ("error", "truncate", "drop", "split")
+CPU_TOKENS = 1024  # Larger forwards are no faster on a CPU, and need more memory.
+GPU_TOKENS = (512, 16384)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packing:
+    """See `PackedTrainingArguments`. Without a seed, the samples keep their order."""
+
+    tokens_per_step: int | None = None
+    samples_per_step: int | None = None
+    max_tokens: int | None = None
+    max_length: int | None = None
+    overlong: str = "error"
+    share_prefixes: bool = False
+    group_column: str | None = None
+    seed: int | None = 42
+
+    def __post_init__(self) -> None:
+        least = {"tokens_per_step": 1, "samples_per_step": 1, "max_tokens": 1, "max_length": 2}
+        for name, lowest in least.items():
+            value = getattr(self, name)
+            whole = isinstance(value, Integral) and not isinstance(value, bool)
+            if value is not None and not (whole and value >= lowest):
+                raise ValueError(f"{name} must be an integer, {lowest} or more, got {value!r}")
+        if self.overlong not in OVERLONG:
+            raise ValueError(
+                f"overlong must be one of {', '.join(OVERLONG)}, got {self.overlong!r}"
+            )
+
+
+def context_length(config: Any) -> int | None:
+    return getattr(config, "max_position_embeddings", None)
+
+
+def attention_cost(config: Any) -> float:
+    """The `a` for which a sample of n tokens costs as much as n + a * n**2 tokens of products."""
+    width, inner = _widths(config)
+    heads = getattr(config, "num_attention_heads", 1)
+    queries = heads * (getattr(config, "head_dim", None) or width // heads)
+    keys = queries * (getattr(config, "num_key_value_heads", None) or heads) / heads
+    return float(queries / (width * (2 * queries + 2 * keys + 3 * inner)))
+
+
+def exact_tokens(config: Any, *, stateful: bool) -> float:
+    """The largest forward in which samples do not affect each other. 1 runs each alone."""
+    family = FAMILIES.get(config.model_type)
+    if not (family and family.recurrent) and families.why_not_packed(config, 0, stateful=stateful):
+        return 1
+    scaled = getattr(config, "attn_temperature_tuning", False)
+    limit = families.length_dependent_rope(config)[1]
+    return min(limit, config.floor_scale - 1 if scaled else math.inf)
+
+
+def default_max_tokens(model: nn.Module, config: Any, device: torch.device) -> int:
+    """On a GPU, a power of two whose activations fill half of what the weights leave."""
+    if device.type != "cuda":
+        return CPU_TOKENS
+    taken = 0
+    for weight in model.parameters():
+        local = weight.to_local() if hasattr(weight, "to_local") else weight
+        taken += local.numel() * (local.element_size() + 12 * weight.requires_grad)  # with AdamW's
+    spare = torch.cuda.get_device_properties(device).total_memory - taken
+    (width, inner), layers = _widths(config), config.num_hidden_layers
+    layer = 4 * (10 * width + 4 * inner)  # bytes for each token
+    token = 4 * width * layers + 2 * layer if is_checkpointed(model) else layer * layers
+    return min(max(1 << int(math.log2(max(spare / 2 / token, 1))), GPU_TOKENS[0]), GPU_TOKENS[1])
+
+
+def is_checkpointed(model: nn.Module) -> bool:
+    names = ("gradient_checkpointing", "activation_checkpointing")
+    return any(vars(module).get(name) for module in model.modules() for name in names)
+
+
+def _widths(config: Any) -> tuple[int, int]:
+    """Of the hidden state, and of the MLPs that one token passes in a layer."""
+    inner = getattr(config, "moe_intermediate_size", None) or getattr(
+        config, "intermediate_size", None
+    )
+    inner = inner if isinstance(inner, int) else 4 * config.hidden_size
+    return config.hidden_size, inner * (getattr(config, "num_experts_per_tok", None) or 1)

@@ -1,0 +1,304 @@
+"""`PackedTrainer`. To Trainer's loop, a whole optimizer step is one batch."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
+from transformers.trainer_utils import EvalLoopOutput, SaveStrategy
+
+from hf_attn.packing.collator import PackingCollator
+from hf_attn.packing.planner import StepSize
+from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
+from hf_attn.patches.apply import patched, why_not_shared
+from hf_attn.training import checkpoints, evaluation, options
+from hf_attn.training.arguments import PackedTrainingArguments
+from hf_attn.training.loader import PackedLoader
+from hf_attn.training.meter import Meter
+from hf_attn.training.resumable import ResumableTrainer
+from hf_attn.training.sources import Indexed
+from hf_attn.training.step import Step
+
+# What Trainer would do with these, the steps have done already.
+TAKEN_OVER = {
+    "gradient_accumulation_steps": 1,
+    "include_num_input_tokens_seen": "no",
+    "average_tokens_across_devices": False,
+}
+FORWARDS_PER_EVAL_STEP = 4
+
+
+class PackedTrainer(ResumableTrainer):
+    """A `Trainer` that packs its samples, with a result that does not depend on the ranks.
+
+    It takes Trainer's arguments, with `PackedTrainingArguments`, and data sets of `input_ids` and
+    `labels`. The model is patched while it runs, unless it already was.
+    """
+
+    args: PackedTrainingArguments
+    _purpose: ClassVar[dict[str, bool]] = {}
+
+    def __init__(self, model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
+        args = PackedTrainingArguments("tmp_trainer") if args is None else args
+        _check_arguments(args, others[0] if others else named.get("data_collator"))
+        config = getattr(model, "config", None)
+        # Trainer refuses to save a sharded model's optimizer, and switches the cache off for good.
+        during = {"save_strategy": SaveStrategy.NO} if hasattr(model, "_device_mesh") else {}
+        if args.ddp_find_unused_parameters is None and model is not None:
+            checkpointed = options.is_checkpointed(model) or _asks_for_checkpointing(args)
+            during["ddp_find_unused_parameters"] = not checkpointed
+        kept = {"use_cache": config.use_cache} if config and hasattr(config, "use_cache") else {}
+        with _setting(args, during), _setting(config, kept):
+            super().__init__(model, args, *others, **named)
+        tp_size = tensor_parallel_size(self.model, self.accelerator)
+        self._ranks = Ranks(self.accelerator.num_processes, tp_size)
+        self._meter, self._predicting = Meter(), False
+        self._given: dict[str, Any] = {}  # the user's values of TAKEN_OVER, while ours are in force
+        self._stop = False  # Set it on any rank, and all save a checkpoint and stop.
+        self.add_callback(self._meter)
+
+    def train(self, resume_from_checkpoint: Any = None, *others: Any, **named: Any) -> Any:
+        """`resume_from_checkpoint` is a checkpoint, a run's folder, or True for `output_dir`."""
+        self._resumed: Path | None = None
+        if resume_from_checkpoint:
+            place = resume_from_checkpoint
+            self._resumed = checkpoints.resolve(
+                Path(self.args.output_dir if place is True else place)
+            )
+            if len(set(from_all(self._resumed.name))) > 1:
+                raise ValueError("the nodes found different checkpoints: name one that all have")
+        self._meter.reset()
+        with ExitStack() as self._until_trained:
+            self._until_trained.enter_context(self._taking_over())
+            self._until_trained.callback(setattr, self, "is_in_train", False)
+            return super().train(self._resumed and str(self._resumed), *others, **named)
+
+    def get_train_dataloader(self) -> Any:
+        if self.train_dataset is None:
+            raise ValueError("training needs a train_dataset")
+        packing = {**self.args._packing(), "samples_per_step": self._samples_per_step()}
+        if not self.is_in_train:
+            return _as_dataloader(self._open(self.train_dataset, packing))
+        self._until_trained.enter_context(patched(self.model))  # now that `model_init` has run
+        if packing["share_prefixes"] and (reason := why_not_shared(self.model, training=True)):
+            warnings.warn(f"hf_attn: share_prefixes is off, as {reason}.", stacklevel=1)
+            packing["share_prefixes"] = False
+        self._loader = self._open_for_training(packing)
+        self._steps = _endless(self._loader)
+        return _as_dataloader(self._loader)
+
+    def _open_for_training(self, packing: dict[str, Any]) -> PackedLoader:
+        if self._resumed is None or self.args.ignore_data_skip:
+            return self._open(self.train_dataset, packing)
+        if (state := checkpoints.read_state(self._resumed)) is None:
+            raise ValueError(
+                f"cannot resume: {self._resumed} does not say which samples come next, as another "
+                "trainer wrote it. Set ignore_data_skip=True to start the data anew."
+            )
+        if state["samples_per_rank"] == self._samples_per_rank() and state["samples_per_step"]:
+            packing["samples_per_step"] = state["samples_per_step"]
+        loader = self._open(self.train_dataset, packing)
+        loader.load_state_dict(state)
+        return loader
+
+    def _open(self, dataset: Any, packing: dict[str, Any], **purpose: bool) -> PackedLoader:
+        with patched(self.model):
+            return PackedLoader(
+                dataset, self.model, self.accelerator, **packing, _purpose=self._purpose | purpose
+            )
+
+    def _samples_per_rank(self) -> int:
+        name = "gradient_accumulation_steps"
+        accumulation: int = self._given.get(name, getattr(self.args, name))
+        return self.args.per_device_train_batch_size * accumulation
+
+    def _samples_per_step(self) -> int:
+        return self._samples_per_rank() * self._ranks.count
+
+    def get_batch_samples(self, *_: Any, **__: Any) -> tuple[list[Step], None]:
+        """The loader knows where it stands, so Trainer's own iterator is left untouched."""
+        self._meter.start()
+        self._loader._stop = self._stop
+        return [next(self._steps)], None
+
+    def training_step(
+        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
+        step: Step = inputs
+        model.train()
+        getattr(self.optimizer, "train", lambda: None)()  # Schedule-free optimizers have modes.
+        total = torch.zeros((), device=self.args.device)
+        for (batch, weight), forward in zip(step.accumulate(model), step._forwards, strict=True):
+            with self.compute_loss_context_manager():
+                mean: Any = self.compute_loss(model, batch, num_items_in_batch=forward.count or 1)
+            self.accelerator.backward(mean * weight)
+            total += mean.detach().to(total.device) * weight
+        every = self.args.torch_empty_cache_steps
+        if every and self.state.global_step % every == 0:
+            clear_device_cache()
+        self._meter.count(step.metadata)
+        self.state.num_input_tokens_seen += sum(step.metadata.tokens)
+        if step.metadata._work[0].stop or (self._stop and self.args.world_size == 1):
+            self.control.should_save = self.control.should_training_stop = True
+        return total
+
+    def num_examples(self, dataloader: Any) -> int:
+        source = dataloader.dataset.loader._source
+        return len(source.lengths) if isinstance(source, Indexed) else 0
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        metadata = inputs.metadata
+        return int(
+            6 * metadata._work[metadata.rank].computed * self._weights // self._ranks.tp_size
+        )
+
+    @cached_property
+    def _weights(self) -> int:
+        return int(self.model.num_parameters(exclude_embeddings=True))
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        finished = "train_runtime" in logs
+        if self._given and (finished or "loss" in logs):
+            logs |= self._meter.read(self.args.device.type, whole_run=finished)
+            if not self.args.share_prefixes:
+                logs.pop("shared_tokens", None)
+        if self._given and finished:
+            logs["train_samples_per_second"] = self._meter.run.samples / logs["train_runtime"]
+            logs |= {name: n for name, n in asdict(self._loader._source.tally).items() if n}
+        with _setting(self.args, self._given):
+            super().log(logs, start_time)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if _internal_call and output_dir is not None and self.is_in_train:  # a checkpoint
+            state = self._loader.state_dict() | {"samples_per_rank": self._samples_per_rank()}
+            self._begin_checkpoint(Path(output_dir), state)
+        with _setting(self.args, self._given):
+            super().save_model(output_dir, _internal_call)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        if isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        eval_dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if eval_dataset is None:
+            raise ValueError("evaluation needs an eval_dataset")
+        return self._in_order(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._in_order(test_dataset, keep_all=True)
+
+    def _in_order(self, dataset: Any, **purpose: bool) -> Any:
+        packing = self.args._packing() | {"seed": None, "group_column": None, "tokens_per_step": 1}
+        loader = self._open(dataset, packing, **purpose)
+        tokens = FORWARDS_PER_EVAL_STEP * self._ranks.count * loader._max_tokens
+        loader._size = StepSize(tokens=tokens, samples=0)
+        loader._seek(0)
+        return _as_dataloader(loader)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        args, self._predicting = self.args, description == "Prediction"
+        loss_only = prediction_loss_only or (
+            prediction_loss_only is None and args.prediction_loss_only
+        )
+        was_training = self.model.training
+        with patched(self.model), self._taking_over():
+            if self.is_fsdp_enabled and not self.accelerator._models:
+                raise ValueError("accelerate's FSDP shards in train(): use eval_on_start=True")
+            if not self.is_in_train and (args.fp16_full_eval or args.bf16_full_eval):
+                self.model.to(args.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
+            self.model.eval()
+            getattr(self.optimizer, "eval", lambda: None)()
+            self.callback_handler.eval_dataloader = dataloader
+            with self.accelerator.autocast():
+                output = evaluation.evaluate(self, self.model, dataloader, loss_only=loss_only)
+        self.model.train(was_training)
+        prefix = f"{metric_key_prefix}_"
+        metrics = {prefix + k.removeprefix(prefix): v for k, v in (output.metrics or {}).items()}
+        return output._replace(metrics=metrics)
+
+    @contextmanager
+    def _taking_over(self) -> Iterator[None]:
+        given = self._given or {name: getattr(self.args, name) for name in TAKEN_OVER}
+        with _setting(self, {"_given": given}), _setting(self.args, TAKEN_OVER):
+            yield
+
+
+class _Steps(IterableDataset[Step]):
+    def __init__(self, loader: PackedLoader) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self.loader)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+
+def _as_dataloader(loader: PackedLoader) -> DataLoader[Step]:
+    """Trainer wants a real one. With its own generator, it leaves dropout's random stream alone."""
+    return DataLoader(_Steps(loader), batch_size=None, generator=torch.Generator())
+
+
+def _endless(loader: PackedLoader) -> Iterator[Step]:
+    while True:
+        yield from loader
+
+
+@contextmanager
+def _setting(owner: Any, values: dict[str, Any]) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
+
+
+def _asks_for_checkpointing(args: Any) -> bool:
+    return bool(
+        vars(args).get("activation_checkpointing") or vars(args).get("gradient_checkpointing")
+    )
+
+
+def _check_arguments(args: Any, collator: Any) -> None:
+    if not isinstance(args, PackedTrainingArguments):
+        raise ValueError(f"PackedTrainer needs PackedTrainingArguments, got {type(args).__name__}")
+    if collator is not None and collator != PackingCollator():
+        raise ValueError(
+            "PackedTrainer packs the samples itself: leave out data_collator. Put labels in the "
+            "data set, and share_prefixes in the arguments."
+        )
+    layout = args.parallelism_config
+    refused = {
+        "DeepSpeed: use FSDP": args.deepspeed_plugin is not None,
+        "context or sequence parallelism": layout and (layout.cp_enabled or layout.sp_enabled),
+        "auto_find_batch_size: lower max_tokens to save memory": args.auto_find_batch_size,
+        "dataloader_drop_last: every sample counts": args.dataloader_drop_last,
+        f"optim={args.optim.value}, which updates weights in each backward": any(
+            word in args.optim.value for word in ("lomo", "layerwise")
+        ),
+    }
+    for what, asked in refused.items():
+        if asked:
+            raise ValueError(f"PackedTrainer does not support {what}.")
+    if args.n_gpu > 1:  # Trainer would use nn.DataParallel, which cannot split a pack.
+        warnings.warn(
+            f"hf_attn: using one GPU of {args.n_gpu}. Launch with torchrun to use them all.",
+            stacklevel=3,
+        )
+        args._n_gpu = 1

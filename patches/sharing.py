@@ -1,0 +1,24 @@
+"""When sharing a prefix would change the result."""
+
+from typing import Any
+
+from hf_attn.patches.family import Family
+from torch import nn
+
+NOISE = ("attention_dropout", "jitter_noise", "neftune_noise_alpha")
+
+
+def why_inexact(backbone: nn.Module, family: Family, *, training: bool) -> str | None:
+    if family.recurrent:
+        return "recurrent layers cannot branch"
+    for name, module in backbone.named_modules() if training else ():
+        if noise := _noise(module):
+            return f"each copy of a prefix should get its own noise from {name}.{noise}"
+    return None
+
+
+def _noise(module: Any) -> str | None:
+    if isinstance(module, nn.Dropout):
+        return f"p={module.p}" if module.p else None
+    settings = vars(module)
+    return next((f"{name}={settings[name]}" for name in NOISE if settings.get(name)), None)
