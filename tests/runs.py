@@ -1,6 +1,9 @@
 """Short training runs of tiny models, for one process or several, and their oracle."""
 
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -81,3 +84,14 @@ def mean_loss(eager, rows):
         total = total + F.cross_entropy(logits[:-1], labels[1:], reduction="sum")
         count += int((labels[1:] != -100).sum())
     return total / count
+
+
+def torchrun(ranks, *command):
+    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return subprocess.run(
+        [sys.executable, "-m", *launcher, f"--nproc_per_node={ranks}", "-m", *map(str, command)],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )

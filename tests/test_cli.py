@@ -2,102 +2,208 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
+import yaml
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from hf_attn.checks.tiny import random_model
+from hf_attn import PackedTrainer, load_samples
+from hf_attn.cli import recipes, settings
 from hf_attn.cli.main import main
-from hf_attn.cli.settings import parse
-from hf_attn.data.records import read_records
-from hf_attn.data.samples import to_sample
-from tests.helpers import tiny_config
+from tests.runs import assert_same_weights, load, mean_loss, torchrun, weights
 
 ROOT = Path(__file__).parents[1]
 LOSSES = r"loss on (\d+) (\S+) samples: (\S+) before, (\S+) after"
+STEADY = "--tokens_per_step 90 --adam_epsilon 1e-3 --warmup_steps 0".split()
+
+
+def write(file, rows):
+    file.write_text("\n".join(map(json.dumps, rows)))
+    return str(file)
 
 
 @pytest.fixture
 def train(tmp_path, model_folder):
-    """The arguments of a short run on a file of all three shapes."""
-    rows = [{"prompt": f"say {n}", "completion": "yes " * (n % 3 + 1)} for n in range(10)]
-    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "yes"}]
-    rows += [{"text": "yes yes"}, {"messages": messages}]
-    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    paths = ["--data", str(tmp_path / "data.jsonl"), "--output_dir", str(tmp_path / "out")]
-    return ["train", "--model", model_folder, *paths, "--learning_rate", "5e-3", "--use_cpu"]
+    """The flags of a short run."""
+    rows = [
+        {"prompt": f"say {n}", "completion": "yes " * (n % 3 + 1), "topic": n // 3}
+        for n in range(12)
+    ]
+    paths = ["--data", write(tmp_path / "data.jsonl", rows), "--output_dir", str(tmp_path / "out")]
+    return ["--model", model_folder, *paths, "--learning_rate", "5e-3", "--use_cpu"]
+
+
+def parsed(argv):
+    return settings.build(settings.read_values(settings.make_parser("train", ""), argv))
 
 
 def test_train_leaves_an_adapter_with_the_loss_it_printed(
     train, tmp_path, model_folder, tokenizer, capsys
 ):
-    assert main([*train, "--num_train_epochs", "3"]) == 0
+    assert main(["train", *train, "--num_train_epochs", "3", "--merge"]) == 0
     printed = capsys.readouterr().out
-    assert "attention backend: sdpa" in printed and re.search(
-        r"[1-9][\d,]* tokens per second", printed
-    )
+    assert "attention backend: sdpa" in printed
+    assert re.search(r"[1-9][\d,]* tokens per second", printed)
     count, kind, before, after = re.search(LOSSES, printed).groups()
     assert (count, kind) == ("12", "training") and float(after) < float(before)
-    model = PeftModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(model_folder), tmp_path / "out"
-    )
-    total = targets = 0
-    for record in read_records(tmp_path / "data.jsonl"):
-        sample = {key: torch.tensor([ids]) for key, ids in to_sample(record, tokenizer).items()}
-        total += model(**sample, num_items_in_batch=1).loss.item()
-        targets += (sample["labels"][0, 1:] != -100).sum().item()
-    assert total / targets == pytest.approx(float(after), abs=1e-4)
+    rows = load_samples(tmp_path / "data.jsonl", tokenizer)
+    adapted = PeftModel.from_pretrained(load(model_folder), tmp_path / "out")
+    for model in (adapted, AutoModelForCausalLM.from_pretrained(tmp_path / "out/merged")):
+        assert mean_loss(model, rows).item() == pytest.approx(float(after), abs=1e-4)
 
 
-def test_full_training_with_evaluation_and_resuming(train, tmp_path, capsys):
-    flags = "--lora_rank 0 --holdout 4 --eval_strategy epoch --save_steps 1"
-    flags += " --per_device_train_batch_size 4"
-    assert main([*train, *flags.split()]) == 0
-    first = re.search(LOSSES, capsys.readouterr().out).groups()
-    assert first[:2] == ("4", "held-out") and (tmp_path / "out/model.safetensors").exists()
-    assert (
-        main(
-            [*train, *flags.split(), "--resume_from_checkpoint", str(tmp_path / "out/checkpoint-1")]
-        )
-        == 0
-    )
-    assert re.search(LOSSES, capsys.readouterr().out).groups() == first
+@pytest.mark.parametrize("recipe", sorted(recipes.built_in().keys() - {"quickstart"}))
+def test_every_recipe_lowers_the_held_out_loss(recipe, train, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert parsed([recipe, *train])[1].tokens_per_step
+    flags = ["--holdout", "2", "--eval_strategy", "epoch", *STEADY]
+    if recipe == "dpo":
+        rows = [{"prompt": f"say {n}", "chosen": "yes", "rejected": "no"} for n in range(12)]
+        flags += ["--data", write(tmp_path / "pairs.jsonl", rows)]
+    if recipe == "pretrain":
+        rows = [{"text": "yes and no " * n} for n in range(24, 30)]
+        flags += ["--data", write(tmp_path / "texts.jsonl", rows)]
+    assert main(["train", recipe, *train, *flags]) == 0
+    _, kind, before, after = re.search(LOSSES, capsys.readouterr().out).groups()
+    assert kind == "held-out" and float(after) < float(before)
+
+
+def test_the_fsdp_recipe_on_two_ranks_equals_full_on_one(train, tmp_path):
+    flags = [*train, *STEADY, "--max_tokens", "40"]
+    ended = torchrun(2, "hf_attn", "train", "fsdp", *flags, "--output_dir", tmp_path / "two")
+    assert ended.returncode == 0, ended.stderr
+    assert json.loads(next(tmp_path.glob("two/*/hf_attn_state.json")).read_text())["sharded"]
+    assert main(["train", "full", *flags]) == 0
+    assert_same_weights(weights(load(tmp_path / "two")), weights(load(tmp_path / "out")))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_a_checkpoint_that_the_saved_settings_resume(
+    number, train, tmp_path, monkeypatch, capsys
+):
+    flags, stock = ["train", "full", *train, *STEADY], PackedTrainer.training_step
+    assert main([*flags, "--output_dir", str(tmp_path / "unbroken")]) == 0
+
+    def interrupted(self, *others):
+        if self.state.global_step == 2:
+            signal.raise_signal(number)
+        return stock(self, *others)
+
+    with monkeypatch.context() as during:
+        during.setattr(PackedTrainer, "training_step", interrupted)
+        assert main(flags) == 130
+    assert [folder.name for folder in tmp_path.glob("out/checkpoint-*")] == ["checkpoint-3"]
+    assert main(re.search(r"To go on: hf-attn (.*)", capsys.readouterr().out)[1].split()) == 0
+    assert_same_weights(weights(load(tmp_path / "out")), weights(load(tmp_path / "unbroken")))
+
+
+def test_an_earlier_run_goes_only_when_asked_and_once_training_starts(train, tmp_path, capsys):
+    assert main(["train", *train, "--max_steps", "3"]) == 0
+    (tmp_path / "out/notes.txt").write_text("mine")
+    files = sorted((tmp_path / "out").rglob("*"))
+    assert main(["train", *train]) == 2 and "is not empty" in capsys.readouterr().err
+    assert main(["train", *train, "--overwrite", "--max_length", "5"]) == 2
+    assert sorted((tmp_path / "out").rglob("*")) == files
+    assert main(["train", *train, "--overwrite", "--lora_rank", "0", "--max_steps", "1"]) == 0
+    names = {path.name for path in (tmp_path / "out").iterdir()}
+    assert "notes.txt" in names and not names & {"checkpoint-3", "adapter_config.json"}
+
+
+def test_streaming_other_columns_and_another_template(train, tmp_path, capsys):
+    data = write(tmp_path / "mine.jsonl", [{"q": f"say {n}", "a": "yes"} for n in range(9)])
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant: {% endif %}"
+    (tmp_path / "chat.jinja").write_text(template)
+    flags = f"--data {data} --columns prompt=q completion=a --streaming --max_steps 3 --holdout 2"
+    assert main(["train", *train, *flags.split(), "--chat_template", f"{tmp_path}/chat.jinja"]) == 0
+    assert "loss on 2 held-out samples" in capsys.readouterr().out
+    assert (tmp_path / "out/chat_template.jinja").read_text() == template
+
+
+def test_a_group_is_held_out_whole(train, capsys):
+    assert main(["train", *train, "--group_column", "topic", "--holdout", "4"]) == 0
+    assert "loss on 6 held-out samples" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--data missing.jsonl", "missing.jsonl is not a file"),
-        ("--data {tmp}/long.jsonl", "line 1: 301 tokens do not fit the model's context of 256"),
+        ("--data missing.jsonl", "missing.jsonl"),
+        ("--data {tmp}/long.jsonl", "long.jsonl, line 1 (301 tokens)"),
         ("--output_dir {tmp}", "is not empty"),
         ("--holdout 12", "nothing to train on"),
         ("--eval_strategy epoch", "add --holdout"),
         ("--lora_rank -1", "cannot be negative"),
+        ("--lora_rank 0 --merge", "needs an adapter"),
         ("--model=", "--model is required"),
+        ("--max_token 5", "Did you mean --max_tokens"),
+        ("--columns q", "pairs such as"),
+        ("--streaming", "add --max_steps"),
+        ("--resume_from_checkpoint last", "cannot resume"),
     ],
 )
-def test_a_mistake_gives_a_short_message(flags, message, train, tmp_path, capsys):
-    (tmp_path / "long.jsonl").write_text(json.dumps({"text": "x" * 300}))
-    assert main([*train, *flags.format(tmp=tmp_path).split()]) == 2
+def test_a_mistake_gives_a_short_message_before_the_model_loads(
+    flags, message, train, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.delattr("hf_attn.cli.loading.load_model")
+    write(tmp_path / "long.jsonl", [{"text": "x" * 300}])
+    assert main(["train", *train, *flags.format(tmp=tmp_path).split()]) == 2
     assert message in capsys.readouterr().err
 
 
 def test_flags_override_a_recipe_which_overrides_the_defaults(tmp_path):
     recipe = tmp_path / "mine.yaml"
-    recipe.write_text(
-        "model: m\ndata: d\noutput_dir: o\nlearning_rate: 3e-4\nsave_strategy: no\nseed: 1"
-    )
-    run, arguments = parse([str(recipe), "--seed", "2"])
-    assert (run.model, run.lora_rank) == ("m", 16)
+    text = "model: m\ndata: d\nlearning_rate: 3e-4\nsave_strategy: no\nseed: 1\ncolumns: {text: t}"
+    recipe.write_text(text, "utf-16")
+    run, arguments = parsed([str(recipe), "--seed", "2"])
+    assert (run.model, run.lora_rank, run.columns) == ("m", 16, ["text=t"])
     assert (arguments.learning_rate, arguments.save_strategy, arguments.seed) == (3e-4, "no", 2)
-    recipe.write_text("lerning_rate: 1")
-    with pytest.raises(ValueError, match="Did you mean learning_rate"):
-        parse([str(recipe)])
+    for text, message in {
+        "lerning_rate: 1": "Did you mean learning_rate",
+        "seed: 1\nseed: 2": "seed is set twice",
+        "format: 2": "reads format 1",
+    }.items():
+        recipe.write_text(text)
+        with pytest.raises(ValueError, match=message):
+            parsed([str(recipe)])
+
+
+@pytest.mark.parametrize("recipe", recipes.built_in())
+def test_saved_settings_give_the_same_run(recipe, train, tmp_path):
+    parser, file = settings.make_parser("train", ""), tmp_path / "settings.yaml"
+    values = settings.read_values(parser, [recipe, *train, "--report_to", "none"])
+    recipes.write(file, settings.worth_saving(values, parser))
+    assert yaml.safe_load(file.read_text())["format"] == 1
+    assert parsed([str(file)]) == parsed([recipe, *train, "--report_to", "none"])
+
+
+def test_help_puts_our_flags_first(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    printed = capsys.readouterr().out
+    assert printed.index("--group_column") < printed.index("--adam_beta1")
+
+
+def test_inspect_reports_what_will_be_learnt(model_folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.delattr(AutoModelForCausalLM.__mro__[1], "from_pretrained")
+    rows = [{"input_ids": [40, 41, 42, 43, 50 + n], "labels": [-100] * 4 + [50 + n]} for n in range(4)]
+    rows += [{"input_ids": [9] * 20, "labels": [9] * 20}, {"input_ids": [7, 8], "labels": [-100] * 2}]
+    data = write(tmp_path / "data.jsonl", rows)
+    command = f"inspect --model {model_folder} --data {data} --max_length 16 --tokens_per_step 20"
+    assert main([*command.split(), "--ranks", "2", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["rows"], report["tokens"], report["targets"]) == (6, 42, 4 + 19)
+    assert (report["too_long"], report["without_target"]) == ([f"{data}, line 5"], [f"{data}, line 6"])
+    assert [row["samples"] for row in report["histogram"]] == [1, 0, 4, 0, 1]
+    expected = {"steps_per_epoch": 1, "imbalance": 0, "shared_tokens": 8, "lost_tokens": 22}
+    assert expected.items() <= report["plan"].items()
+    assert main(command.split()) == 0
+    assert "FGHI[[P]]" in capsys.readouterr().out
 
 
 def test_the_quickstart_runs_from_a_wheel_outside_the_checkout(tmp_path, model_folder):
@@ -132,42 +238,3 @@ def test_the_quickstart_runs_from_a_wheel_outside_the_checkout(tmp_path, model_f
     assert result.returncode == 0, result.stderr
     _, kind, before, after = re.search(LOSSES, result.stdout).groups()
     assert kind == "held-out" and float(after) < float(before)
-
-
-@pytest.mark.parametrize("flags", [[], ["--tiny"]])
-def test_check_passes_us_and_fails_stock_sdpa(flags, model_folder, capsys):
-    assert main(["check", model_folder, *flags]) == 0
-    assert capsys.readouterr().out.count("exact") == 5
-    assert main(["check", model_folder, *flags, "--attn", "sdpa"]) == 1
-    (wrong,) = [line for line in capsys.readouterr().out.splitlines() if "WRONG" in line]
-    assert "cache on" in wrong
-
-
-def test_check_shrinks_a_70b_model_of_which_only_the_configuration_is_there(tmp_path):
-    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
-    config = AutoConfig.for_model("llama", num_attention_heads=64, num_key_value_heads=8, **sizes)
-    config.save_pretrained(tmp_path)
-    assert main(["check", str(tmp_path), "--tiny"]) == 0
-
-
-@pytest.mark.parametrize(
-    "example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem
-)
-def test_an_example_runs_on_four_samples_a_step(example, model_folder, tmp_path):
-    command = [sys.executable, example, model_folder, tmp_path]
-    assert "EXTEND: 4 prefills" in subprocess.check_output(command, text=True)
-
-
-def test_check_does_not_pass_a_backend_that_cannot_run(model_folder, monkeypatch):
-    monkeypatch.setenv("HF_ATTN_BACKEND", "xformers")
-    assert main(["check", model_folder]) == 1
-
-
-@pytest.mark.parametrize(("family", "status"), [("qwen3_next", 0), ("jamba", 2)])
-def test_train_packs_recurrent_models_or_names_the_flag(
-    family, status, train, tokenizer, tmp_path, capsys
-):
-    random_model(tiny_config(family), "eager").save_pretrained(tmp_path / "model")
-    tokenizer.save_pretrained(tmp_path / "model")
-    assert main([*train, "--model", str(tmp_path / "model")]) == status
-    assert ("--per_device_train_batch_size" in capsys.readouterr().err) == bool(status)

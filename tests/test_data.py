@@ -293,7 +293,7 @@ def test_only_the_final_answer_of_a_pair_is_a_target(record, jsonl, tokenizer):
     for side, answer in (("chosen", "yes"), ("rejected", "no")):
         whole = tokenizer.apply_chat_template(chat("a", "b", "c", answer))["input_ids"]
         assert row[f"{side}_input_ids"] == whole
-        assert runs(row[f"{side}_labels"], tokenizer) == [f"{answer}<|im_end|>"]
+        assert runs(row[f"{side}_labels"], tokenizer) == [f"{answer}<|im_end|>\n"]
 
 
 def test_a_pair_needs_a_prompt_and_both_answers(jsonl, tokenizer):

@@ -1,16 +1,13 @@
 """Real processes on gloo. Each launch runs several cases, since starting takes longest."""
 
-import subprocess
-import sys
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.helpers import assert_same
 from tests.ranks import run
-from tests.runs import assert_same_weights
+from tests.runs import assert_same_weights, torchrun
 
 KILLED = "2-fsdp+save+kill"
 LAUNCHES = {
@@ -44,19 +41,8 @@ CASES = [
     (ranks, case)
     for ranks, cases in LAUNCHES.items()
     for case in cases
-    if not case.endswith(("kill", "fail"))
+    if case not in ("fsdp+save+kill", "fail")
 ]
-
-
-def torchrun(ranks, *command):
-    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return subprocess.run(
-        [sys.executable, "-m", *launcher, f"--nproc_per_node={ranks}", "-m", *map(str, command)],
-        cwd=Path(__file__).parents[1],
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,33 @@
-"""TRL's own packed batches take the varlen path, unchanged."""
+"""The real TRL: its packed batches, its trainers with one added line, and its DPO loss."""
+
+import json
 
 import pytest
 import torch
 from datasets import Dataset
-from trl import SFTConfig, SFTTrainer
+from peft import LoraConfig, PeftModel
+from transformers import set_seed
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from hf_attn import observe, patch
+from hf_attn import observe, patch, unpatch
+from hf_attn.cli.main import main
 from tests.helpers import assert_equals_alone, model_pair, random_samples
+from tests.runs import assert_same_weights, load, weights
+
+PLAIN = {"optim": "sgd", "learning_rate": 0.02, "use_cpu": True, "bf16": False, "max_steps": 3}
+PLAIN |= {"logging_steps": 1, "save_strategy": "no"}
+PAIRS = [
+    {
+        "prompt": [{"role": "user", "content": "count to " + "ten" * n}],
+        "chosen": [{"role": "assistant", "content": "1, 2" + ", 3" * n}],
+        "rejected": [{"role": "assistant", "content": "1, no"}],
+    }
+    for n in range(1, 5)
+]
+
+
+def losses(state):
+    return [row["loss"] for row in state["log_history"] if "loss" in row]
 
 
 @pytest.mark.filterwarnings("error::UserWarning:hf_attn")
@@ -60,6 +81,61 @@ def test_sft_trainer_logs_the_same_losses_when_patched(when, tokenizer, tmp_path
     model.model.norm.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[:2]))
     ours.train()
     theirs.train()
-    losses = [[row["loss"] for row in t.state.log_history if "loss" in row] for t in (ours, theirs)]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    assert losses(vars(ours.state)) == pytest.approx(losses(vars(theirs.state)), rel=1e-5)
     assert sum(shape.numel() for shape in rows) == sum(range(2, 14))
+
+
+def dpo_trainer(model, tokenizer, folder):
+    set_seed(42)
+    settings = DPOConfig(str(folder), per_device_train_batch_size=len(PAIRS), **PLAIN)
+    return DPOTrainer(
+        model,
+        args=settings,
+        train_dataset=Dataset.from_list(PAIRS),
+        processing_class=tokenizer,
+        peft_config=LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"),
+    )
+
+
+def grpo_trainer(model, tokenizer, folder):
+    sizes = {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 6}
+    return GRPOTrainer(
+        model,
+        lambda completions, **_: [len(set(turns[0]["content"])) % 3 for turns in completions],
+        GRPOConfig(str(folder), **sizes, **PLAIN),
+        Dataset.from_list(PAIRS).select_columns("prompt"),
+        processing_class=tokenizer,
+    )
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("build", [dpo_trainer, grpo_trainer])
+def test_one_line_shares_the_prompts(build, when, model_folder, tokenizer, tmp_path):
+    def trained(**options):
+        model, tokens = load(model_folder), []
+        model.model.norm.register_forward_pre_hook(
+            lambda _, x: tokens.append(x[0].shape[:2].numel() * torch.is_grad_enabled())
+        )
+        trainer = build(patch(model, **options) if when == "before" else model, tokenizer, tmp_path)
+        patch(trainer.model, **options) if options else unpatch(trainer.model)
+        trainer.train()
+        return weights(trainer.model), sum(tokens)
+
+    (ours, fewer), (theirs, tokens) = trained(share_prefixes=True), trained()
+    assert_same_weights(ours, theirs)
+    assert fewer < tokens / 2
+
+
+def test_the_dpo_recipe_follows_dpo_trainer(model_folder, tokenizer, tmp_path):
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, PAIRS)))
+    flags = [f"--{name}={value}" for name, value in (PLAIN | {"save_strategy": "steps"}).items()]
+    flags += f"--data {tmp_path}/pairs.jsonl --output_dir {tmp_path}/ours --max_tokens 99".split()
+    flags += "--lr_scheduler_type linear --warmup_steps 0".split()
+    assert main(["train", "dpo", "--model", model_folder, *flags]) == 0
+    theirs = dpo_trainer(load(model_folder), tokenizer, tmp_path)
+    theirs.train()
+    state = json.loads((tmp_path / "ours/checkpoint-3/trainer_state.json").read_text())
+    assert losses(state) == pytest.approx(losses(vars(theirs.state)), rel=1e-4)
+    assert losses(state)[-1] < losses(state)[0]
+    ours = PeftModel.from_pretrained(load(model_folder), tmp_path / "ours")
+    assert_same_weights(weights(ours), weights(theirs.model))

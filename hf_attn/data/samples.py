@@ -11,6 +11,7 @@ from hf_attn.data.report import Report
 from hf_attn.data.shapes import Drafter
 from hf_attn.data.sources import Source
 from hf_attn.data.tokens import Draft, Tokens, tokenise
+from hf_attn.loss.chunked import IGNORE
 
 Row = dict[str, Any]
 BATCH_ROWS, BATCH_CHARACTERS = 1000, 500_000
@@ -96,6 +97,13 @@ def _draft(record: Record, options: Options, report: Report) -> _Pending:
     return _Pending(record.where, drafts, kept)
 
 
+def _to_end(sample: Tokens) -> list[int]:
+    """As in TRL, a pair's answer includes what the template writes after its end-of-turn token."""
+    targets = [place for place, label in enumerate(sample.labels) if label != IGNORE]
+    stop = targets[-1] + 1 if targets else len(sample.labels)
+    return sample.labels[:stop] + sample.input_ids[stop:]
+
+
 def _rows(pending: list[_Pending], tokenizer: Any, report: Report) -> list[Row]:
     tokens = iter(tokenise([draft for item in pending for draft in item.drafts], tokenizer))
     rows = []
@@ -108,6 +116,6 @@ def _rows(pending: list[_Pending], tokenizer: Any, report: Report) -> list[Row]:
             row.update(vars(samples[0]))
         else:
             for side, sample in zip(PAIR, samples, strict=True):
-                row.update({f"{side}_input_ids": sample.input_ids, f"{side}_labels": sample.labels})
+                row[f"{side}_input_ids"], row[f"{side}_labels"] = sample.input_ids, _to_end(sample)
         rows.append({**row, "where": where, **kept})
     return rows

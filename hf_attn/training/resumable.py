@@ -1,4 +1,4 @@
-"""The part of `PackedTrainer` that writes and reads checkpoints."""
+"""The part of `PackedTrainer` that lets any layout of a model be saved and resumed."""
 
 import warnings
 from pathlib import Path
@@ -16,6 +16,13 @@ class ResumableTrainer(Trainer):
     """Trainer has no public hook for these. Where it does well alone, they leave it to it."""
 
     model: Any
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        arguments = super()._build_accelerator_args(**kwargs)
+        if getattr(self.model, "is_distributed_loading_by_transformers", False):
+            # It would only steer accelerate's data loader, and accelerate refuses it on CPUs.
+            arguments.pop("parallelism_config", None)
+        return arguments
 
     def _begin_checkpoint(self, folder: Path, state: dict[str, Any]) -> None:
         files = [] if self.is_fsdp_enabled else ["*model*.safetensors"]

@@ -50,7 +50,7 @@ class PackedTrainer(ResumableTrainer):
         _check_arguments(args, others[0] if others else named.get("data_collator"))
         config = getattr(model, "config", None)
         # Trainer refuses to save a sharded model's optimizer, and switches the cache off for good.
-        during = {"save_strategy": SaveStrategy.NO} if hasattr(model, "_device_mesh") else {}
+        during = {"save_strategy": SaveStrategy.NO} if _is_distributed(model) else {}
         if args.ddp_find_unused_parameters is None and model is not None:
             checkpointed = options.is_checkpointed(model) or _asks_for_checkpointing(args)
             during["ddp_find_unused_parameters"] = not checkpointed
@@ -267,6 +267,14 @@ def _setting(owner: Any, values: dict[str, Any]) -> Iterator[None]:
     finally:
         for name, value in before.items():
             setattr(owner, name, value)
+
+
+def _is_distributed(model: Any) -> bool:
+    if getattr(model, "_device_mesh", None) is None:
+        return False
+    if not hasattr(model, "is_distributed_loading_by_transformers"):
+        raise ValueError("this Trainer cannot train with a DistributedConfig: upgrade transformers")
+    return True
 
 
 def _asks_for_checkpointing(args: Any) -> bool:
