@@ -7,7 +7,7 @@ SIDE := $(abspath $(VENV))/side
 OLD_TRANSFORMERS := $(SIDE)/transformers-5.17
 # mypy needs the source laid out as it is installed, with patches/ inside the package.
 TYPED := $(abspath $(VENV))/typed
-CORE_TESTS := $(addprefix tests/test_,flag.py families.py masks.py generation.py observe.py patch.py vision.py)
+CORE_TESTS := $(addprefix tests/test_,flag.py families.py masks.py generation.py observe.py patch.py prefixes.py trainer.py vision.py)
 
 .PHONY: demo test lint gpu-check sweep
 
@@ -44,6 +44,7 @@ $(SIDE)/installed: $(VENV)/installed Makefile
 		$(PIP) --no-deps --no-build-isolation --no-cache-dir --target $(SIDE)/kernels flash-attn==2.8.3.post2
 	$(PIP) --no-deps --target $(SIDE)/kernels xformers==0.0.35
 	$(PIP) --no-deps --target $(SIDE)/flash-attn-4 flash-attn-4==4.0.0b43
+	$(PIP) --no-deps --target $(SIDE)/qlora bitsandbytes==0.50.2
 	NATTEN_CUDA_ARCH= $(PIP) --no-deps --no-build-isolation --no-cache-dir --target $(SIDE)/natten natten==0.21.7
 	$(PIP) --target $(OLD_TRANSFORMERS) "transformers==5.17.*" "$$(grep ^numpy constraints.txt)"
 	touch $@

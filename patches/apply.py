@@ -16,6 +16,7 @@ from hf_attn.patches import (
     mechanism,
     mistral,
     others,
+    projections,
     qwen,
     recurrent,
     sharing,
@@ -63,7 +64,7 @@ def patch(
         (module, method, target.replacement)
         for start, target in _targets(root, decoder, family)
         for module, method in mechanism.locate(start, target)
-        if target.replacement is not attention.forward or _is_declared(module, family)
+        if _is_declared(module, target, family)
     ]
     if family is None and (unpad or fused_loss or share_prefixes):
         _warn(
@@ -140,6 +141,9 @@ def _targets(root: Any, decoder: Any, family: Family | None) -> list[tuple[nn.Mo
         targets.append(
             (decoder, Target(path="layers.*.self_attn.forward", replacement=attention.forward))
         )
+    if family and family.mlp:
+        mlp = projections.mlp_forward
+        targets.append((decoder, Target(path="layers.*.mlp.forward", replacement=mlp)))
     if family and family.recurrent and "linear_attention" in decoder.config.layer_types:
         targets.append(
             (decoder, Target(path="layers.*.linear_attn.forward", replacement=recurrent.forward))
@@ -158,10 +162,16 @@ def _is_stock(module: nn.Module) -> bool:
     return type(module).forward.__module__.startswith("transformers.models.")
 
 
-def _is_declared(module: Any, family: Family | None) -> bool:
-    names = {cls.__name__ for cls in type(module).__mro__}
-    projections = all(hasattr(module, f"{name}_proj") for name in "qkvo")
-    return family is not None and family.attention in names and _is_stock(module) and projections
+def _is_declared(module: Any, target: Target, family: Any) -> bool:
+    """Whether a layer that we rewrite is still the one that its family names."""
+    if target.replacement is attention.forward:
+        name, parts = family.attention, "q k v o"
+    elif target.replacement is projections.mlp_forward:
+        name, parts = family.mlp, "gate up down"
+    else:
+        return True
+    whole = all(hasattr(module, f"{part}_proj") for part in parts.split())
+    return whole and _is_stock(module) and name in {cls.__name__ for cls in type(module).__mro__}
 
 
 def has_stock_loss(root: Any, decoder: Any) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from hf_attn.patches import projections
 from hf_attn.patches.family import Settings
 from hf_attn.patches.mechanism import wrapped_before
 from torch import Tensor
@@ -20,7 +21,7 @@ def forward(module: Any, original: Callable[..., Any], settings: Settings, /, **
     hidden, mask = kwargs.pop("hidden_states"), kwargs.pop("attention_mask", None)
     # [B, T, heads, D] throughout. The head count is left open: tensor parallelism divides it.
     q, k, v = (
-        project(hidden).unflatten(-1, (-1, module.head_dim))
+        projections.call(project, hidden).unflatten(-1, (-1, module.head_dim))
         for project in (module.q_proj, module.k_proj, module.v_proj)
     )
     if settings.family is not None and settings.family.qk_norm:
@@ -37,7 +38,7 @@ def forward(module: Any, original: Callable[..., Any], settings: Settings, /, **
         scaling=module.scaling,
         **kwargs,
     )
-    return module.o_proj(out.flatten(2)), None
+    return projections.call(module.o_proj, out.flatten(2)), None
 
 
 def _rotated(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:

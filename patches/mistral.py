@@ -3,8 +3,8 @@
 from hf_attn.patches.family import Family
 
 FAMILIES = {
-    "mistral": Family(attention="MistralAttention"),
-    "ministral": Family(attention="MinistralAttention"),
+    "mistral": Family(attention="MistralAttention", mlp="MistralMLP"),
+    "ministral": Family(attention="MinistralAttention", mlp="MinistralMLP"),
     "mixtral": Family(attention="MixtralAttention"),
     "ministral3": Family(),
     "mistral4": Family(),

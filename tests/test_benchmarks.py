@@ -1,31 +1,66 @@
 """The benchmarks and GPU checks run. Nothing here is timed."""
 
-import re
+import json
 
 import pytest
 import torch
 
 from hf_attn import SeqInfo, run_attention
 from hf_attn.attention.backends import torch_varlen
-from hf_attn.bench import attention, generation, loss, training
+from hf_attn.bench import attention, loading, measure, training
 from hf_attn.bench.rivals import gpu_rivals
 from hf_attn.checks import gpu as gpu_checks
+from hf_attn.cli.main import main
 from tests.helpers import assert_same
 
 CPU = torch.device("cpu")
 
 
-def test_the_attention_benchmark_compares_results_before_timing(capsys, monkeypatch):
-    attention.main(["--tokens", "512", "--rounds", "1"])
-    assert capsys.readouterr().out.count("hf_attn (sdpa)") == 2
+@pytest.fixture
+def bench(model_folder, capsys):
+    def tables(flags):
+        small = f"--model {model_folder} --scale 0.01 --rounds 1 --samples 9 --max_length 99 --json"
+        assert main(["bench", *flags.split(), *small.split()]) == 0
+        return json.loads(capsys.readouterr().out)["tables"]
+
+    return tables
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    for module in (measure, loading):
+        monkeypatch.setattr(module, "apart", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", None)  # which `loading` moves
+
+
+def test_the_usual_benchmarks_run_and_are_drawn(bench, tmp_path):
+    tables = bench(f"--no_memory --plot {tmp_path}/chart.svg")
+    (rows,) = [table["rows"] for table in tables if table["title"].startswith("training")]
+    assert len(tables) == 10 and len(rows) == 10 and rows["hf_attn"]["of floor"] > 0
+    assert "batch_rebalance" in (tmp_path / "chart.svg").read_text()
+
+
+def test_the_other_benchmarks_run(bench, in_process, tmp_path):
+    patch, loss, loaded = bench("patch loss loading")
+    assert patch["rows"]["stock"]["peak MiB"] > 0 and len(loss["rows"]) == 4
+    assert [row["rows"] for row in loaded["rows"].values()] == [1000, 10000]
+    pairs = [{"prompt": f"say {n}", "chosen": "yes" * n, "rejected": "no"} for n in range(1, 9)]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    assert len(bench(f"dpo --data {tmp_path}/pairs.jsonl")[0]["rows"]) == 4
+
+
+def test_peak_memory_is_that_of_a_fresh_process():
+    ballast = torch.ones(2**28)  # 1 GiB
+    assert 0 < measure.apart(measure.peak_memory, "cpu") < ballast.nbytes
+
+
+def test_a_contender_that_computes_something_else_stops_the_race(bench, monkeypatch):
     monkeypatch.setattr(attention, "run_attention", lambda q, k, v, context: run_attention(q, k, v))
     with pytest.raises(SystemExit, match="differs from SDPA"):
-        attention.main(["--tokens", "512", "--rounds", "1"])
-
-
-def test_the_generation_benchmark_runs(model_folder, capsys):
-    generation.main(["--model", model_folder, "--rounds", "1"])
-    assert capsys.readouterr().out.count("hf_attn") == 3
+        bench("attention")
+    monkeypatch.setattr(training, "IGNORE", 0)  # so that the padded ones learn their padding
+    with pytest.raises(SystemExit, match="has a loss of"):
+        bench("training")
 
 
 @pytest.mark.parametrize("name", ["torch flash, direct", "flash-attn 2, direct"])
@@ -41,6 +76,7 @@ def test_the_gpu_training_checks_pass_on_stand_ins_and_can_fail(gpu, monkeypatch
     monkeypatch.setenv("HF_ATTN_BACKEND", "torch_varlen")
     gpu_checks.bf16_training_follows_eager(CPU)
     gpu_checks.compiled_model_matches(CPU)
+    gpu_checks.patched_training_follows_eager(CPU)
     monkeypatch.setattr(torch_varlen, "flash_window", lambda config: None)
     with pytest.raises(AssertionError, match="twice as far"):
         gpu_checks.bf16_training_follows_eager(CPU)
@@ -51,21 +87,3 @@ def test_the_dropout_check_passes_sdpa_and_fails_a_kernel_that_drops_nothing(gpu
     gpu((8, 0))
     with pytest.raises(AssertionError, match="dropout is wrong in flash-attn 2"):
         gpu_checks.dropout_is_replayed_in_backward(CPU)
-
-
-def test_the_training_benchmark_runs(model_folder, tmp_path, capsys):
-    (data := tmp_path / "data.jsonl").write_text(
-        "".join(f'{{"text": "{"a" * n}"}}\n' for n in range(1, 20))
-    )
-    training.main(["--model", model_folder, "--data", str(data), "--rounds", "1"])
-    printed = capsys.readouterr().out
-    assert (
-        float(re.search(r"differ by at most (\S+)", printed)[1]) < 1e-4
-        and printed.count("MiB") == 4
-    )
-
-
-def test_the_loss_benchmark_runs(capsys, monkeypatch):
-    monkeypatch.setattr(loss, "compare_memory", lambda *_: None)
-    loss.main(["--targets", "8", "--vocabulary", "50", "--rounds", "1"])
-    assert capsys.readouterr().out.count("fused") == 2

@@ -57,9 +57,8 @@ def test_train_leaves_an_adapter_with_the_loss_it_printed(
         assert mean_loss(model, rows).item() == pytest.approx(float(after), abs=1e-4)
 
 
-@pytest.mark.parametrize("recipe", sorted(recipes.built_in().keys() - {"quickstart"}))
-def test_every_recipe_lowers_the_held_out_loss(recipe, train, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+@pytest.mark.parametrize("recipe", sorted(recipes.built_in().keys() - {"quickstart", "qlora"}))
+def test_every_recipe_lowers_the_held_out_loss(recipe, train, tmp_path, capsys):
     assert parsed([recipe, *train])[1].tokens_per_step
     flags = ["--holdout", "2", "--eval_strategy", "epoch", *STEADY]
     if recipe == "dpo":
@@ -71,6 +70,14 @@ def test_every_recipe_lowers_the_held_out_loss(recipe, train, tmp_path, capsys, 
     assert main(["train", recipe, *train, *flags]) == 0
     _, kind, before, after = re.search(LOSSES, capsys.readouterr().out).groups()
     assert kind == "held-out" and float(after) < float(before)
+
+
+def test_the_qlora_recipe_on_real_4_bit_weights(train, tmp_path):
+    environment = {**os.environ, "PYTHONPATH": f"{sys.prefix}/side/qlora", "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-m", "hf_attn", "train", "qlora", *train, *STEADY, "--merge"]
+    printed = subprocess.check_output(command, env=environment, text=True)
+    *_, before, after = re.search(LOSSES, printed).groups()
+    assert float(after) < float(before) and (tmp_path / "out/merged/config.json").exists()
 
 
 def test_the_fsdp_recipe_on_two_ranks_equals_full_on_one(train, tmp_path):
@@ -191,14 +198,22 @@ def test_help_puts_our_flags_first(capsys):
 
 def test_inspect_reports_what_will_be_learnt(model_folder, tmp_path, capsys, monkeypatch):
     monkeypatch.delattr(AutoModelForCausalLM.__mro__[1], "from_pretrained")
-    rows = [{"input_ids": [40, 41, 42, 43, 50 + n], "labels": [-100] * 4 + [50 + n]} for n in range(4)]
-    rows += [{"input_ids": [9] * 20, "labels": [9] * 20}, {"input_ids": [7, 8], "labels": [-100] * 2}]
+    rows = [
+        {"input_ids": [40, 41, 42, 43, 50 + n], "labels": [-100] * 4 + [50 + n]} for n in range(4)
+    ]
+    rows += [
+        {"input_ids": [9] * 20, "labels": [9] * 20},
+        {"input_ids": [7, 8], "labels": [-100] * 2},
+    ]
     data = write(tmp_path / "data.jsonl", rows)
     command = f"inspect --model {model_folder} --data {data} --max_length 16 --tokens_per_step 20"
     assert main([*command.split(), "--ranks", "2", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["rows"], report["tokens"], report["targets"]) == (6, 42, 4 + 19)
-    assert (report["too_long"], report["without_target"]) == ([f"{data}, line 5"], [f"{data}, line 6"])
+    assert (report["too_long"], report["without_target"]) == (
+        [f"{data}, line 5"],
+        [f"{data}, line 6"],
+    )
     assert [row["samples"] for row in report["histogram"]] == [1, 0, 4, 0, 1]
     expected = {"steps_per_epoch": 1, "imbalance": 0, "shared_tokens": 8, "lost_tokens": 22}
     assert expected.items() <= report["plan"].items()

@@ -14,7 +14,6 @@ from itertools import count, islice
 import datasets
 import pytest
 
-from hf_attn.bench import loading
 from hf_attn.data import cache, samples
 from hf_attn.data.docstrings import docstring_records
 from hf_attn.data.load import iter_samples, load_pairs, load_samples
@@ -360,10 +359,3 @@ def test_the_quickstart_prompts_do_not_give_their_answers_away(tokenizer, monkey
     assert not any(record.fields["completion"] in record.fields["prompt"] for record in records)
     monkeypatch.setattr(samples, "BATCH_ROWS", 1)
     assert next(iter_samples("stdlib-docstrings", tokenizer))["where"] == records[0].where
-
-
-@pytest.mark.parametrize("kind", ["jsonl", "json", "csv"])
-def test_the_benchmark_loads_every_row_it_writes(kind, tmp_path, tokenizer):
-    tokenizer.save_pretrained(tmp_path)
-    loading._write(path := tmp_path / f"rows.{kind}", 20)
-    assert loading._measure(path, str(tmp_path)).lstrip().startswith("20 rows")

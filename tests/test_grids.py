@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_attn import GridInfo, neighborhood_attention
 from hf_attn.bench import grids as benchmark
+from hf_attn.bench.setup import Setup
 from hf_attn.checks import grids as checks
 from hf_attn.checks.grids import PACKS, Pack, dense_masks, masked_sdpa
 from hf_attn.grids import attention, tiles, windows
@@ -257,17 +258,13 @@ def test_bad_calls_are_refused():
         info.window = 3
 
 
-def test_the_benchmark_compares_results_before_timing(capsys, monkeypatch):
+def test_the_benchmark_compares_results_before_timing(monkeypatch):
     monkeypatch.setattr(benchmark, "SHAPES", [(8, 9), (7, 7)])
-    monkeypatch.setattr(benchmark, "LARGER", [(9, 20)])
-    monkeypatch.setattr(
-        benchmark, "compare_memory", lambda title, ways, _: [way()() for way in ways.values()]
-    )
-    benchmark.main(["--rounds", "1"])
-    assert capsys.readouterr().out.count("hf_attn") == 2
+    (table,) = benchmark.run(Setup(rounds=1, memory=False))
+    assert len(table.rows) == 3
     monkeypatch.setattr(attention, "_kind", lambda grid: "whole")
     with pytest.raises(SystemExit, match="differs from masked SDPA"):
-        benchmark.main(["--rounds", "1"])
+        next(benchmark.run(Setup()))
 
 
 def test_the_text_path_does_not_import_the_grids():

@@ -1,60 +1,40 @@
-"""Attention forward and backward over packs, against SDPA with transformers' stock mask.
+"""Attention forward and backward over packs, against SDPA with transformers' stock mask."""
 
-python -m hf_attn.bench.attention [--data FILE] [--device cuda --tokens 16384]
-"""
-
-import argparse
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from hf_attn import AttentionContext, SeqInfo, run_attention, select_attention_backend
+from hf_attn.bench.measure import race
 from hf_attn.bench.rivals import gpu_rivals
-from hf_attn.bench.timing import race
+from hf_attn.bench.setup import Setup
+from hf_attn.bench.table import Table
 from hf_attn.checks.conformance import TOLERANCES
 from hf_attn.checks.reference import relative_error
-from hf_attn.data.records import read_records
-from hf_attn.data.samples import to_sample
 
 HEADS, KV_HEADS, HEAD_DIM = 9, 3, 64  # SmolLM2-135M's
 Steps = dict[str, Callable[[], object]]
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data", type=Path, help="take lengths from this file, as `train` reads it"
-    )
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args(argv)
-    rng, tokens = random.Random(0), options.tokens
-    chat_like = [1 + int(rng.lognormvariate(4.82, 0.6)) for _ in range(tokens)]
+def run(setup: Setup) -> Iterator[Table]:
+    rng, tokens = random.Random(0), setup.scaled(4096 if setup.device.type == "cpu" else 16384)
     short = [rng.randint(4, 24) for _ in range(tokens)]
+    # Many packs, since one's time depends on whether it drew the longest sample.
+    given = _packs([len(row["labels"]) for row in setup.rows], tokens)[: 32 if setup.data else 4]
     workloads = {
-        "log-normal lengths, median 124": _packs(chat_like, tokens)[:1],
-        "samples of 4 to 24 tokens": _packs(short, tokens)[:1],
+        setup.data or "generated chats": given,
+        "4 to 24 tokens": _packs(short, tokens)[:1],
     }
-    if options.data:  # all of it: one pack's time depends on whether it drew the longest sample
-        tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
-        lengths = [
-            len(to_sample(row, tokenizer)["input_ids"]) for row in read_records(options.data)
-        ]
-        workloads[f"lengths of {options.data.name}"] = _packs(lengths, tokens)
     for title, packs in workloads.items():
-        steps = [_steps(lengths, options.device) for lengths in packs]
-        race(
-            f"{title}: {sum(map(len, packs))} samples in {len(packs)} x {tokens:,} tokens",
+        steps = [_steps(lengths, setup.device, setup.dtype) for lengths in packs]
+        yield race(
+            f"attention, {title}: {sum(map(len, packs))} samples in {len(packs)} x {tokens:,} tokens",
             {name: partial(_run_all, steps, name) for name in steps[0]},
-            options.rounds,
+            setup.rounds * (1 if setup.device.type == "cpu" else 5),
         )
 
 
@@ -72,11 +52,9 @@ def _run_all(steps: list[Steps], name: str) -> None:
         contenders[name]()
 
 
-def _steps(lengths: list[int], device: torch.device) -> Steps:
+def _steps(lengths: list[int], device: torch.device, dtype: torch.dtype) -> Steps:
     """Each contender's forward and backward on one pack, checked to give the same results."""
-    dtype, tokens = torch.float32, sum(lengths)
-    if device.type == "cuda":
-        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    tokens = sum(lengths)
     q, k, v = (
         torch.randn(1, tokens, heads, HEAD_DIM, device=device, dtype=dtype)
         .transpose(1, 2)
@@ -114,7 +92,3 @@ def _steps(lengths: list[int], device: torch.device) -> Steps:
             raise SystemExit(f"{name} differs from SDPA by {error:.1e}")
         forwards[name] = forward
     return {name: partial(step, forward) for name, forward in forwards.items()}
-
-
-if __name__ == "__main__":
-    main()

@@ -1,19 +1,16 @@
-"""Local windows on a pack of three grids, forward and backward, against masked SDPA on each.
+"""Local windows on a pack of three grids, forward and backward, against masked SDPA on each."""
 
-python -m hf_attn.bench.grids [--heads 8 --head_dim 64 --window 7]
-"""
-
-import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.bench.memory import compare_memory
-from hf_attn.bench.timing import race
+from hf_attn.bench.measure import add_memory, race
+from hf_attn.bench.setup import Setup
+from hf_attn.bench.table import Table
 from hf_attn.checks.conformance import TOLERANCES
 from hf_attn.checks.grids import Pack, dense_masks, masked_sdpa
 from hf_attn.checks.reference import relative_error
@@ -21,35 +18,30 @@ from hf_attn.grids import flex, tiles
 from hf_attn.grids.attention import neighborhood_attention
 from hf_attn.grids.info import GridInfo
 
+WINDOW, HEADS, HEAD_DIM = 7, 8, 64
 Shapes = list[tuple[int, ...]]
 SHAPES: Shapes = [(64, 64), (48, 80), (32, 32)]
 # Ten times the tokens in as many grids. Thirty small grids would hide a cost quadratic in one.
 LARGER: Shapes = [(160, 256), (160, 240), (80, 128)]
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--heads", type=int, default=8)
-    parser.add_argument("--head_dim", type=int, default=64)
-    parser.add_argument("--window", type=int, default=7)
-    parser.add_argument("--device", default="cpu", help="fp32 on the CPU, fp16 on others")
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args(argv)
-    contenders = _contenders(options)
-    expected, *others = (run() for run in contenders.values())
+def run(setup: Setup) -> Iterator[Table]:
+    contenders = _contenders(setup)
+    expected, *others = (step() for step in contenders.values())
     for name, results in zip(list(contenders)[1:], others, strict=True):
         error = max(relative_error(*pair) for pair in zip(results, expected, strict=True))
         if not error < 2 * TOLERANCES[expected[0].dtype]:  # Both sides round.
             raise SystemExit(f"{name} differs from masked SDPA by {error:.1e}")
-    title = f"window {options.window}x{options.window}, {options.heads} heads of {options.head_dim}"
-    race(f"{SHAPES}, {title}", dict(contenders), options.rounds)
-    sizes = {f"{_tokens(x):,} tokens": partial(_prepare, x, options) for x in (SHAPES, LARGER)}
-    compare_memory(f"hf_attn, {title}", dict(sizes), options.device)
+    title = f"window {WINDOW}x{WINDOW}, {HEADS} heads of {HEAD_DIM}"
+    yield race(f"grids {SHAPES}, {title}", contenders, 2 * setup.rounds)
+    sizes = {f"{_tokens(x):,} tokens": partial(_prepare, x, setup) for x in (SHAPES, LARGER)}
+    if setup.memory:
+        yield add_memory(Table(f"hf_attn on grids, {title}"), sizes, setup.device)
 
 
-def _contenders(options: argparse.Namespace) -> dict[str, Callable[[], list[Tensor]]]:
-    q, k, v, _ = inputs = _inputs(SHAPES, options)
-    ones, window = [(1, 1)] * len(SHAPES), [(options.window,) * 2] * len(SHAPES)
+def _contenders(setup: Setup) -> dict[str, Callable[[], list[Tensor]]]:
+    q, k, v, _ = inputs = _inputs(SHAPES, setup)
+    ones, window = [(1, 1)] * len(SHAPES), [(WINDOW,) * 2] * len(SHAPES)
     pack = Pack(SHAPES, list(window), list(ones), list(ones), (False, False))
     info = GridInfo.from_shapes(*pack)
     # Additive and built beforehand, which is SDPA's best case.
@@ -69,9 +61,9 @@ def _contenders(options: argparse.Namespace) -> dict[str, Callable[[], list[Tens
     return {name: partial(_step, way, inputs) for name, way in ways.items()}
 
 
-def _prepare(shapes: Shapes, options: argparse.Namespace) -> Callable[[], object]:
-    q, k, v, _ = inputs = _inputs(shapes, options)
-    info = GridInfo.from_shapes(shapes, options.window)
+def _prepare(shapes: Shapes, setup: Setup) -> Callable[[], object]:
+    q, k, v, _ = inputs = _inputs(shapes, setup)
+    info = GridInfo.from_shapes(shapes, WINDOW)
     return partial(_step, partial(neighborhood_attention, q, k, v, info), inputs)
 
 
@@ -80,19 +72,16 @@ def _step(forward: Callable[[], Tensor], inputs: list[Tensor]) -> list[Tensor]:
     return [out, *torch.autograd.grad(out, inputs[:3], inputs[3].transpose(1, 2))]
 
 
-def _inputs(shapes: Shapes, options: argparse.Namespace) -> list[Tensor]:
+def _inputs(shapes: Shapes, setup: Setup) -> list[Tensor]:
     """q, k, v and the output's gradient, token-major as a linear layer leaves them."""
-    dtype = torch.float32 if options.device == "cpu" else torch.float16
-    size = (1, _tokens(shapes), options.heads, options.head_dim)
+    size = (1, _tokens(shapes), HEADS, HEAD_DIM)
     return [
-        torch.randn(size, dtype=dtype, device=options.device).transpose(1, 2).requires_grad_(n < 3)
+        torch.randn(size, dtype=setup.dtype, device=setup.device)
+        .transpose(1, 2)
+        .requires_grad_(n < 3)
         for n in range(4)
     ]
 
 
 def _tokens(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,41 +1,31 @@
-"""`load_samples` on files of growing size: CPU time and peak memory, each size in its own process.
+"""`load_samples` on files of growing size: CPU time and peak memory, each size in its own process."""
 
-python -m hf_attn.bench.loading [--rows 100000 1000000 --format jsonl]
-"""
-
-import argparse
-import csv
 import json
-import multiprocessing
 import random
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from transformers import AutoTokenizer
-
-from hf_attn.bench.memory import _peak
+from hf_attn.bench.measure import apart
+from hf_attn.bench.setup import Setup
+from hf_attn.bench.table import Table
 from hf_attn.data.load import load_samples
+from hf_attn.training.meter import peak_memory
 
 WORDS = "the a of model token sample pack rank step loss learns reads writes 7 42 , . why".split()
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--format", choices=["jsonl", "json", "csv"], default="jsonl")
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    options = parser.parse_args(argv)
-    for rows in options.rows:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
-        ):
-            path = Path(folder, f"rows.{options.format}")
-            _write(path, rows)
-            print(process.submit(_measure, path, options.tokenizer).result(), flush=True)
+def run(setup: Setup) -> Iterator[Table]:
+    table = Table("loading JSON Lines, in seconds of CPU")
+    for rows in map(setup.scaled, (10**5, 10**6)):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "rows.jsonl")
+            with path.open("w") as file:
+                file.writelines(f"{json.dumps(record)}\n" for record in _records(rows))
+            table.add(f"{rows:,} rows", apart(_measure, path, setup.tokenizer))
+    yield table
 
 
 def _records(rows: int) -> Iterator[dict[str, str]]:
@@ -45,38 +35,18 @@ def _records(rows: int) -> Iterator[dict[str, str]]:
         yield {"prompt": prompt, "completion": completion}
 
 
-def _write(path: Path, rows: int) -> None:
-    with path.open("w", newline="") as file:
-        if path.suffix == ".csv":
-            writer = csv.DictWriter(file, ["prompt", "completion"])
-            writer.writeheader()
-            writer.writerows(_records(rows))
-        elif path.suffix == ".json":  # one array on one line, the hardest to read in pieces
-            for number, record in enumerate(_records(rows)):
-                file.write(("," if number else "[") + json.dumps(record))
-            file.write("]")
-        else:
-            file.writelines(f"{json.dumps(record)}\n" for record in _records(rows))
-
-
-def _measure(path: Path, name: str) -> str:
+def _measure(path: Path, tokenizer: Any) -> dict[str, float]:
     import datasets
 
     datasets.config.HF_DATASETS_CACHE = path.parent / "cache"
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    before, start = _peak("cpu"), time.process_time()
+    before, start = peak_memory("cpu"), time.process_time()
     rows = len(load_samples(path, tokenizer))
-    first, peak = time.process_time() - start, _peak("cpu")
-    data = load_samples(path, tokenizer)
-    again = time.process_time() - start - first
-    batches = data.data.column("input_ids").chunks
-    tokens = sum(len(batch.values) for batch in batches)
-    return (
-        f"{rows:>9,} rows, {path.stat().st_size / 2**20:,.0f} MiB, {tokens:,} tokens: "
-        f"{first:,.1f} s of CPU ({first / rows * 1e6:,.0f} us a row), {again:.1f} s cached; "
-        f"peak {peak / 2**20:,.0f} MiB, of which loading adds {(peak - before) / 2**20:,.0f} MiB"
-    )
-
-
-if __name__ == "__main__":
-    main()
+    seconds, peak = time.process_time() - start, peak_memory("cpu")
+    load_samples(path, tokenizer)
+    return {
+        "rows": rows,
+        "seconds": seconds,
+        "cached, ms": 1e3 * (time.process_time() - start - seconds),
+        "peak MiB": peak / 2**20,
+        "added MiB": (peak - before) / 2**20,
+    }

@@ -1,88 +1,130 @@
-"""One LoRA training loop over padded batches, stock and with `hf_attn.patch`.
+"""LoRA training: `PackedTrainer` against the best that Trainer and TRL can do, and the floor."""
 
-python -m hf_attn.bench.training --data FILE [--model NAME] [--batches 4]
-"""
-
-import argparse
-import random
-from collections.abc import Callable
+import importlib.util
+import math
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
+from torch.nn.utils.rnn import pad_sequence
+from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments
+from transformers.utils.import_utils import is_flash_attn_2_available
 
-from hf_attn import patch
-from hf_attn.bench.memory import compare_memory
-from hf_attn.bench.timing import race
-from hf_attn.data.records import read_records
-from hf_attn.data.samples import to_sample
-
-BATCH_SIZE = 8
-Batch = dict[str, torch.Tensor]
-
-
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="a file as `train` reads it")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--batches", type=int, default=2)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=2)
-    options = parser.parse_args(argv)
-    batches = _typical_batches(options)
-    real = sum(int(batch["attention_mask"].sum()) for batch in batches)
-    padded = sum(batch["input_ids"].numel() for batch in batches)
-    title = f"{len(batches)} batches of {BATCH_SIZE}: {real:,} real tokens, {padded:,} padded"
-    losses: dict[str, list[float]] = {"stock": [], "patched": []}
-    contenders = {way: partial(_prepare, way, options, batches, losses[way]) for way in losses}
-    race(title, {way: prepare() for way, prepare in contenders.items()}, options.rounds)
-    difference = max(abs(a - b) for a, b in zip(*losses.values(), strict=True))
-    print(f"  the losses differ by at most {difference:.1e}")
-    compare_memory(title, dict(contenders), options.device)
+from hf_attn.bench.measure import now
+from hf_attn.bench.setup import Sample, Setup, count_tokens
+from hf_attn.bench.table import Table
+from hf_attn.bench.trainers import Build, in_batches_of, packed, race_trainers
+from hf_attn.layers.products import linear
+from hf_attn.loss.chunked import IGNORE
 
 
-def _typical_batches(options: argparse.Namespace) -> list[Batch]:
-    """Of many random draws, the one whose padding is most like that of a whole shuffled epoch."""
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    samples = [to_sample(record, tokenizer) for record in read_records(options.data)]
-    rng = random.Random(0)
-    draws = [[rng.sample(samples, BATCH_SIZE) for _ in range(options.batches)] for _ in range(200)]
-    lengths = torch.tensor(
-        [[[len(s["input_ids"]) for s in batch] for batch in draw] for draw in draws]
+def run(setup: Setup) -> Iterator[Table]:
+    samples = [{key: x[key] for key in ("input_ids", "labels")} for x in setup.typical]
+    tokens = count_tokens(samples)
+    # With max_tokens, those that pack get forwards of that size too.
+    flat = round(setup.max_tokens * len(samples) / tokens) if setup.max_tokens else setup.batch_size
+    stock = partial(_stock, samples)
+    builders: dict[str, Build] = {
+        f"Trainer, padded, batch {setup.batch_size}": stock,
+        "Trainer, group_by_length": partial(stock, strategy="group_by_length"),
+        "Trainer, batch_rebalance": partial(
+            stock, strategy="batch_rebalance", size=max(1, setup.batch_size // 4)
+        ),
+        "Trainer, one sample at a time": partial(stock, size=1),
+        "Trainer, flattening on SDPA": partial(stock, size=flat, flatten="sdpa"),
+    }
+    if setup.device.type == "cuda" and is_flash_attn_2_available():
+        flash = partial(stock, size=flat, flatten="flash_attention_2")
+        builders["Trainer, flattening on flash-attn"] = flash
+    if importlib.util.find_spec("trl"):
+        builders["TRL, one sample at a time"] = partial(_trl, samples, max_length=None)
+        shortest = 128 * math.ceil(max(len(x["labels"]) for x in samples) / 128)  # cuts nothing
+        for length in sorted({shortest, max(shortest, setup.max_tokens or 1024)}):
+            builders[f"TRL, packing to {length}"] = partial(_trl, samples, max_length=length)
+    builders["hf_attn"] = partial(packed, samples)
+    builders["hf_attn, share_prefixes"] = partial(packed, samples, share_prefixes=True)
+
+    rate = _best_rate(setup)
+    table = race_trainers("training", setup, builders, len(samples), tokens)
+    rate = max(rate, _best_rate(setup))
+    floor = _needed_operations(setup, samples) / rate
+    for name, row in table.rows.items():
+        row |= {} if "share_prefixes" in name else {"of floor": floor / row["seconds"]}
+    table.notes.append(
+        f"The floor is {floor:.3g} s: the needed products at this machine's best rate, "
+        f'{rate / 1e9:,.0f} GFLOP/s. So "of floor" is the model-FLOP utilisation.'
     )
-    sizes = torch.stack([lengths.sum(dim=(1, 2)), lengths.amax(dim=2).sum(dim=1)], dim=1).float()
-    typical = draws[int((sizes / sizes.mean(dim=0) - 1).norm(dim=1).argmin())]
-    return [dict(DataCollatorForSeq2Seq(tokenizer)(batch)) for batch in typical]
+    yield table
 
 
-def _prepare(
-    way: str, options: argparse.Namespace, batches: list[Batch], losses: list[float]
-) -> Callable[[], object]:
-    torch.manual_seed(0)
-    base = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    model = (
-        get_peft_model(base, LoraConfig(r=16, target_modules="all-linear"))
-        .to(options.device)
-        .train()
+def pad(samples: list[Sample]) -> dict[str, torch.Tensor]:
+    ids, labels = ([torch.tensor(x[key]) for x in samples] for key in ("input_ids", "labels"))
+    return {
+        "input_ids": pad_sequence(ids, True),
+        "labels": pad_sequence(labels, True, IGNORE),
+        "attention_mask": pad_sequence([torch.ones_like(x) for x in ids], True),
+    }
+
+
+def _stock(
+    samples: list[Sample],
+    setup: Setup,
+    arguments: dict[str, Any],
+    strategy: str = "sequential",  # They are drawn at random, in an order with typical padding.
+    size: int | None = None,
+    flatten: str | None = None,
+) -> Trainer:
+    arguments = in_batches_of(size or setup.batch_size, arguments)
+    args = TrainingArguments(**arguments, train_sampling_strategy=strategy)
+    collator = DataCollatorWithFlattening(return_flash_attn_kwargs=flatten != "sdpa")
+    return Trainer(setup.with_lora(flatten or "sdpa"), args, collator if flatten else pad, samples)
+
+
+def _trl(
+    samples: list[Sample], setup: Setup, arguments: dict[str, Any], max_length: int | None
+) -> Any:
+    from datasets import Dataset, disable_progress_bars
+    from trl import SFTConfig, SFTTrainer
+
+    disable_progress_bars()
+    rows = [
+        {"input_ids": x["input_ids"], "completion_mask": [int(y != IGNORE) for y in x["labels"]]}
+        for x in samples
+    ]
+    args = SFTConfig(
+        **in_batches_of(1, arguments),
+        packing=max_length is not None,
+        max_length=max_length,
+        completion_only_loss=True,
+        gradient_checkpointing=False,
     )
-    if way == "patched":
-        patch(model)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-4)
-
-    def work() -> None:
-        for batch in batches:
-            loss = model(
-                **{key: x.to(options.device) for key, x in batch.items()}, use_cache=False
-            ).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-
-    return work
+    model, data = setup.with_lora(), Dataset.from_list(rows)
+    return SFTTrainer(model, args, train_dataset=data, processing_class=setup.tokenizer)
 
 
-if __name__ == "__main__":
-    main()
+def _needed_operations(setup: Setup, samples: list[Sample]) -> float:
+    """Frozen weights take part in two products, adapters and causal attention in three."""
+    model, config = setup.with_lora(), setup.config
+    head = model.get_output_embeddings().weight.numel()
+    layers = [x for name, x in model.named_parameters() if "layers" in name and x.ndim > 1]
+    # Experts' weights are stacked, and a token meets only some of them.
+    used = [x.numel() * (config.num_experts_per_tok / len(x) if x.ndim == 3 else 1) for x in layers]
+    token = sum(count * (2 + x.requires_grad) for count, x in zip(used, layers, strict=True))
+    targets = sum(label != IGNORE for x in samples for label in x["labels"][1:])
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    width = config.num_hidden_layers * config.num_attention_heads * head_dim
+    attention = 3 * width * sum(len(x["labels"]) ** 2 for x in samples)
+    return float(2 * (token * count_tokens(samples) + 2 * head * targets + attention))
+
+
+def _best_rate(setup: Setup) -> float:
+    """Operations a second in the fastest of many large products, by any library that torch has."""
+    rates = []
+    for size in (1000, 2000) if setup.device.type == "cpu" else (4096, 8192):
+        x = torch.randn(size, size, dtype=setup.dtype, device=setup.device)
+        for product in (torch.mm, linear) * 5:
+            start = now()
+            product(x, x)
+            rates.append(2 * size**3 / (now() - start))
+    return max(rates)

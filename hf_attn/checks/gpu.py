@@ -2,20 +2,27 @@
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
 
 import torch
 from transformers import AutoConfig
 
-from hf_attn import AttentionConfig, AttentionContext, PackingCollator, SeqInfo, run_attention
+from hf_attn import (
+    AttentionConfig,
+    AttentionContext,
+    PackingCollator,
+    SeqInfo,
+    patch,
+    run_attention,
+)
 from hf_attn.attention.selection import BACKENDS
-from hf_attn.bench import attention
 from hf_attn.checks.conformance import TOLERANCES, only_kernel
+from hf_attn.checks.grids import grids_match_the_reference
 from hf_attn.checks.reference import relative_error
 from hf_attn.checks.tiny import random_model, shrink
-from hf_attn.cli import doctor
+from hf_attn.cli import bench, doctor
 
 LENGTHS = (150, 3, 61, 298)
 
@@ -94,8 +101,33 @@ def compiled_model_matches(device: torch.device) -> None:
         raise AssertionError(f"compiled gradients are off by {error:.1e}")
 
 
-def attention_benchmark(device: torch.device) -> None:
-    attention.main(["--device", str(device), "--tokens", "16384", "--rounds", "20"])
+def patched_training_follows_eager(device: torch.device) -> None:
+    """Shared prefixes, the fused projections and the fused loss, with a frozen head and without."""
+    ids = _batch(0, device)["input_ids"][0].cpu()
+    samples = [torch.cat([ids[:100], part]) for part in ids.split(LENGTHS)]
+    batch = PackingCollator(share_prefixes=True)(samples)
+    for trained in (True, False):
+        ours, eager = patch(_model("eager", device)), _model("eager", device)
+        for model in (ours, eager):
+            model.lm_head.requires_grad_(trained)
+        exact = _gradient(eager, _loss_alone(eager, [x[None].to(device) for x in samples]))
+        for half, tolerance in ((False, 1e-3), (True, 5e-2)):
+            with torch.autocast(device.type, _half(device), enabled=half):
+                loss = ours(**{key: value.to(device) for key, value in batch.items()}).loss
+            error = float((_gradient(ours, loss) - exact).norm() / exact.norm())
+            print(f"trained head: {trained}, half precision: {half}, off by {error:.1e}")
+            if not error < tolerance:
+                raise AssertionError("the patched model's gradient is wrong")
+
+
+def kernel_benchmarks(device: torch.device) -> None:
+    bench.main(["attention", "grids", "--model=smollm2-135m", f"--device={device}"])
+
+
+def training_benchmark(device: torch.device) -> None:
+    """Padded batches of 24 hold about as many tokens as the packs."""
+    sizes = "--samples=384 --batch_size=24 --max_tokens=16384 --max_length=1024 --rounds=2"
+    bench.main(["training", "--model=llama-1b", f"--device={device}", *sizes.split()])
 
 
 def _half(device: torch.device) -> torch.dtype:
@@ -121,8 +153,8 @@ def _batch(seed: int, device: torch.device) -> dict[str, Any]:
     return {key: value.to(device) for key, value in PackingCollator()(ids.split(LENGTHS)).items()}
 
 
-def _loss_alone(model: Any, samples: tuple[torch.Tensor, ...]) -> Any:
-    targets = sum(LENGTHS) - len(LENGTHS)
+def _loss_alone(model: Any, samples: Sequence[torch.Tensor]) -> Any:
+    targets = sum(ids.numel() - 1 for ids in samples)
     return sum(
         model(ids, labels=ids, num_items_in_batch=targets, use_cache=False).loss for ids in samples
     )
@@ -131,7 +163,7 @@ def _loss_alone(model: Any, samples: tuple[torch.Tensor, ...]) -> Any:
 def _gradient(model: Any, loss: Any) -> torch.Tensor:
     model.zero_grad()
     loss.backward()
-    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    return torch.cat([x.grad.flatten() for x in model.parameters() if x.requires_grad])
 
 
 CHECKS: tuple[Callable[[torch.device], None], ...] = (
@@ -140,7 +172,10 @@ CHECKS: tuple[Callable[[torch.device], None], ...] = (
     bf16_training_follows_eager,
     no_layer_synchronises,
     compiled_model_matches,
-    attention_benchmark,
+    patched_training_follows_eager,
+    kernel_benchmarks,
+    training_benchmark,
+    grids_match_the_reference,
 )
 
 

@@ -11,30 +11,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-SMALLEST = 32  # rows. Below that, oneDNN's set-up costs more than it saves.
+SMALLEST = 2**22  # multiplications. Below that, oneDNN's set-up costs more than it saves.
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for x [N, in], outside autograd. `weight` may be a transposed view."""
-    if len(x) >= SMALLEST and prefers_onednn(x) and weight.dtype == x.dtype:
-        out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return out
-    return F.linear(x, weight, bias)
+    if x.numel() * len(weight) < SMALLEST or not _prefers_onednn(x):
+        return F.linear(x, weight, bias)
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return out
 
 
-def prefers_onednn(x: Tensor) -> bool:
+def _prefers_onednn(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and _is_amd() and torch.backends.mkldnn.enabled
 
 
 def is_bare_linear(module: Any) -> bool:
     """Whether calling it is nothing but a product with its own whole weight."""
     plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter
-    return plain and not is_hooked(module) and "forward" not in vars(module)
+    return plain and not is_wrapped(module)
 
 
-def is_hooked(module: nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether a hook or another forward would see a call of it."""
+    own, everywhere = vars(module), vars(nn.modules.module)
+    return "forward" in own or any(own[name] or everywhere[f"_global{name}"] for name in HOOKS)
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:

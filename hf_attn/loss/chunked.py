@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from hf_attn.layers.products import compute_dtype, is_bare_linear, linear
 
 CHUNK_BYTES = 128 * 2**20  # of fp32 logits
+CPU_ROWS = 160  # More are slower there: each large chunk comes as fresh pages from the system.
 IGNORE = -100  # the label of a token that is no target
 Head = Callable[[Tensor], Tensor]
 
@@ -24,9 +25,10 @@ class Logits:
     scale: float = 1.0
     softcap: float | None = None
 
-    @property
-    def rows(self) -> int:
-        return max(1, CHUNK_BYTES // (4 * self.vocabulary))
+    def rows(self, hidden: Tensor) -> int:
+        """In one chunk."""
+        rows = max(1, CHUNK_BYTES // (4 * self.vocabulary))
+        return min(rows, CPU_ROWS) if hidden.is_cpu else rows
 
 
 def summed_loss(head: Any, hidden: Tensor, targets: Tensor, logits: Logits) -> Tensor:
@@ -35,7 +37,7 @@ def summed_loss(head: Any, hidden: Tensor, targets: Tensor, logits: Logits) -> T
     # products. It does not know fp16's loss scale by then.
     suits = _is_plain(head, logits) and _is_trained(head) and hasattr(F, "linear_cross_entropy")
     if suits and compute_dtype(head.weight) == torch.float32:
-        return _torch_op(head, hidden, targets, logits.rows)
+        return _torch_op(head, hidden, targets, logits.rows(hidden))
     return token_losses(head, hidden, targets, logits).sum()
 
 
@@ -46,7 +48,8 @@ def token_losses(head: Any, hidden: Tensor, targets: Tensor, logits: Logits) -> 
     dtype = compute_dtype(head.weight)
     weight, bias = (None if x is None else x.detach().to(dtype) for x in (head.weight, head.bias))
     slopes = torch.is_grad_enabled() and hidden.requires_grad
-    losses: Tensor = _FrozenHead.apply(hidden.to(dtype), weight, bias, targets, logits.rows, slopes)
+    rows = logits.rows(hidden)
+    losses: Tensor = _FrozenHead.apply(hidden.to(dtype), weight, bias, targets, rows, slopes)
     return losses
 
 
@@ -105,7 +108,8 @@ def _recomputed(head: Head, hidden: Tensor, targets: Tensor, logits: Logits) -> 
             scores = torch.tanh(scores / logits.softcap) * logits.softcap
         return F.cross_entropy(scores.float(), labels.to(scores.device), reduction="none")
 
-    chunks = zip(hidden.split(logits.rows), targets.split(logits.rows), strict=True)
+    rows = logits.rows(hidden)
+    chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
     return torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks])
 
 

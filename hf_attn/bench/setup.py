@@ -1,0 +1,144 @@
+"""The model and the samples that the benchmarks run on."""
+
+import copy
+import random
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from hf_attn.data.load import iter_samples
+from hf_attn.loss.chunked import IGNORE
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPES = {  # vocabulary, width, MLP width, layers, query heads, KV heads
+    "smollm2-135m": (49152, 576, 1536, 30, 9, 3),
+    "llama-1b": (128256, 2048, 8192, 16, 32, 8),
+}
+Sample = dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class Setup:
+    """The flags of `hf-attn bench`. It can be sent to another process, which loads anew."""
+
+    model: str = SMOLLM
+    data: str | None = None
+    group_column: str | None = None
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
+    samples: int = 32
+    batch_size: int = 8
+    max_length: int = 2048
+    max_tokens: int | None = None
+    rounds: int = 3
+    scale: float = 1.0
+    memory: bool = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "base"}
+
+    def scaled(self, size: int) -> int:
+        return max(1, round(size * self.scale))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.device.type != "cuda":
+            return torch.float32
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+
+    @cached_property
+    def config(self) -> Any:
+        if self.model not in SHAPES:
+            try:
+                return AutoConfig.from_pretrained(self.model)
+            except OSError:
+                if self.model != SMOLLM:
+                    raise
+        names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
+        sizes = SHAPES.get(self.model, SHAPES["smollm2-135m"])
+        settings: Any = dict(zip([*names.split(), "num_key_value_heads"], sizes, strict=True))
+        return LlamaConfig(**settings, tie_word_embeddings=True, max_position_embeddings=8192)
+
+    @cached_property
+    def base(self) -> Any:
+        if self.model not in SHAPES:
+            try:
+                model: Any = AutoModelForCausalLM.from_pretrained(self.model, dtype=self.dtype)
+                return model.to(self.device).requires_grad_(False)
+            except OSError:
+                warnings.warn(f"{self.model} has no weights here: using random ones", stacklevel=1)
+        torch.manual_seed(0)
+        with self.device:
+            model = AutoModelForCausalLM.from_config(self.config, dtype=self.dtype)
+        return model.requires_grad_(False)
+
+    def with_lora(self, attention: str = "sdpa") -> Any:
+        """A model of its own, with the same adapter each time, over the same frozen weights."""
+        from peft import LoraConfig, get_peft_model
+
+        model = copy.deepcopy(self.base, {id(x): x for x in self.base.parameters()})
+        model.set_attn_implementation(attention)
+        torch.manual_seed(0)
+        return get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(SMOLLM if self.model in SHAPES else self.model)
+
+    @cached_property
+    def rows(self) -> list[Sample]:
+        """All of `data` up to `max_length`, or generated chats with a common system prompt."""
+        if self.data is None:
+            rng = random.Random(0)
+            lengths = [min(int(rng.lognormvariate(4.6, 0.7)) + 2, 1400) for _ in range(4096)]
+            system = self.tokens(24, rng)
+            rows = [
+                sample(system + self.tokens(n // 2, rng), self.tokens(n - n // 2, rng))
+                for n in lengths
+            ]
+        else:
+            kept = [self.group_column] if self.group_column else []
+            rows = list(iter_samples(self.data, self.tokenizer, keep_columns=kept))
+        rows = [
+            x for x in rows if len(x["labels"]) <= self.max_length and max(x["labels"][1:]) >= 0
+        ]
+        if not rows:
+            raise ValueError(f"no sample has a target and at most {self.max_length} tokens")
+        return rows
+
+    @cached_property
+    def typical(self) -> list[Sample]:
+        """Of many draws of `samples`, the one most like all rows in length, padding and targets."""
+        rng, column = random.Random(0), self.group_column
+        units = [
+            list(x) for _, x in groupby(self.rows, lambda x: x[column] if column else object())
+        ]
+        count = max(1, round(len(units) * min(1, self.samples / len(self.rows))))
+        draws = [[x for unit in rng.sample(units, count) for x in unit] for _ in range(500)]
+        profiles = np.array([self._profile(draw) for draw in draws])
+        best = draws[np.linalg.norm(profiles / profiles.mean(axis=0) - 1, axis=1).argmin()]
+        return [{key: x[key] for key in ("input_ids", "labels", column) if key} for x in best]
+
+    def _profile(self, draw: list[Sample]) -> list[float]:
+        lengths = np.array([len(x["labels"]) for x in draw])
+        longest = [
+            lengths[n : n + self.batch_size].max() for n in range(0, len(draw), self.batch_size)
+        ]
+        ignored = sum(x["labels"].count(IGNORE) for x in draw)
+        return [lengths.sum(), sum(longest), (lengths**2).sum() ** 0.5, lengths.sum() - ignored]
+
+    def tokens(self, count: int, rng: random.Random) -> list[int]:
+        return rng.choices(range(3, self.config.vocab_size), k=count)
+
+
+def sample(prompt: list[int], answer: list[int]) -> Sample:
+    return {"input_ids": prompt + answer, "labels": [IGNORE] * len(prompt) + answer}
+
+
+def count_tokens(samples: list[Sample]) -> int:
+    return sum(len(x["input_ids"]) for x in samples)

@@ -1,0 +1,72 @@
+"""`hf-attn bench`: hf_attn beside the alternatives, on this machine."""
+
+import argparse
+import importlib
+import importlib.util
+import json
+import platform
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import transformers
+
+from hf_attn.bench.setup import SHAPES, Setup
+from hf_attn.bench.table import plot
+
+USUAL = ("attention", "training", "prefixes", "planner", "decoding")
+OTHERS = ("patch", "loss", "dpo", "grids", "loading")
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="hf-attn bench", description=__doc__)
+    add, usual = parser.add_argument, Setup()
+    add("names", nargs="*", help=f"by default {', '.join(USUAL)}; also {', '.join(OTHERS)}")
+    add("--model", default=usual.model, help=f"a name, a folder, or random {', '.join(SHAPES)}")
+    add("--data", help="samples as `train` reads them; without it they are generated")
+    add("--group_column", help="draw whole groups of neighbouring rows, and keep each in a step")
+    add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--samples", type=int, default=usual.samples, help="how many to train on in each round")
+    add("--batch_size", type=int, default=usual.batch_size, help="samples in an optimizer step")
+    add("--max_length", type=int, default=usual.max_length, help="leave longer samples out")
+    add("--max_tokens", type=int, help="fill the forwards of all that pack to this size")
+    add("--rounds", type=int, default=usual.rounds, help="timed rounds; quick work gets more")
+    add("--scale", type=float, default=usual.scale, help="multiplies the generated sizes")
+    add("--no_memory", dest="memory", action="store_false", help="skip the runs for peak memory")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--plot", type=Path, metavar="FILE", help="also draw the speedups, as .svg, .png or .pdf")
+    values = vars(parser.parse_args(argv))
+    names, as_json, chart = (values.pop(key) for key in ("names", "json", "plot"))
+    if unknown := [name for name in names if name not in USUAL + OTHERS]:
+        raise ValueError(f"no benchmark {unknown[0]!r}: choose from {', '.join(USUAL + OTHERS)}")
+    for name, value in values.items():
+        if type(value) in (int, float) and not value > 0:
+            raise ValueError(f"--{name} must be positive, got {value}")
+    if values["device"] == "cuda" and not torch.cuda.is_available():
+        raise ValueError("torch sees no CUDA GPU: use --device cpu")
+    if chart and importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib: pip install 'hf-attn[plot]'")
+
+    setup, tables = Setup(**values | {"device": torch.device(values["device"])}), []
+    machine = _machine(setup)
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        print(f"{setup.model}: {machine}")
+        for name in names or USUAL:
+            for table in importlib.import_module(f"hf_attn.bench.{name}").run(setup):
+                print(f"\n{table}", flush=True)
+                tables.append(table)
+    if as_json:
+        report = {"machine": machine, "settings": values, "tables": list(map(asdict, tables))}
+        print(json.dumps(report, indent=2))
+    if chart:
+        plot(tables, chart)
+    return 0
+
+
+def _machine(setup: Setup) -> str:
+    cpu = f"{torch.get_num_threads()} threads of {platform.machine()}"
+    device = torch.cuda.get_device_name() if setup.device.type == "cuda" else cpu
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    return f"{str(setup.dtype).removeprefix('torch.')} on {device}, {versions}"

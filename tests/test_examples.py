@@ -1,0 +1,50 @@
+"""The examples, and the README's snippets, run as they are written."""
+
+import json
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from tests.helpers import SMOLLM
+
+ROOT = Path(__file__).parents[1]
+PRINTS = {
+    "accelerate_loop": "epoch 1: DPMetadata",
+    "packed_trainer": r"[1-9]\d* tokens were shared",
+}
+
+
+@pytest.fixture
+def model(model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    AutoConfig.from_pretrained(folder, max_position_embeddings=1024).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_an_example_runs(example, model, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", [str(example), model, "out"])
+    runpy.run_path(str(example), run_name="__main__")
+    assert re.search(PRINTS.get(example.stem, "EXTEND: 4 prefills"), capsys.readouterr().out)
+
+
+def test_the_readme_snippets_run(model, tmp_path):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
+    names = {}
+    for snippet in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S):
+        exec(snippet.replace(SMOLLM, model), names)
+    assert names["loss"].isfinite() and list(tmp_path.glob("out/checkpoint-*"))
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda x: x.name
+)
+def test_the_links_of_a_page_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
