@@ -7,6 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from torch import nn
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from hf_attn.integration import families
+from hf_attn.integration.attention import NAME
+from hf_attn.integration.forward_context import text_backbones
 from hf_attn.patches import (
     attention,
     backbone,
@@ -23,13 +30,6 @@ from hf_attn.patches import (
 )
 from hf_attn.patches.family import Family, Settings
 from hf_attn.patches.mechanism import Target
-from torch import nn
-from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
-from transformers.loss.loss_utils import ForCausalLMLoss
-
-from hf_attn.integration import families
-from hf_attn.integration.attention import NAME
-from hf_attn.integration.forward_context import text_backbones
 
 FAMILIES = llama.FAMILIES | qwen.FAMILIES | mistral.FAMILIES | others.FAMILIES
 STOCK_ATTENTION = "_hf_attn_stock_attention"

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from hf_attn.patches import projections
-from hf_attn.patches.family import Settings
-from hf_attn.patches.mechanism import wrapped_before
 from torch import Tensor
 
 from hf_attn.integration.attention import NAME, attention_forward
+from hf_attn.patches import projections
+from hf_attn.patches.family import Settings
+from hf_attn.patches.mechanism import wrapped_before
 
 
 def forward(module: Any, original: Callable[..., Any], settings: Settings, /, **kwargs: Any) -> Any:

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from hf_attn.patches.family import Settings
-from hf_attn.patches.loss import JOB, wants_dict
-from hf_attn.patches.pack import Pack, plan, wants_cache
 from torch import Tensor
 from transformers import DynamicCache
 
 from hf_attn.integration.attention import NAME
 from hf_attn.integration.keywords import MEMO, PREPARED, SHARED_KEYS
 from hf_attn.packing.prefix_tree import PrefixTree
+from hf_attn.patches.family import Settings
+from hf_attn.patches.loss import JOB, wants_dict
+from hf_attn.patches.pack import Pack, plan, wants_cache
 
 REPLACED = (
     "attention_mask",

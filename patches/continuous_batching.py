@@ -4,10 +4,10 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from hf_attn.patches.family import Settings
 from transformers import ContinuousBatchingConfig
 
 from hf_attn.integration.attention import NAME
+from hf_attn.patches.family import Settings
 
 
 def init_continuous_batching(

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from hf_attn.patches.apply import family_of, has_stock_loss, model_parts
-from hf_attn.patches.loss import Job, drop_targets_of_padding, logits_of, shifted, summing_inside
 from torch import Tensor, nn
 
 from hf_attn.attention.layout import upload
 from hf_attn.integration.attention import NAME
 from hf_attn.integration.reader import explicit_boundaries
 from hf_attn.loss.chunked import token_losses
+from hf_attn.patches.apply import family_of, has_stock_loss, model_parts
+from hf_attn.patches.loss import Job, drop_targets_of_padding, logits_of, shifted, summing_inside
 
 
 def sequence_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:

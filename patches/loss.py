@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
-from hf_attn.patches.family import Family, Settings
 from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hf_attn.integration.keywords import GATHER_IDS
 from hf_attn.loss.chunked import IGNORE, Logits, summed_loss
+from hf_attn.patches.family import Family, Settings
 
 JOB = "hf_attn_loss"
 NO_LOGITS = (

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from hf_attn.patches import sharing
-from hf_attn.patches.family import Settings
 from torch import Tensor
 
 from hf_attn.attention import boundaries
@@ -18,6 +16,8 @@ from hf_attn.integration import families, guards
 from hf_attn.integration.callers import model_calls
 from hf_attn.integration.reader import explicit_boundaries
 from hf_attn.packing.prefix_tree import PrefixTree
+from hf_attn.patches import sharing
+from hf_attn.patches.family import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,12 +56,12 @@ def plan(backbone: Any, settings: Settings, kwargs: dict[str, Any]) -> Pack | No
     plain = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
     if settings.family is None or not plain:
         return None
+    pack, unpads = None, settings.unpad and mask is not None
     if isinstance(kwargs.get("position_ids"), PrefixTree):
-        return _of_shared_batch(backbone, settings, kwargs)
-    unpads = settings.unpad and mask is not None
-    if unpads or settings.family.recurrent or settings.share_prefixes:
-        return _of_padded_batch(backbone, settings, kwargs)
-    return None
+        pack = _of_shared_batch(backbone, settings, kwargs)
+    elif unpads or settings.family.recurrent or settings.share_prefixes:
+        pack = _of_padded_batch(backbone, settings, kwargs)
+    return pack
 
 
 def wants_cache(config: Any, kwargs: dict[str, Any]) -> bool:

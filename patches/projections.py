@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from hf_attn.patches.family import Settings
-from hf_attn.patches.mechanism import wrapped_before
 from torch import Tensor, nn
 
 from hf_attn.layers.products import compute_dtype, is_bare_linear, is_wrapped
 from hf_attn.layers.projection import Weights, project, project_swiglu
+from hf_attn.patches.family import Settings
+from hf_attn.patches.mechanism import wrapped_before
 
 
 def call(module: nn.Module, x: Tensor) -> Any:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from hf_attn.patches.family import Settings
 from torch import Tensor
 
 from hf_attn.attention.backends.libraries import load
 from hf_attn.integration.keywords import PREPARED
+from hf_attn.patches.family import Settings
 
 
 @torch.compiler.disable

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from hf_attn.patches.family import Family
 from torch import nn
+
+from hf_attn.patches.family import Family
 
 NOISE = ("attention_dropout", "jitter_noise", "neftune_noise_alpha")
 

@@ -4,8 +4,6 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from hf_attn.patches import attention, recurrent
-from hf_attn.patches.apply import FAMILIES
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import (
     AutoModelForSequenceClassification,
@@ -16,6 +14,8 @@ from transformers.models.qwen3_next import modeling_qwen3_next
 
 from hf_attn import ForwardMode, observe, patch
 from hf_attn.loss import chunked
+from hf_attn.patches import attention, recurrent
+from hf_attn.patches.apply import FAMILIES
 from tests.helpers import (
     assert_equals_alone,
     assert_same,

@@ -8,7 +8,6 @@ import warnings
 
 import pytest
 import torch
-from hf_attn.patches.mechanism import Target, locate
 from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoModelForCausalLM,
@@ -20,6 +19,7 @@ from transformers import (
 
 from hf_attn import PackingCollator, patch, unpatch
 from hf_attn.checks.tiny import random_model
+from hf_attn.patches.mechanism import Target, locate
 from tests.helpers import (
     assert_same,
     assert_same_gradients,

@@ -179,7 +179,7 @@ def test_overlong_samples(train, model_folder):
     chat = [{"input_ids": [5] * 13, "labels": [-100] * 11 + [5, 5]}]
     with pytest.raises(ValueError, match="is not plain text"):
         train(chat, overlong="split", **limit)
-    with pytest.raises(ValueError, match="no sample with a target is left.*1 dropped for having"):
+    with pytest.raises(ValueError, match=r"no sample with a target is left.*1 dropped for having"):
         train(chat, overlong="truncate", **limit)
 
 

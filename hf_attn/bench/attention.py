@@ -32,7 +32,7 @@ def run(setup: Setup) -> Iterator[Table]:
     for title, packs in workloads.items():
         steps = [_steps(lengths, setup.device, setup.dtype) for lengths in packs]
         yield race(
-            f"attention, {title}: {sum(map(len, packs))} samples in {len(packs)} x {tokens:,} tokens",
+            f"attention, {title}: {sum(map(len, packs))} samples in {len(packs)} x {tokens:,}",
             {name: partial(_run_all, steps, name) for name in steps[0]},
             setup.rounds * (1 if setup.device.type == "cpu" else 5),
         )

@@ -1,4 +1,4 @@
-"""`load_samples` on files of growing size: CPU time and peak memory, each size in its own process."""
+"""`load_samples` on files of growing size: CPU time and peak memory."""
 
 import json
 import random

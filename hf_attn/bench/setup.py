@@ -30,7 +30,7 @@ class Setup:
     model: str = SMOLLM
     data: str | None = None
     group_column: str | None = None
-    device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
+    device: torch.device = torch.device("cpu")
     samples: int = 32
     batch_size: int = 8
     max_length: int = 2048

@@ -49,7 +49,8 @@ def main(argv: list[str]) -> int:
     if chart and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: pip install 'hf-attn[plot]'")
 
-    setup, tables = Setup(**values | {"device": torch.device(values["device"])}), []
+    setup, tables = Setup(**values), []
+    setup.device = torch.device(values["device"])
     machine = _machine(setup)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         print(f"{setup.model}: {machine}")

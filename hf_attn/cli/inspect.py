@@ -135,7 +135,7 @@ def _as_text(report: dict[str, Any]) -> str:
     most = max(row["samples"] for row in report["histogram"])
     lines = [
         f"{report['rows']:,} rows, {report['tokens']:,} tokens, {report['target_share']:.0%} of "
-        f"them targets. Median length {report['median_length']:,.0f}, longest {report['longest']:,}.",
+        f"them targets. Median {report['median_length']:,.0f}, longest {report['longest']:,}.",
         "",
         *(
             f"  up to {x['up_to']:>7,} {x['samples']:>9,} {'#' * -(-40 * x['samples'] // most)}"

@@ -78,7 +78,7 @@ def rules_for(run: RunSettings, args: PackedTrainingArguments, config: Any) -> R
 
 def load_model(run: RunSettings, args: PackedTrainingArguments) -> Any:
     set_seed(args.seed)
-    model = AutoModelForCausalLM.from_pretrained(
+    model: Any = AutoModelForCausalLM.from_pretrained(
         run.model, dtype=_dtype(run, args), **_quantised(run, args), **_distributed(run, args)
     )
     if not run.lora_rank:

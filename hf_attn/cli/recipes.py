@@ -29,7 +29,7 @@ def as_flags(name: str, parser: argparse.ArgumentParser) -> list[str]:
     for key, value in _read(name).items():
         if key not in known:
             raise ValueError(
-                f"recipe {name} has an unknown key {key!r}. Did you mean {nearest(str(key), known)}?"
+                f"recipe {name} has a stray key {key!r}. Did you mean {nearest(str(key), known)}?"
             )
         if value is False and isinstance(known[key], str):
             value = "no"  # which YAML reads as a boolean
@@ -75,6 +75,6 @@ def _read(name: str) -> dict[Any, Any]:
         raise ValueError(f"recipe {name} must be lines of `flag: value`")
     if (version := recipe.pop("format", FORMAT)) != FORMAT:
         raise ValueError(
-            f"recipe {name} has format {version}, and this hf_attn reads format {FORMAT}. Upgrade it."
+            f"recipe {name} has format {version}, but hf_attn reads format {FORMAT}. Upgrade it."
         )
     return recipe

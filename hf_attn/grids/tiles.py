@@ -51,7 +51,7 @@ def plan(grids: Sequence[Grid], device: torch.device) -> list[Group]:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, groups: list[Group], config: AttentionConfig) -> Tensor:
-    out: Tensor = _Tiled.apply(q, k, v, groups, config)  # type: ignore[no-untyped-call]
+    out: Tensor = _Tiled.apply(q, k, v, groups, config)
     return out
 
 

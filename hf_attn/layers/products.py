@@ -24,7 +24,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _prefers_onednn(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and _is_amd() and torch.backends.mkldnn.enabled
+    suits = x.is_cpu and x.dtype == torch.float32 and _is_amd()
+    return suits and bool(torch.backends.mkldnn.enabled)
 
 
 def is_bare_linear(module: Any) -> bool:
@@ -47,7 +48,8 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
 
 @cache
 def _is_amd() -> bool:
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    facts = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    name = facts.get("cpu_name", "")
     return (
         "AMD" in name and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     )

@@ -48,6 +48,7 @@ def evaluate(trainer: Any, model: Any, loader: Any, *, loss_only: bool) -> EvalL
         trainer.control = trainer.callback_handler.on_prediction_step(
             args, trainer.state, trainer.control
         )
+    results: Any
     results, metrics = collected.finish()
     return EvalLoopOutput(
         predictions=results.get("predictions"),

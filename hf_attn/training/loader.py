@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from torch import nn
@@ -76,13 +76,20 @@ class PackedLoader:
         self._stop = False  # set to have every rank see `stop` in the next step
         self._seek(0)
 
+    def _seek(self, position: int) -> None:
+        self._draws = self._source.draws(self._size, self._packing.seed, max(position - 1, 0))
+        self._fingerprint = next(self._draws).fingerprint if position else None
+        self._position, self._agreed = position, False
+
     def __len__(self) -> int:
         """The steps in an epoch."""
+        return self._length
+
+    @cached_property
+    def _length(self) -> int:
         if not isinstance(self._source, Indexed):
             raise TypeError("a stream has no length")
-        if self._length is None:
-            self._length = len(self._source.plan(self._size, None))
-        return self._length
+        return len(self._source.plan(self._size, None))
 
     def __iter__(self) -> Iterator[Step]:
         for draw in self._draws:
@@ -119,12 +126,6 @@ class PackedLoader:
                 "cannot resume: the data has changed (its rows, their order or their tokens, "
                 f"max_length, overlong or group_column). {START_ANEW}"
             )
-
-    def _seek(self, position: int) -> None:
-        self._draws = self._source.draws(self._size, self._packing.seed, max(position - 1, 0))
-        self._fingerprint = next(self._draws).fingerprint if position else None
-        self._position, self._agreed = position, False
-        self._length: int | None = None
 
     def _check_agreement(self, draw: Draw) -> None:
         own = (draw.fingerprint, self._packing.seed, self._size, self._budget, self._position)

@@ -29,7 +29,7 @@ def needs_conversion(model: nn.Module, folder: Path) -> bool:
 
 @torch.no_grad()
 def load_weights(model: Any, folder: Path) -> None:
-    stock = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+    stock: Any = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
     config = copy.deepcopy(model.config)
     vars(config).pop("distributed_config", None)
     whole = stock.from_pretrained(folder, config=config, dtype=model.dtype).state_dict()

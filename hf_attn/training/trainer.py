@@ -13,6 +13,7 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_utils import EvalLoopOutput, SaveStrategy
+from transformers.training_args import OptimizerNames
 
 from hf_attn.packing.collator import PackingCollator
 from hf_attn.packing.planner import StepSize
@@ -50,7 +51,9 @@ class PackedTrainer(ResumableTrainer):
         _check_arguments(args, others[0] if others else named.get("data_collator"))
         config = getattr(model, "config", None)
         # Trainer refuses to save a sharded model's optimizer, and switches the cache off for good.
-        during = {"save_strategy": SaveStrategy.NO} if _is_distributed(model) else {}
+        during: dict[str, Any] = (
+            {"save_strategy": SaveStrategy.NO} if _is_distributed(model) else {}
+        )
         if args.ddp_find_unused_parameters is None and model is not None:
             checkpointed = options.is_checkpointed(model) or _asks_for_checkpointing(args)
             during["ddp_find_unused_parameters"] = not checkpointed
@@ -68,17 +71,16 @@ class PackedTrainer(ResumableTrainer):
         """`resume_from_checkpoint` is a checkpoint, a run's folder, or True for `output_dir`."""
         self._resumed: Path | None = None
         if resume_from_checkpoint:
-            place = resume_from_checkpoint
-            self._resumed = checkpoints.resolve(
-                Path(self.args.output_dir if place is True else place)
-            )
+            place: Any = resume_from_checkpoint
+            place = self.args.output_dir if place is True else place
+            self._resumed = checkpoints.resolve(Path(place))
             if len(set(from_all(self._resumed.name))) > 1:
                 raise ValueError("the nodes found different checkpoints: name one that all have")
         self._meter.reset()
         with ExitStack() as self._until_trained:
             self._until_trained.enter_context(self._taking_over())
             self._until_trained.callback(setattr, self, "is_in_train", False)
-            return super().train(self._resumed and str(self._resumed), *others, **named)
+            return super().train(str(self._resumed) if self._resumed else None, *others, **named)
 
     def get_train_dataloader(self) -> Any:
         if self.train_dataset is None:
@@ -291,14 +293,14 @@ def _check_arguments(args: Any, collator: Any) -> None:
             "PackedTrainer packs the samples itself: leave out data_collator. Put labels in the "
             "data set, and share_prefixes in the arguments."
         )
-    layout = args.parallelism_config
+    layout, optimizer = args.parallelism_config, OptimizerNames(args.optim).value
     refused = {
         "DeepSpeed: use FSDP": args.deepspeed_plugin is not None,
         "context or sequence parallelism": layout and (layout.cp_enabled or layout.sp_enabled),
         "auto_find_batch_size: lower max_tokens to save memory": args.auto_find_batch_size,
         "dataloader_drop_last: every sample counts": args.dataloader_drop_last,
-        f"optim={args.optim.value}, which updates weights in each backward": any(
-            word in args.optim.value for word in ("lomo", "layerwise")
+        f"optim={optimizer}, which updates weights in each backward": any(
+            word in optimizer for word in ("lomo", "layerwise")
         ),
     }
     for what, asked in refused.items():

@@ -34,7 +34,7 @@ def attend_rows(
         # A short past: idle queries in front make it square, which beats working in blocks.
         square = F.pad(q, (0, 0, 0, 0, keys - queries, 0))
         return _fused(square, k, v, None, config.scale, causal=True)[:, keys - queries :]
-    out: Tensor = _Blockwise.apply(q, k, v, sinks, config)  # type: ignore[no-untyped-call]
+    out: Tensor = _Blockwise.apply(q, k, v, sinks, config)
     return out
 
 

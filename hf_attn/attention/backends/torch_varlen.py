@@ -123,7 +123,7 @@ def _efficient(
     rows = (None, None, q.shape[1], k.shape[1])
     bounds = rows if seq_info is None else seq_info._kernel_arguments()
     k, v = repeat_heads(k, q.shape[2]), repeat_heads(v, q.shape[2])
-    out: Tensor = _Efficient.apply(q, k, v, bounds, config)  # type: ignore[no-untyped-call]
+    out: Tensor = _Efficient.apply(q, k, v, bounds, config)
     return out
 
 
