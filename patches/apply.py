@@ -96,12 +96,12 @@ def unpatch(model: Model) -> Model:
 
 
 @contextmanager
-def patched(model: nn.Module) -> Iterator[None]:
+def patched(model: nn.Module, *, fused_loss: bool = True) -> Iterator[None]:
     """Patch for a while. A model that is patched already keeps its options."""
     if any(map(mechanism.is_replaced, model.modules())):
         yield
         return
-    patch(model)
+    patch(model, fused_loss=fused_loss)
     try:
         yield
     finally:

@@ -38,7 +38,7 @@ def sequence_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     else:  # Only the model knows what it does to its logits.
         scores = model(**inputs).logits.flatten(0, 1).float()
         losses = F.cross_entropy(scores, targets.flatten().to(scores.device), reduction="none")
-    lengths = [targets.shape[1]] * len(targets) if seq_info is None else seq_info.lengths
+    lengths = [targets.shape[1]] * len(targets) if seq_info is None else seq_info._given
     if sum(lengths) != len(losses):
         raise ValueError("the sample boundaries must cover every label, those of padding too")
     sample = upload(np.repeat(np.arange(len(lengths)), lengths), losses.device)

@@ -18,6 +18,13 @@ def why_inexact(backbone: nn.Module, family: Family, *, training: bool) -> str |
     return None
 
 
+def silence(model: nn.Module) -> None:
+    """Switch dropout and router jitter off, for good."""
+    for module in model.modules():
+        for name in ["p"] if isinstance(module, nn.Dropout) else vars(module).keys() & NOISE:
+            setattr(module, name, 0.0)
+
+
 def _noise(module: Any) -> str | None:
     if isinstance(module, nn.Dropout):
         return f"p={module.p}" if module.p else None

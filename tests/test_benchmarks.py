@@ -73,10 +73,10 @@ def test_direct_kernel_calls_compute_the_same(name, gpu):
 
 def test_the_gpu_training_checks_pass_on_stand_ins_and_can_fail(gpu, monkeypatch):
     gpu((8, 0))
+    gpu_checks.patched_training_follows_eager(CPU)
     monkeypatch.setenv("HF_ATTN_BACKEND", "torch_varlen")
     gpu_checks.bf16_training_follows_eager(CPU)
     gpu_checks.compiled_model_matches(CPU)
-    gpu_checks.patched_training_follows_eager(CPU)
     monkeypatch.setattr(torch_varlen, "flash_window", lambda config: None)
     with pytest.raises(AssertionError, match="twice as far"):
         gpu_checks.bf16_training_follows_eager(CPU)

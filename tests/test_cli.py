@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import re
 import shutil
@@ -13,8 +14,10 @@ from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_attn import PackedTrainer, load_samples
+from hf_attn.checks.tiny import random_model
 from hf_attn.cli import recipes, settings
 from hf_attn.cli.main import main
+from tests.helpers import tiny_config
 from tests.runs import assert_same_weights, load, mean_loss, torchrun, weights
 
 ROOT = Path(__file__).parents[1]
@@ -105,7 +108,10 @@ def test_a_signal_leaves_a_checkpoint_that_the_saved_settings_resume(
         during.setattr(PackedTrainer, "training_step", interrupted)
         assert main(flags) == 130
     assert [folder.name for folder in tmp_path.glob("out/checkpoint-*")] == ["checkpoint-3"]
-    assert main(re.search(r"To go on: hf-attn (.*)", capsys.readouterr().out)[1].split()) == 0
+    again = re.search(r"To go on: hf-attn (.*)", capsys.readouterr().out)[1].split()
+    assert main([*again, "--learning_rate", "0.5"]) == 2
+    assert "learning_rate was 0.005 and is now 0.5" in capsys.readouterr().err
+    assert main(again) == 0
     assert_same_weights(weights(load(tmp_path / "out")), weights(load(tmp_path / "unbroken")))
 
 
@@ -132,6 +138,28 @@ def test_streaming_other_columns_and_another_template(train, tmp_path, capsys):
     assert (tmp_path / "out/chat_template.jinja").read_text() == template
 
 
+@pytest.mark.parametrize("rank", ["0", "4"])
+def test_text_trains_only_the_decoder_of_a_vision_model(rank, train, tokenizer, tmp_path):
+    random_model(tiny_config("gemma3"), "sdpa").save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    flags = ["--model", str(tmp_path / "model"), "--lora_rank", rank, "--max_steps", "1"]
+    assert main(["train", *train, *flags]) == 0
+    names = json.loads((tmp_path / "out/checkpoint-1/hf_attn_state.json").read_text())["optimized"]
+    assert names and all("language_model" in name or "lm_head" in name for name in names)
+
+
+def test_dpo_starts_at_its_reference_despite_dropout(train, tokenizer, tmp_path):
+    random_model(tiny_config("llama", attention_dropout=0.5), "sdpa").save_pretrained(
+        tmp_path / "m"
+    )
+    tokenizer.save_pretrained(tmp_path / "m")
+    data = write(tmp_path / "pairs.jsonl", [{"prompt": "a", "chosen": "yes", "rejected": "no"}])
+    flags = ["--model", str(tmp_path / "m"), "--data", data, "--logging_steps", "1"]
+    assert main(["train", "dpo", *train, *flags]) == 0
+    state = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())
+    assert state["log_history"][0]["loss"] == pytest.approx(math.log(2))
+
+
 def test_a_group_is_held_out_whole(train, capsys):
     assert main(["train", *train, "--group_column", "topic", "--holdout", "4"]) == 0
     assert "loss on 6 held-out samples" in capsys.readouterr().out
@@ -151,6 +179,11 @@ def test_a_group_is_held_out_whole(train, capsys):
         ("--max_token 5", "Did you mean --max_tokens"),
         ("--columns q", "pairs such as"),
         ("--streaming", "add --max_steps"),
+        ("--model ./nowhere", "is not a folder"),
+        ("--num_train_epochs 0", "must be positive"),
+        ("--lr_scheduler_type warmup_stable_decay", "num_decay_steps"),
+        ("--metric_for_best_model accuracy", "can only be loss"),
+        ("--streaming --max_steps 1 --holdout 2 --group_column topic", "whole groups"),
         ("--resume_from_checkpoint last", "cannot resume"),
     ],
 )

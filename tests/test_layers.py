@@ -9,7 +9,7 @@ from hf_attn.checks.tiny import random_model
 from hf_attn.layers import products, projection
 from tests.helpers import assert_same, assert_same_gradients, labelled, random_samples, tiny_config
 
-BATCH = labelled(random_samples([7, 2, 12]))
+BATCH = labelled(random_samples([7, 7, 7]))  # no padding, so that dropout draws alike
 ADAPTERS = {
     "plain": {},
     "scaled": {"lora_alpha": 3, "use_rslora": True},
@@ -18,7 +18,7 @@ ADAPTERS = {
     "trained biases": {"bias": "all"},
     "own bias": {"lora_bias": True},
     "dora": {"use_dora": True},
-    "dropout": {"lora_dropout": 1.0},
+    "dropout": {"lora_dropout": 0.5},
 }
 
 
@@ -36,7 +36,7 @@ def pair(adapter="plain", **settings):
 
 
 def assert_agree(model, stock):
-    ours, theirs = model(**BATCH).loss, stock(**BATCH).loss
+    ours, theirs = (torch.manual_seed(0) and each(**BATCH).loss for each in (model, stock))
     assert_same(ours, theirs)
     ours.backward(retain_graph=True), ours.backward(), (2 * theirs).backward()
     assert_same_gradients(model, stock)

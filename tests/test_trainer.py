@@ -131,6 +131,49 @@ def test_model_init_and_a_loss_of_the_users_own(model_folder, tmp_path):
     assert_same_weights(weights(trainer.model), after_one_step(load(model_folder), dataset())[0])
 
 
+def test_a_subclass_gets_logits_and_cannot_lose_the_boundaries(model_folder, tmp_path):
+    class Mine(PackedTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **_):
+            output = model(**{name: inputs[name] for name in self.passed})
+            loss = torch.nn.functional.cross_entropy(output.logits[0, :-1], inputs["labels"][0, 1:])
+            return (loss, output) if return_outputs else loss
+
+    trainer = Mine(load(model_folder), arguments(tmp_path, **ONE_STEP), None, dataset(), dataset())
+    expected, loss = after_one_step(load(model_folder), dataset())
+    trainer.passed = ["input_ids", "labels"]
+    for call in (trainer.train, trainer.evaluate):
+        with pytest.raises(ValueError, match=r"Call model\(\*\*inputs\)"):
+            call()
+    trainer.passed += ["position_ids"]
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss)
+    trainer.train()
+    assert_same_weights(weights(trainer.model), expected)
+
+
+def test_label_smoothing_shifts_the_labels_of_any_class(train, model_folder):
+    model = load(model_folder)
+    model.__class__ = type("Renamed", (type(model),), {})
+    trainer = train(model=model, **ONE_STEP, label_smoothing_factor=1e-7)
+    assert_same_weights(weights(trainer.model), after_one_step(load(model_folder), dataset())[0])
+
+
+def test_hidden_columns_stay_hidden_and_a_sequential_order_stays(train, model_folder):
+    data, model = datasets.Dataset.from_list(dataset()), hf_attn.patch(load(model_folder))
+    with hf_attn.observe(model) as forwards:
+        one_by_one = {"tokens_per_step": 1, "max_steps": 5, "train_sampling_strategy": "sequential"}
+        train(data.with_format("torch", columns=["input_ids"]), model, **one_by_one)
+    expected = [(len(row["input_ids"]) - 1,) for row in dataset()[:5]]
+    assert [forward.dp_metadata.targets for forward in forwards] == expected
+
+
+def test_a_reused_folder_resumes_its_latest_run(train, model_folder):
+    saving = {"save_strategy": "steps", "save_steps": 2}
+    train(**saving, max_steps=6)
+    latest = weights(train(model=load(model_folder, lora=True), **saving, max_steps=2).model)
+    resumed = train(model=load(model_folder, lora=True), resume=True, max_steps=2)
+    assert_same_weights(weights(resumed.model), latest)
+
+
 @pytest.mark.parametrize("kind", ["arrow", "stream", "generator"])
 def test_other_kinds_of_data_set(kind, train, model_folder):
     data = datasets.Dataset.from_list(dataset())
@@ -336,6 +379,7 @@ def test_callbacks_and_the_best_model(model_folder, tmp_path):
         ({"group_column": "topic"}, "row 0 has no value for group_column"),
         ({"auto_find_batch_size": True}, "lower max_tokens"),
         ({"data": [{"text": "hi"}]}, "row 0 has no input_ids"),
+        ({"data": [[5, 6], [5, 999]]}, "row 1 has the token 999"),
         ({"data": []}, "it is empty"),
     ],
 )

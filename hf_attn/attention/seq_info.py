@@ -42,9 +42,16 @@ class SeqInfo:
     _host_cu_seqlens: Tensor  # [2, segments + 1], always on the CPU
 
     _filler: int  # the last segment's length if it is only there to round the pack up, else 0
+    _given: tuple[int, ...]  # the lengths with the empty samples that the collator left out
     _memo: dict[Hashable, Any]
 
-    def __init__(self, lengths: tuple[int, ...], kv_lengths: tuple[int, ...], filler: int = 0):
+    def __init__(
+        self,
+        lengths: tuple[int, ...],
+        kv_lengths: tuple[int, ...],
+        filler: int = 0,
+        given: tuple[int, ...] | None = None,
+    ) -> None:
         sums = [[0, *accumulate(lengths)], [0, *accumulate(kv_lengths)]]
         host = torch.tensor(sums, dtype=torch.int32, device="cpu")
         longest = max((0, *lengths)), max((0, *kv_lengths))
@@ -62,6 +69,7 @@ class SeqInfo:
             _regular=all(0 < q <= k for q, k in zip(lengths, kv_lengths, strict=True)),
             _host_cu_seqlens=_dynamic(host),
             _filler=filler,
+            _given=lengths if given is None else given,
             _memo={},
         )
 
@@ -141,7 +149,7 @@ class SeqInfo:
         raise AttributeError(f"SeqInfo is immutable: build a new one instead of setting {name}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SeqInfo, (self.lengths, self.kv_lengths, self._filler)
+        return SeqInfo, (self.lengths, self.kv_lengths, self._filler, self._given)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SeqInfo):

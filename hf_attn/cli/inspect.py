@@ -8,7 +8,6 @@ from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
-from transformers import AutoConfig
 
 from hf_attn.attention.boundaries import Ints
 from hf_attn.cli import loading, settings
@@ -36,7 +35,7 @@ def main(argv: list[str]) -> int:
         raise ValueError("--ranks must be 1 or more, and --show 0 or more")
     # Nothing runs here, so a recipe for GPUs can be inspected anywhere.
     run, args = settings.build(values | {"use_cpu": True, "bf16": False, "fp16": False})
-    config = AutoConfig.from_pretrained(run.model).get_text_config()
+    config = loading.load_config(run).get_text_config()
     tokenizer = loading.load_tokenizer(run)
     data, _ = loading.load_data(run, args, tokenizer)
     data = list(islice(data, STREAMED_ROWS)) if run.streaming else data
@@ -48,10 +47,9 @@ def main(argv: list[str]) -> int:
 
 
 def _rows(data: Any, rules: Rules, tokenizer: Any, show: int) -> dict[str, Any]:
-    whole = replace(rules, max_length=None, keep_all=True)
     lengths, targets, too_long, without_target, samples = [], 0, [], [], []
     for number, row in enumerate(each_row(data)):
-        where, item = row_name(row, number), whole.items(row, number, Tally())[0]
+        item = rules.read(row, where := row_name(row, number))
         lengths += [len(part.ids) for part in item]
         targets += sum(part.targets for part in item)
         if rules.max_length and max(len(part.ids) for part in item) > rules.max_length:
@@ -60,6 +58,8 @@ def _rows(data: Any, rules: Rules, tokenizer: Any, show: int) -> dict[str, Any]:
             without_target.append(where)
         if number < show:
             samples += [{"where": where, "spans": _spans(part, tokenizer)} for part in item]
+    if not sum(lengths):
+        raise ValueError("no tokens are left to train on: check the data, and --holdout")
     return {
         "rows": len(data),
         "tokens": sum(lengths),
@@ -84,7 +84,7 @@ def _spans(part: Part, tokenizer: Any) -> list[dict[str, Any]]:
 
 
 def _histogram(lengths: Ints) -> list[dict[str, int]]:
-    powers = np.ceil(np.log2(lengths)).astype(int)
+    powers = np.ceil(np.log2(lengths.clip(min=1))).astype(int)
     counts = enumerate(np.bincount(powers).tolist())
     return [{"up_to": 2**power, "samples": n} for power, n in counts if power >= powers.min()]
 

@@ -1,24 +1,41 @@
 """The tokenizer, the samples and the model that a command's settings name."""
 
 import importlib.util
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, set_seed
+from jinja2 import TemplateError
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, set_seed
 
+from hf_attn.checks.tiny import auto_class
 from hf_attn.cli.settings import RunSettings
 from hf_attn.data.load import load_pairs, load_samples
+from hf_attn.patches.apply import model_parts
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.options import context_length
 from hf_attn.training.rows import Rules
+
+
+def load_config(run: RunSettings) -> Any:
+    path = Path(run.model)
+    if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
+        raise ValueError(f"{path} holds an adapter. Give a whole model, as --merge saves one.")
+    if not path.exists() and (path.is_absolute() or run.model.startswith((".", "~"))):
+        raise ValueError(f"--model {run.model} is not a folder")
+    return AutoConfig.from_pretrained(run.model)
 
 
 def load_tokenizer(run: RunSettings) -> Any:
     tokenizer = AutoTokenizer.from_pretrained(run.model)
     if run.chat_template:
         tokenizer.chat_template = Path(run.chat_template).read_text("utf-8-sig")
+        try:
+            tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+        except TemplateError as error:
+            raise ValueError(f"the template {run.chat_template} fails: {error}") from error
     return tokenizer
 
 
@@ -32,6 +49,8 @@ def load_data(run: RunSettings, args: PackedTrainingArguments, tokenizer: Any) -
     }
     if run.objective == "dpo" and args.group_column:
         raise ValueError("a pair always shares a forward, so dpo takes no --group_column")
+    if run.streaming and run.holdout and args.group_column:
+        raise ValueError("a stream cannot hold whole groups out: drop --streaming or --holdout")
     if run.objective == "dpo":
         data: Any = load_pairs(run.data, tokenizer, **common)
     else:
@@ -56,7 +75,8 @@ def _drawn(data: Any, run: RunSettings, args: PackedTrainingArguments) -> tuple[
     units = np.arange(len(data))
     if args.group_column:  # A group is held out whole, or its prompt would have been trained on.
         units = np.unique(list(map(repr, data[args.group_column])), return_inverse=True)[1]
-    place = np.random.RandomState(args._packing()["seed"] % 2**32).permutation(len(data))[units]
+    seed = args.seed if args.data_seed is None else args.data_seed
+    place = np.random.RandomState(seed % 2**32).permutation(len(data))[units]
     order = place.argsort(kind="stable")[: run.max_samples]
     held = run.holdout and int((place[order] <= place[order[: run.holdout][-1]]).sum())
     if len(order) <= held:
@@ -71,6 +91,7 @@ def rules_for(run: RunSettings, args: PackedTrainingArguments, config: Any) -> R
     return Rules(
         max_length=args.max_length or context_length(config),
         overlong=args.overlong,
+        vocabulary=config.vocab_size,
         group_column=args.group_column,
         pairs=run.objective == "dpo",
     )
@@ -78,9 +99,14 @@ def rules_for(run: RunSettings, args: PackedTrainingArguments, config: Any) -> R
 
 def load_model(run: RunSettings, args: PackedTrainingArguments) -> Any:
     set_seed(args.seed)
-    model: Any = AutoModelForCausalLM.from_pretrained(
+    model: Any = auto_class(load_config(run)).from_pretrained(
         run.model, dtype=_dtype(run, args), **_quantised(run, args), **_distributed(run, args)
     )
+    decoder = model_parts(model)[1]
+    if composite := decoder.config is not model.config:  # Text never reaches a vision tower.
+        model.requires_grad_(False)
+        for part in (decoder, model.get_output_embeddings()):
+            part.requires_grad_(True)
     if not run.lora_rank:
         return model
     from peft import LoraConfig, get_peft_model
@@ -89,10 +115,12 @@ def load_model(run: RunSettings, args: PackedTrainingArguments) -> Any:
         # bitsandbytes would repack these on a CPU in the first evaluation, beyond training's reach.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+    path = next(name for name, module in model.named_modules() if module is decoder)
     lora = LoraConfig(
         r=run.lora_rank,
         lora_alpha=run.lora_alpha or run.lora_rank,
         target_modules="all-linear",
+        exclude_modules=rf"(?!{re.escape(path)}\.).*" if composite else None,
         task_type="CAUSAL_LM",
     )
     set_seed(args.seed)  # so that the adapter starts the same however the model was loaded
@@ -103,7 +131,7 @@ def merged_model(run: RunSettings, args: PackedTrainingArguments) -> Any:
     """The saved adapter, merged into weights that are neither sharded nor quantised."""
     from peft import PeftModel
 
-    base = AutoModelForCausalLM.from_pretrained(run.model, dtype=_dtype(run, args))
+    base = auto_class(load_config(run)).from_pretrained(run.model, dtype=_dtype(run, args))
     return PeftModel.from_pretrained(
         base, str(args.output_dir), torch_device="cpu"
     ).merge_and_unload()

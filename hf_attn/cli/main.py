@@ -4,9 +4,10 @@ import argparse
 import importlib
 import sys
 import warnings
-from typing import Any
+from functools import cache
 
 import torch
+from safetensors import SafetensorError
 
 from hf_attn import __version__
 
@@ -18,6 +19,7 @@ COMMANDS = {
     "bench": "measure hf_attn beside the alternatives, on this machine",
 }
 MISTAKE, INTERRUPTED = 2, 130
+BAD_INPUT = (ValueError, OSError, ImportError, SafetensorError)  # as we and transformers report it
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -29,14 +31,15 @@ def main(argv: list[str] | None = None) -> int:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
 
-    def warn(message: Any, *_: Any, **__: Any) -> None:
-        print(f"warning: {str(message).removeprefix('hf_attn: ')}", file=sys.stderr)
+    @cache  # each message once
+    def say(message: str) -> None:
+        print(f"warning: {message.removeprefix('hf_attn: ')}", file=sys.stderr)
 
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = warn
+            warnings.showwarning = lambda message, *_, **__: say(str(message))
             status: int = importlib.import_module(f"hf_attn.cli.{command}").main(argv[1:])
-    except (ValueError, OSError, ImportError) as error:  # how we and transformers report bad input
+    except BAD_INPUT as error:
         print(f"hf-attn {command}: error: {error}", file=sys.stderr)
         return MISTAKE
     except torch.OutOfMemoryError as error:

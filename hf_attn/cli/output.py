@@ -1,5 +1,6 @@
 """A run's folder: never overwritten unasked, and holding the settings that made it."""
 
+import argparse
 import shutil
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,13 @@ from typing import Any
 from transformers import TrainerCallback
 
 from hf_attn.cli import recipes
-from hf_attn.cli.settings import RunSettings, Values
+from hf_attn.cli.settings import RunSettings, Values, read_values
 from hf_attn.training import checkpoints
 
 SETTINGS, MERGED = "settings.yaml", "merged"
 RESUME = "--resume_from_checkpoint last"
-# Left beside a new run, these would be resumed or loaded in its place.
-STALE = ("adapter_config.json", "adapter_model.safetensors", "config.json", "model*.safetensors*")
+# These are in the checkpoint, so another value would be ignored or would not fit it.
+FIXED = "objective dpo_beta lora_rank lora_alpha load_in_4bit optim learning_rate weight_decay"
 
 
 def find_checkpoint(run: RunSettings, output: Path, resume: str | None) -> Path | None:
@@ -35,6 +36,18 @@ def find_checkpoint(run: RunSettings, output: Path, resume: str | None) -> Path 
     return checkpoint
 
 
+def check_same_run(checkpoint: Path, values: Values, parser: argparse.ArgumentParser) -> None:
+    if not (file := checkpoint.parent / SETTINGS).exists():
+        return
+    saved = read_values(parser, [str(file)])
+    for name in FIXED.split():
+        if saved[name] != values[name]:
+            raise ValueError(
+                f"cannot resume: {name} was {saved[name]} and is now {values[name]}. To go on as "
+                f"before: hf-attn train {file} {RESUME}"
+            )
+
+
 class Claim(TrainerCallback):
     """Touches the folder only once every check has passed and training begins."""
 
@@ -49,6 +62,5 @@ class Claim(TrainerCallback):
         if (output / SETTINGS).exists() and not continued:
             for folder in (*checkpoints.numbered(output), *output.glob(MERGED)):
                 shutil.rmtree(folder)
-            for file in [file for pattern in STALE for file in output.glob(pattern)]:
-                file.unlink()
+            checkpoints.remove(output, checkpoints.WEIGHTS)
         recipes.write(output / SETTINGS, self.values)

@@ -38,7 +38,8 @@ def as_flags(name: str, parser: argparse.ArgumentParser) -> list[str]:
         if isinstance(value, list):
             flags += [f"--{key}", *map(str, value)] if value else []
         elif value is not None:
-            flags.append(f"--{key}={json.dumps(value) if isinstance(value, dict) else value}")
+            text = json.dumps(value, default=str) if isinstance(value, dict) else value
+            flags.append(f"--{key}={text}")
     return flags
 
 

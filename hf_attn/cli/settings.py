@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
-from transformers import HfArgumentParser, TrainingArguments
+from transformers import HfArgumentParser, TrainingArguments, get_scheduler
 
 from hf_attn.cli import recipes
 from hf_attn.training.arguments import PackedTrainingArguments, flag
@@ -116,7 +116,18 @@ def build(values: Values) -> tuple[RunSettings, PackedTrainingArguments]:
     if on_cuda and given["bf16"] is None and given["fp16"] is None:
         given["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
     given["bf16"], given["fp16"] = bool(given["bf16"]), bool(given["fp16"])
-    return run, PackedTrainingArguments(**given)
+    if given["max_steps"] < 1 and not given["num_train_epochs"] > 0:
+        raise ValueError(f"--num_train_epochs must be positive, got {given['num_train_epochs']}")
+    if given["metric_for_best_model"] not in (None, "loss", "eval_loss"):
+        raise ValueError("--metric_for_best_model can only be loss, which is all that is measured")
+    try:
+        args = PackedTrainingArguments(**given)
+        dummy = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
+        extra: Any = args.lr_scheduler_kwargs
+        get_scheduler(args.lr_scheduler_type, dummy, 0, 10**9, extra)
+    except TypeError as error:  # how transformers reports a wrong or missing key in a mapping
+        raise ValueError(f"a setting such as lr_scheduler_kwargs is wrong: {error}") from error
+    return run, args
 
 
 def worth_saving(values: Values, parser: argparse.ArgumentParser) -> Values:

@@ -10,8 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-
 from hf_attn.attention.selection import choose
 from hf_attn.cli import loading, output, settings
 from hf_attn.cli.main import INTERRUPTED
@@ -31,6 +29,8 @@ def main(argv: list[str]) -> int:
     run, args = settings.build(values)
     folder = Path(str(args.output_dir))
     checkpoint = output.find_checkpoint(run, folder, args.resume_from_checkpoint)
+    if checkpoint is not None:
+        output.check_same_run(checkpoint, values, parser)
     if args.eval_strategy != "no" and not run.holdout:
         raise ValueError("--eval_strategy needs samples to evaluate on: add --holdout N")
     if run.streaming and args.max_steps < 1:
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
     if args.process_index:  # The first process has the same to say.
         warnings.simplefilter("ignore", UserWarning)
 
-    config = AutoConfig.from_pretrained(run.model).get_text_config()
+    config = loading.load_config(run).get_text_config()
     tokenizer = loading.load_tokenizer(run)
     training, held_out = loading.load_data(run, args, tokenizer)
     size, measured = _survey(run, args, config, training, held_out)

@@ -64,12 +64,13 @@ def filler_part(length: int, token: int, *, label: int) -> Part:
 def join(parts: list[Part], *, filler: int = 0, share_prefixes: bool = False) -> dict[str, Any]:
     """`filler` is the last part's length, if it is no sample."""
     lengths = np.concatenate([part.lengths for part in parts])
+    segments = tuple(lengths[lengths > 0].tolist())
     ids, positions = _row([part.ids for part in parts]), _joined_positions(parts)
     batch = {
         "input_ids": ids,
         "position_ids": positions,
         "labels": _row([part.labels for part in parts]),
-        "seq_info": SeqInfo(tuple(lengths.tolist()), tuple(lengths.tolist()), filler),
+        "seq_info": SeqInfo(segments, segments, filler, tuple(lengths.tolist())),
         **_joined_media(parts),
     }
     if not share_prefixes:

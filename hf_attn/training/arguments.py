@@ -47,5 +47,7 @@ class PackedTrainingArguments(TrainingArguments):
         given = {name: getattr(self, name) for name in names}
         if self.data_seed is not None:
             given["seed"] = self.data_seed
+        if self.train_sampling_strategy == "sequential":
+            given["seed"] = None
         Packing(**given)
         return given

@@ -13,11 +13,18 @@ from hf_attn.training.loader import check_format
 
 STATE = "hf_attn_state.json"  # written first
 TRAINER_STATE = "trainer_state.json"  # which Trainer writes last
+# Left beside a new model, any of these could be loaded in its place.
+WEIGHTS = ("adapter_config.json", "adapter_model.safetensors", "config.json", "model*.safetensors*")
+
+
+def remove(folder: Path, patterns: tuple[str, ...]) -> None:
+    for file in [file for pattern in patterns for file in folder.glob(pattern)]:
+        file.unlink(missing_ok=True)
 
 
 def begin(folder: Path, state: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / TRAINER_STATE).unlink(missing_ok=True)  # An earlier run's would vouch for a mixture.
+    remove(folder, (TRAINER_STATE, "optimizer.pt", "scheduler.pt", *WEIGHTS))  # an earlier run's
     (folder / STATE).write_text(json.dumps(state, indent=2))
 
 
@@ -31,9 +38,15 @@ def read_state(folder: Path) -> dict[str, Any] | None:
 
 
 def numbered(run: Path) -> list[Path]:
-    """A run's checkpoints, the newest first."""
+    """A folder's checkpoints: the latest run's first, and of those the last step's."""
+
+    def age(folder: Path) -> tuple[float, int]:
+        whole = (folder / STATE).exists() and _is_whole(folder / STATE)
+        started = json.loads((folder / STATE).read_text()).get("run_started", 0) if whole else 0
+        return started, int(folder.name.split("-")[1])
+
     found = [x for x in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", x.name)]
-    return sorted(found, key=lambda folder: -int(folder.name.split("-")[1]))
+    return sorted(found, key=age, reverse=True)
 
 
 def resolve(place: Path) -> Path:

@@ -29,13 +29,8 @@ def evaluate(trainer: Any, model: Any, loader: Any, *, loss_only: bool) -> EvalL
         rows: list[Results] = []
         for forward in step._forwards:
             batch = step._on_device(forward) | extra
-            with trainer.compute_loss_context_manager():
-                loss, outputs = trainer.compute_loss(
-                    model,
-                    batch | {"return_logits": not loss_only},
-                    return_outputs=True,
-                    num_items_in_batch=max(forward.count, 1),
-                )
+            batch["return_logits"] = trainer._own_loss or not loss_only
+            loss, outputs = trainer._mean_loss(model, batch, forward.count, return_outputs=True)
             summed += loss.float() * forward.count if forward.count else 0
             if not loss_only:
                 rows += _per_sample(trainer, batch, outputs["logits"], forward.places)

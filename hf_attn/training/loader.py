@@ -7,6 +7,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from hf_attn.attention.mode import ForwardMode
 from hf_attn.packing.planner import Budget, StepSize
@@ -59,6 +60,7 @@ class PackedLoader:
         rules = Rules(
             max_length=chosen.max_length or options.context_length(config),
             overlong=chosen.overlong,
+            vocabulary=config.vocab_size,
             group_column=chosen.group_column,
             **purpose,
         )
@@ -73,6 +75,8 @@ class PackedLoader:
             max_tokens=int(min(self._max_tokens, exact)),
             attention=options.attention_cost(config),
         )
+        self._sharded = any(isinstance(module, FSDPModule) for module in model.modules())
+        self._sharded |= getattr(accelerator.state, "fsdp_plugin", None) is not None
         self._stop = False  # set to have every rank see `stop` in the next step
         self._seek(0)
 
@@ -148,6 +152,11 @@ class PackedLoader:
             batch = collate(items, share_prefixes=share)
             forwards.append(Forward(batch=batch, places=places, count=count))
             parts += own
+        if self._sharded and any(part.media for part in parts):
+            raise ValueError(
+                "under FSDP, ranks without an image would not join the vision tower's collectives. "
+                "Train on images and videos with DDP."
+            )
         busy = [forward.batch for forward in forwards if forward.places]
         work = Work(
             lengths=[len(part.ids) for part in parts],

@@ -38,18 +38,28 @@ class Tally:
 class Rules:
     max_length: int | None
     overlong: str
+    vocabulary: int
     group_column: str | None = None
     pairs: bool = False
     keep_all: bool = False  # for predictions: one item a row, with a target or without
     too_long: list[str] = field(default_factory=list)  # until `refuse_overlong` names them
 
-    def items(self, row: Any, number: int, tally: Tally) -> list[Item]:
-        where = row_name(row, number)
+    def read(self, row: Any, where: str) -> Item:
+        samples = [row]
         if self.pairs:
-            sides = [{key: row[f"{x}_{key}"] for key in ("input_ids", "labels")} for x in SIDES]
-            item = tuple(read_part(side, where) for side in sides)
-        else:
-            item = (read_part(row, where),)
+            samples = [{key: row[f"{x}_{key}"] for key in ("input_ids", "labels")} for x in SIDES]
+        item = tuple(read_part(sample, where) for sample in samples)
+        for part in item:
+            tokens = np.concatenate([part.ids, part.labels[part.labels != IGNORE]])
+            if len(stray := tokens[(tokens < 0) | (tokens >= self.vocabulary)]) and not part.media:
+                raise ValueError(
+                    f"{where} has the token {stray[0]}, and the model knows {self.vocabulary:,}. "
+                    "Use the model's own tokenizer, or resize its embeddings."
+                )
+        return item
+
+    def items(self, row: Any, number: int, tally: Tally) -> list[Item]:
+        item = self.read(row, where := row_name(row, number))
         longest, limit = max(len(part.ids) for part in item), self.max_length
         if self.keep_all and not longest:
             raise ValueError(f"{where} has no tokens, so there is nothing to predict. Remove it.")

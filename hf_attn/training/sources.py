@@ -39,7 +39,7 @@ class Indexed:
     """Reads every row once, and keeps four numbers for each item."""
 
     def __init__(self, dataset: Any, rules: Rules) -> None:
-        self.dataset = dataset.with_format("numpy") if _is_arrow(dataset) else dataset
+        self.dataset = _as_arrays(dataset) if _is_arrow(dataset) else dataset
         self.rules, self.tally, self.fingerprint = rules, Tally(), 0
         table, groups = array("q"), dict[str | None, int]()
         for number, row in enumerate(each_row(dataset)):
@@ -137,9 +137,14 @@ def each_row(dataset: Any) -> Iterator[Any]:
     if not _is_arrow(dataset):
         yield from (dataset[number] for number in range(len(dataset)))
         return
-    for columns in dataset.with_format("numpy").iter(256):
+    for columns in _as_arrays(dataset).iter(256):
         for values in zip(*columns.values(), strict=True):
             yield dict(zip(columns, values, strict=True))
+
+
+def _as_arrays(dataset: Any) -> Any:
+    shown = {name: dataset.format[name] for name in ("columns", "output_all_columns")}
+    return dataset.with_format("numpy", **shown)
 
 
 def _is_arrow(dataset: Any) -> bool:

@@ -1,8 +1,9 @@
 """`PackedTrainer`. To Trainer's loop, a whole optimizer step is one batch."""
 
+import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -12,20 +13,19 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, SaveStrategy
-from transformers.training_args import OptimizerNames
 
-from hf_attn.packing.collator import PackingCollator
 from hf_attn.packing.planner import StepSize
 from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
 from hf_attn.patches.apply import patched, why_not_shared
-from hf_attn.training import checkpoints, evaluation, options
+from hf_attn.training import checkpoints, evaluation, guards
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.loader import PackedLoader
 from hf_attn.training.meter import Meter
 from hf_attn.training.resumable import ResumableTrainer
 from hf_attn.training.sources import Indexed
-from hf_attn.training.step import Step
+from hf_attn.training.step import Batch, Step
 
 # What Trainer would do with these, the steps have done already.
 TAKEN_OVER = {
@@ -48,15 +48,14 @@ class PackedTrainer(ResumableTrainer):
 
     def __init__(self, model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
         args = PackedTrainingArguments("tmp_trainer") if args is None else args
-        _check_arguments(args, others[0] if others else named.get("data_collator"))
+        guards.check_arguments(args, model, others[0] if others else named.get("data_collator"))
         config = getattr(model, "config", None)
         # Trainer refuses to save a sharded model's optimizer, and switches the cache off for good.
         during: dict[str, Any] = (
-            {"save_strategy": SaveStrategy.NO} if _is_distributed(model) else {}
+            {"save_strategy": SaveStrategy.NO} if guards.is_distributed(model) else {}
         )
         if args.ddp_find_unused_parameters is None and model is not None:
-            checkpointed = options.is_checkpointed(model) or _asks_for_checkpointing(args)
-            during["ddp_find_unused_parameters"] = not checkpointed
+            during["ddp_find_unused_parameters"] = guards.may_leave_weights_unused(model, args)
         kept = {"use_cache": config.use_cache} if config and hasattr(config, "use_cache") else {}
         with _setting(args, during), _setting(config, kept):
             super().__init__(model, args, *others, **named)
@@ -66,6 +65,12 @@ class PackedTrainer(ResumableTrainer):
         self._given: dict[str, Any] = {}  # the user's values of TAKEN_OVER, while ours are in force
         self._stop = False  # Set it on any rank, and all save a checkpoint and stop.
         self.add_callback(self._meter)
+        self._own_loss = type(self).compute_loss is not Trainer.compute_loss  # It may read logits.
+        if (smoother := self.label_smoother) is not None:
+            # Trainer shifts the labels only for class names that it knows, which FSDP's are not.
+            vars(self)["label_smoother"] = lambda *given, **named: smoother(
+                *given, **named | {"shift_labels": True}
+            )
 
     def train(self, resume_from_checkpoint: Any = None, *others: Any, **named: Any) -> Any:
         """`resume_from_checkpoint` is a checkpoint, a run's folder, or True for `output_dir`."""
@@ -77,6 +82,7 @@ class PackedTrainer(ResumableTrainer):
             if len(set(from_all(self._resumed.name))) > 1:
                 raise ValueError("the nodes found different checkpoints: name one that all have")
         self._meter.reset()
+        self._started = time.time()
         with ExitStack() as self._until_trained:
             self._until_trained.enter_context(self._taking_over())
             self._until_trained.callback(setattr, self, "is_in_train", False)
@@ -88,7 +94,7 @@ class PackedTrainer(ResumableTrainer):
         packing = {**self.args._packing(), "samples_per_step": self._samples_per_step()}
         if not self.is_in_train:
             return _as_dataloader(self._open(self.train_dataset, packing))
-        self._until_trained.enter_context(patched(self.model))  # now that `model_init` has run
+        self._until_trained.enter_context(self._patched())  # now that `model_init` has run
         if packing["share_prefixes"] and (reason := why_not_shared(self.model, training=True)):
             warnings.warn(f"hf_attn: share_prefixes is off, as {reason}.", stacklevel=1)
             packing["share_prefixes"] = False
@@ -111,10 +117,19 @@ class PackedTrainer(ResumableTrainer):
         return loader
 
     def _open(self, dataset: Any, packing: dict[str, Any], **purpose: bool) -> PackedLoader:
-        with patched(self.model):
+        with self._patched():
             return PackedLoader(
                 dataset, self.model, self.accelerator, **packing, _purpose=self._purpose | purpose
             )
+
+    def _patched(self) -> AbstractContextManager[None]:
+        return patched(self.model, fused_loss=not self._own_loss)
+
+    def _mean_loss(self, model: nn.Module, batch: Batch, count: int, **named: Any) -> Any:
+        with self.compute_loss_context_manager(), ExitStack() as checks:
+            if self._own_loss:
+                checks.enter_context(guards.boundaries_arrive(self.model, batch))
+            return self.compute_loss(model, dict(batch), num_items_in_batch=count or 1, **named)
 
     def _samples_per_rank(self) -> int:
         name = "gradient_accumulation_steps"
@@ -138,8 +153,7 @@ class PackedTrainer(ResumableTrainer):
         getattr(self.optimizer, "train", lambda: None)()  # Schedule-free optimizers have modes.
         total = torch.zeros((), device=self.args.device)
         for (batch, weight), forward in zip(step.accumulate(model), step._forwards, strict=True):
-            with self.compute_loss_context_manager():
-                mean: Any = self.compute_loss(model, batch, num_items_in_batch=forward.count or 1)
+            mean = self._mean_loss(model, batch, forward.count)
             self.accelerator.backward(mean * weight)
             total += mean.detach().to(total.device) * weight
         every = self.args.torch_empty_cache_steps
@@ -180,7 +194,7 @@ class PackedTrainer(ResumableTrainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if _internal_call and output_dir is not None and self.is_in_train:  # a checkpoint
             state = self._loader.state_dict() | {"samples_per_rank": self._samples_per_rank()}
-            self._begin_checkpoint(Path(output_dir), state)
+            self._begin_checkpoint(Path(output_dir), state | {"run_started": self._started})
         with _setting(self.args, self._given):
             super().save_model(output_dir, _internal_call)
 
@@ -216,7 +230,7 @@ class PackedTrainer(ResumableTrainer):
             prediction_loss_only is None and args.prediction_loss_only
         )
         was_training = self.model.training
-        with patched(self.model), self._taking_over():
+        with self._patched(), self._taking_over():
             if self.is_fsdp_enabled and not self.accelerator._models:
                 raise ValueError("accelerate's FSDP shards in train(): use eval_on_start=True")
             if not self.is_in_train and (args.fp16_full_eval or args.bf16_full_eval):
@@ -269,46 +283,3 @@ def _setting(owner: Any, values: dict[str, Any]) -> Iterator[None]:
     finally:
         for name, value in before.items():
             setattr(owner, name, value)
-
-
-def _is_distributed(model: Any) -> bool:
-    if getattr(model, "_device_mesh", None) is None:
-        return False
-    if not hasattr(model, "is_distributed_loading_by_transformers"):
-        raise ValueError("this Trainer cannot train with a DistributedConfig: upgrade transformers")
-    return True
-
-
-def _asks_for_checkpointing(args: Any) -> bool:
-    return bool(
-        vars(args).get("activation_checkpointing") or vars(args).get("gradient_checkpointing")
-    )
-
-
-def _check_arguments(args: Any, collator: Any) -> None:
-    if not isinstance(args, PackedTrainingArguments):
-        raise ValueError(f"PackedTrainer needs PackedTrainingArguments, got {type(args).__name__}")
-    if collator is not None and collator != PackingCollator():
-        raise ValueError(
-            "PackedTrainer packs the samples itself: leave out data_collator. Put labels in the "
-            "data set, and share_prefixes in the arguments."
-        )
-    layout, optimizer = args.parallelism_config, OptimizerNames(args.optim).value
-    refused = {
-        "DeepSpeed: use FSDP": args.deepspeed_plugin is not None,
-        "context or sequence parallelism": layout and (layout.cp_enabled or layout.sp_enabled),
-        "auto_find_batch_size: lower max_tokens to save memory": args.auto_find_batch_size,
-        "dataloader_drop_last: every sample counts": args.dataloader_drop_last,
-        f"optim={optimizer}, which updates weights in each backward": any(
-            word in optimizer for word in ("lomo", "layerwise")
-        ),
-    }
-    for what, asked in refused.items():
-        if asked:
-            raise ValueError(f"PackedTrainer does not support {what}.")
-    if args.n_gpu > 1:  # Trainer would use nn.DataParallel, which cannot split a pack.
-        warnings.warn(
-            f"hf_attn: using one GPU of {args.n_gpu}. Launch with torchrun to use them all.",
-            stacklevel=3,
-        )
-        args._n_gpu = 1
