@@ -65,3 +65,21 @@ def model_folder(tmp_path_factory, tokenizer):
     random_model(tiny_config("llama", max_position_embeddings=256), "sdpa").save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def train(model_folder, tmp_path):
+    """Runs a `PackedTrainer` on the tiny Llama, and returns it."""
+    from hf_attn import PackedTrainer
+    from tests.runs import arguments, dataset, load
+
+    def run(data=None, model=None, resume=None, callbacks=None, **changes):
+        model = load(model_folder) if model is None else model
+        data = dataset() if data is None else data
+        trainer = PackedTrainer(
+            model, arguments(tmp_path, **changes), None, data, callbacks=callbacks
+        )
+        trainer.train(resume)
+        return trainer
+
+    return run

@@ -31,7 +31,7 @@ def write(file, rows):
 
 
 @pytest.fixture
-def train(tmp_path, model_folder):
+def given(tmp_path, model_folder):
     """The flags of a short run."""
     rows = [
         {"prompt": f"say {n}", "completion": "yes " * (n % 3 + 1), "topic": n // 3}
@@ -46,9 +46,9 @@ def parsed(argv):
 
 
 def test_train_leaves_an_adapter_with_the_loss_it_printed(
-    train, tmp_path, model_folder, tokenizer, capsys
+    given, tmp_path, model_folder, tokenizer, capsys
 ):
-    assert main(["train", *train, "--num_train_epochs", "3", "--merge"]) == 0
+    assert main(["train", *given, "--num_train_epochs", "3", "--merge"]) == 0
     printed = capsys.readouterr().out
     assert "attention backend: sdpa" in printed
     assert re.search(r"[1-9][\d,]* tokens per second", printed)
@@ -61,8 +61,8 @@ def test_train_leaves_an_adapter_with_the_loss_it_printed(
 
 
 @pytest.mark.parametrize("recipe", sorted(recipes.built_in().keys() - {"quickstart", "qlora"}))
-def test_every_recipe_lowers_the_held_out_loss(recipe, train, tmp_path, capsys):
-    assert parsed([recipe, *train])[1].tokens_per_step
+def test_every_recipe_lowers_the_held_out_loss(recipe, given, tmp_path, capsys):
+    assert parsed([recipe, *given])[1].tokens_per_step
     flags = ["--holdout", "2", "--eval_strategy", "epoch", *STEADY]
     if recipe == "dpo":
         rows = [{"prompt": f"say {n}", "chosen": "yes", "rejected": "no"} for n in range(12)]
@@ -70,21 +70,21 @@ def test_every_recipe_lowers_the_held_out_loss(recipe, train, tmp_path, capsys):
     if recipe == "pretrain":
         rows = [{"text": "yes and no " * n} for n in range(24, 30)]
         flags += ["--data", write(tmp_path / "texts.jsonl", rows)]
-    assert main(["train", recipe, *train, *flags]) == 0
+    assert main(["train", recipe, *given, *flags]) == 0
     _, kind, before, after = re.search(LOSSES, capsys.readouterr().out).groups()
     assert kind == "held-out" and float(after) < float(before)
 
 
-def test_the_qlora_recipe_on_real_4_bit_weights(train, tmp_path):
+def test_the_qlora_recipe_on_real_4_bit_weights(given, tmp_path):
     environment = {**os.environ, "PYTHONPATH": f"{sys.prefix}/side/qlora", "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-m", "hf_attn", "train", "qlora", *train, *STEADY, "--merge"]
+    command = [sys.executable, "-m", "hf_attn", "train", "qlora", *given, *STEADY, "--merge"]
     printed = subprocess.check_output(command, env=environment, text=True)
     *_, before, after = re.search(LOSSES, printed).groups()
     assert float(after) < float(before) and (tmp_path / "out/merged/config.json").exists()
 
 
-def test_the_fsdp_recipe_on_two_ranks_equals_full_on_one(train, tmp_path):
-    flags = [*train, *STEADY, "--max_tokens", "40"]
+def test_the_fsdp_recipe_on_two_ranks_equals_full_on_one(given, tmp_path):
+    flags = [*given, *STEADY, "--max_tokens", "40"]
     ended = torchrun(2, "hf_attn", "train", "fsdp", *flags, "--output_dir", tmp_path / "two")
     assert ended.returncode == 0, ended.stderr
     assert json.loads(next(tmp_path.glob("two/*/hf_attn_state.json")).read_text())["sharded"]
@@ -94,9 +94,9 @@ def test_the_fsdp_recipe_on_two_ranks_equals_full_on_one(train, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_a_checkpoint_that_the_saved_settings_resume(
-    number, train, tmp_path, monkeypatch, capsys
+    number, given, tmp_path, monkeypatch, capsys
 ):
-    flags, stock = ["train", "full", *train, *STEADY], PackedTrainer.training_step
+    flags, stock = ["train", "full", *given, *STEADY], PackedTrainer.training_step
     assert main([*flags, "--output_dir", str(tmp_path / "unbroken")]) == 0
 
     def interrupted(self, *others):
@@ -115,53 +115,53 @@ def test_a_signal_leaves_a_checkpoint_that_the_saved_settings_resume(
     assert_same_weights(weights(load(tmp_path / "out")), weights(load(tmp_path / "unbroken")))
 
 
-def test_an_earlier_run_goes_only_when_asked_and_once_training_starts(train, tmp_path, capsys):
-    assert main(["train", *train, "--max_steps", "3"]) == 0
+def test_an_earlier_run_goes_only_when_asked_and_once_training_starts(given, tmp_path, capsys):
+    assert main(["train", *given, "--max_steps", "3"]) == 0
     (tmp_path / "out/notes.txt").write_text("mine")
     files = sorted((tmp_path / "out").rglob("*"))
-    assert main(["train", *train]) == 2 and "is not empty" in capsys.readouterr().err
-    assert main(["train", *train, "--overwrite", "--max_length", "5"]) == 2
+    assert main(["train", *given]) == 2 and "is not empty" in capsys.readouterr().err
+    assert main(["train", *given, "--overwrite", "--max_length", "5"]) == 2
     assert sorted((tmp_path / "out").rglob("*")) == files
-    assert main(["train", *train, "--overwrite", "--lora_rank", "0", "--max_steps", "1"]) == 0
+    assert main(["train", *given, "--overwrite", "--lora_rank", "0", "--max_steps", "1"]) == 0
     names = {path.name for path in (tmp_path / "out").iterdir()}
     assert "notes.txt" in names and not names & {"checkpoint-3", "adapter_config.json"}
 
 
-def test_streaming_other_columns_and_another_template(train, tmp_path, capsys):
+def test_streaming_other_columns_and_another_template(given, tmp_path, capsys):
     data = write(tmp_path / "mine.jsonl", [{"q": f"say {n}", "a": "yes"} for n in range(9)])
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
     template += "{% if add_generation_prompt %}assistant: {% endif %}"
     (tmp_path / "chat.jinja").write_text(template)
     flags = f"--data {data} --columns prompt=q completion=a --streaming --max_steps 3 --holdout 2"
-    assert main(["train", *train, *flags.split(), "--chat_template", f"{tmp_path}/chat.jinja"]) == 0
+    assert main(["train", *given, *flags.split(), "--chat_template", f"{tmp_path}/chat.jinja"]) == 0
     assert "loss on 2 held-out samples" in capsys.readouterr().out
     assert (tmp_path / "out/chat_template.jinja").read_text() == template
 
 
 @pytest.mark.parametrize("rank", ["0", "4"])
-def test_text_trains_only_the_decoder_of_a_vision_model(rank, train, tokenizer, tmp_path):
+def test_text_trains_only_the_decoder_of_a_vision_model(rank, given, tokenizer, tmp_path):
     random_model(tiny_config("gemma3"), "sdpa").save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     flags = ["--model", str(tmp_path / "model"), "--lora_rank", rank, "--max_steps", "1"]
-    assert main(["train", *train, *flags]) == 0
+    assert main(["train", *given, *flags]) == 0
     names = json.loads((tmp_path / "out/checkpoint-1/hf_attn_state.json").read_text())["optimized"]
     assert names and all("language_model" in name or "lm_head" in name for name in names)
 
 
-def test_dpo_starts_at_its_reference_despite_dropout(train, tokenizer, tmp_path):
+def test_dpo_starts_at_its_reference_despite_dropout(given, tokenizer, tmp_path):
     random_model(tiny_config("llama", attention_dropout=0.5), "sdpa").save_pretrained(
         tmp_path / "m"
     )
     tokenizer.save_pretrained(tmp_path / "m")
     data = write(tmp_path / "pairs.jsonl", [{"prompt": "a", "chosen": "yes", "rejected": "no"}])
     flags = ["--model", str(tmp_path / "m"), "--data", data, "--logging_steps", "1"]
-    assert main(["train", "dpo", *train, *flags]) == 0
+    assert main(["train", "dpo", *given, *flags]) == 0
     state = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())
     assert state["log_history"][0]["loss"] == pytest.approx(math.log(2))
 
 
-def test_a_group_is_held_out_whole(train, capsys):
-    assert main(["train", *train, "--group_column", "topic", "--holdout", "4"]) == 0
+def test_a_group_is_held_out_whole(given, capsys):
+    assert main(["train", *given, "--group_column", "topic", "--holdout", "4"]) == 0
     assert "loss on 6 held-out samples" in capsys.readouterr().out
 
 
@@ -188,11 +188,11 @@ def test_a_group_is_held_out_whole(train, capsys):
     ],
 )
 def test_a_mistake_gives_a_short_message_before_the_model_loads(
-    flags, message, train, tmp_path, capsys, monkeypatch
+    flags, message, given, tmp_path, capsys, monkeypatch
 ):
     monkeypatch.delattr("hf_attn.cli.loading.load_model")
     write(tmp_path / "long.jsonl", [{"text": "x" * 300}])
-    assert main(["train", *train, *flags.format(tmp=tmp_path).split()]) == 2
+    assert main(["train", *given, *flags.format(tmp=tmp_path).split()]) == 2
     assert message in capsys.readouterr().err
 
 
@@ -214,12 +214,12 @@ def test_flags_override_a_recipe_which_overrides_the_defaults(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", recipes.built_in())
-def test_saved_settings_give_the_same_run(recipe, train, tmp_path):
+def test_saved_settings_give_the_same_run(recipe, given, tmp_path):
     parser, file = settings.make_parser("train", ""), tmp_path / "settings.yaml"
-    values = settings.read_values(parser, [recipe, *train, "--report_to", "none"])
+    values = settings.read_values(parser, [recipe, *given, "--report_to", "none"])
     recipes.write(file, settings.worth_saving(values, parser))
     assert yaml.safe_load(file.read_text())["format"] == 1
-    assert parsed([str(file)]) == parsed([recipe, *train, "--report_to", "none"])
+    assert parsed([str(file)]) == parsed([recipe, *given, "--report_to", "none"])
 
 
 def test_help_puts_our_flags_first(capsys):

@@ -103,9 +103,10 @@ def _plan(
     size = StepSize(
         tokens=args.tokens_per_step, samples=batch * args.gradient_accumulation_steps * ranks
     )
-    cap = args.max_tokens or options.CPU_TOKENS
+    longest, share = int(corpus.lengths.max()), args.share_prefixes
+    cap = args.max_tokens or options.cpu_max_tokens(longest, share_prefixes=share)
     budget = Budget(ranks=ranks, max_tokens=cap, attention=options.attention_cost(config))
-    steps, share = corpus.plan(size, seed), args.share_prefixes
+    steps = corpus.plan(size, seed)
     costs, tokens, computed = [], 0, 0
     for draw in islice(corpus.draws(size, seed, 0), min(len(steps), SIMULATED_STEPS)):
         batches = [

@@ -66,9 +66,7 @@ class PackedLoader:
         )
         self._packing, self._source = chosen, open_source(dataset, rules)
         self._size = StepSize(tokens=chosen.tokens_per_step, samples=chosen.samples_per_step or 0)
-        self._max_tokens = chosen.max_tokens or min(
-            from_all(options.default_max_tokens(model, config, accelerator.device))
-        )
+        self._max_tokens = chosen.max_tokens or min(from_all(self._suitable_tokens(model, config)))
         exact = options.exact_tokens(config, stateful=getattr(root, "_is_stateful", False))
         self._budget = Budget(
             ranks=self._ranks.count,
@@ -79,6 +77,12 @@ class PackedLoader:
         self._sharded |= getattr(accelerator.state, "fsdp_plugin", None) is not None
         self._stop = False  # set to have every rank see `stop` in the next step
         self._seek(0)
+
+    def _suitable_tokens(self, model: nn.Module, config: Any) -> int:
+        if self._accelerator.device.type == "cuda":
+            return options.gpu_max_tokens(model, config, self._accelerator.device)
+        longest = int(self._source.lengths.max()) if isinstance(self._source, Indexed) else 0
+        return options.cpu_max_tokens(longest, share_prefixes=self._packing.share_prefixes)
 
     def _seek(self, position: int) -> None:
         self._draws = self._source.draws(self._size, self._packing.seed, max(position - 1, 0))

@@ -65,10 +65,13 @@ def exact_tokens(config: Any, *, stateful: bool) -> float:
     return min(limit, config.floor_scale - 1 if scaled else math.inf)
 
 
-def default_max_tokens(model: nn.Module, config: Any, device: torch.device) -> int:
-    """On a GPU, a power of two whose activations fill half of what the weights leave."""
-    if device.type != "cuda":
-        return CPU_TOKENS
+def cpu_max_tokens(longest: int, *, share_prefixes: bool) -> int:
+    """A prompt is shared only within a forward, which must then hold its other answers too."""
+    return 2 * max(CPU_TOKENS, longest) if share_prefixes else CPU_TOKENS
+
+
+def gpu_max_tokens(model: nn.Module, config: Any, device: torch.device) -> int:
+    """A power of two whose activations fill half of what the weights leave."""
     taken = 0
     for weight in model.parameters():
         local = weight.to_local() if hasattr(weight, "to_local") else weight
