@@ -1,6 +1,9 @@
 """Timing contenders side by side, and finding their peak memory."""
 
+import ctypes
+import gc
 import multiprocessing
+import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -59,6 +62,9 @@ def add_memory(table: Table, contenders: Mapping[str, Prepare], device: torch.de
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
     """In a process of its own."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # It keeps freed gigabytes that the other process needs.
+        ctypes.CDLL(None).malloc_trim(0)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 
