@@ -7,7 +7,7 @@ SIDE := $(abspath $(VENV))/side
 OLD_TRANSFORMERS := $(SIDE)/transformers-5.17
 # mypy needs the source laid out as it is installed, with patches/ inside the package.
 TYPED := $(abspath $(VENV))/typed
-CORE_TESTS := $(addprefix tests/test_,flag.py families.py masks.py generation.py observe.py patch.py prefixes.py resume.py trainer.py vision.py)
+CORE_TESTS := tests/integration $(addprefix tests/,patches/test_patch.py patches/test_prefixes.py training/test_resume.py training/test_trainer.py)
 
 .PHONY: demo test lint gpu-check sweep
 

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-collect_ignore = ["ranks.py", "two_ranks.py"]  # scripts for torchrun
+collect_ignore = ["training/ranks.py", "patches/two_ranks.py"]  # scripts for torchrun
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
@@ -71,7 +71,7 @@ def model_folder(tmp_path_factory, tokenizer):
 def train(model_folder, tmp_path):
     """Runs a `PackedTrainer` on the tiny Llama, and returns it."""
     from hf_attn import PackedTrainer
-    from tests.runs import arguments, dataset, load
+    from tests.short_runs import arguments, dataset, load
 
     def run(data=None, model=None, resume=None, callbacks=None, **changes):
         model = load(model_folder) if model is None else model

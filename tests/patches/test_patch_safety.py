@@ -216,7 +216,7 @@ def test_ddp_fsdp2_and_tensor_parallelism_on_two_processes(model_folder):
         "--nproc_per_node",
         "2",
     ]
-    command = [sys.executable, "-m", *launch, "-m", "tests.two_ranks", model_folder]
+    command = [sys.executable, "-m", *launch, "-m", "tests.patches.two_ranks", model_folder]
     result = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stdout.count("agrees") == 10

@@ -18,7 +18,7 @@ import hf_attn
 from hf_attn.checks.tiny import random_model
 from hf_attn.training.dpo import PairTrainer
 from tests.helpers import tiny_config
-from tests.runs import arguments, dataset, load, pairs, weights
+from tests.short_runs import arguments, dataset, load, pairs, weights
 
 WORLD, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 BY_SAMPLES = {"tokens_per_step": None, "per_device_train_batch_size": 2}

@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 from hf_attn import observe, patch, unpatch
 from hf_attn.cli.main import main
 from tests.helpers import assert_equals_alone, model_pair, random_samples
-from tests.runs import assert_same_weights, load, weights
+from tests.short_runs import assert_same_weights, load, weights
 
 PLAIN = {"optim": "sgd", "learning_rate": 0.02, "use_cpu": True, "bf16": False, "max_steps": 3}
 PLAIN |= {"logging_steps": 1, "save_strategy": "no"}

@@ -9,7 +9,7 @@ import hf_attn
 from hf_attn import PackedLoader, PackedTrainer
 from hf_attn.checks.tiny import random_model
 from tests.helpers import assert_same, logits_alone, model_pair, tiny_config
-from tests.runs import arguments, assert_same_weights, dataset, load, mean_loss, weights
+from tests.short_runs import arguments, assert_same_weights, dataset, load, mean_loss, weights
 
 SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "weight_decay": 0}
 ONE_STEP = {**SGD, "tokens_per_step": 10_000, "num_train_epochs": 1}

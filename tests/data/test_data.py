@@ -17,8 +17,8 @@ import pytest
 from hf_attn.data import cache, samples
 from hf_attn.data.docstrings import docstring_records
 from hf_attn.data.load import iter_samples, load_pairs, load_samples
-from tests.test_data_files import as_table, write_jsonl
-from tests.test_data_targets import QWEN3, SHAREGPT, chat, runs, styled
+from tests.data.test_data_files import as_table, write_jsonl
+from tests.data.test_data_targets import QWEN3, SHAREGPT, chat, runs, styled
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 ROWS = [{"prompt": f"q{number}", "completion": f"a{number}"} for number in range(5)]

@@ -9,7 +9,7 @@ import hf_attn
 from hf_attn import PackedLoader
 from hf_attn.checks.tiny import random_model
 from tests.helpers import tiny_config
-from tests.runs import assert_same_weights, dataset, load, weights
+from tests.short_runs import assert_same_weights, dataset, load, weights
 
 
 @pytest.mark.parametrize("case", ["llama", "lora", "mixtral", "stream", "dropout"])

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from hf_attn import PackingCollator
 from hf_attn.data.load import iter_samples
 from tests.helpers import SMOLLM
-from tests.test_data_files import write_jsonl
+from tests.data.test_data_files import write_jsonl
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -18,9 +18,9 @@ from hf_attn.checks.tiny import random_model
 from hf_attn.cli import recipes, settings
 from hf_attn.cli.main import main
 from tests.helpers import tiny_config
-from tests.runs import assert_same_weights, load, mean_loss, torchrun, weights
+from tests.short_runs import assert_same_weights, load, mean_loss, torchrun, weights
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 LOSSES = r"loss on (\d+) (\S+) samples: (\S+) before, (\S+) after"
 STEADY = "--tokens_per_step 90 --adam_epsilon 1e-3 --warmup_steps 0".split()
 

@@ -13,7 +13,7 @@ from hf_attn.packing.planner import (
 )
 from hf_attn.packing.prefix_tree import sort_by_prefix
 from hf_attn.parallel.metadata import Work
-from tests.test_prefixes import distinct, random_tree
+from tests.patches.test_prefixes import distinct, random_tree
 
 SEEDS = range(40)
 

@@ -15,7 +15,7 @@ from hf_attn import GridInfo, neighborhood_attention
 from hf_attn.checks.conformance import TOLERANCES
 from hf_attn.checks.grids import PACKS, dense_masks, worst_error
 from hf_attn.grids import flex
-from tests.test_grids import CPU, random_pack
+from tests.grids.test_grids import CPU, random_pack
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
