@@ -11,6 +11,7 @@ from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, run_attention, select_attention_backend
 from hf_attn.attention.mode import ForwardMode
 from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.errors import UnsupportedError
 from hf_attn.integration.attention import register as _register
 from hf_attn.integration.forward_context import ForwardContext, observe
 from hf_attn.packing.collator import PackingCollator
@@ -51,6 +52,7 @@ __all__ = [
     "PackedTrainingArguments",
     "PackingCollator",
     "SeqInfo",
+    "UnsupportedError",
     "load_samples",
     "multimodal_position_ids",
     "neighborhood_attention",

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hf_attn.integration.keywords import GATHER_IDS
-from hf_attn.loss.chunked import IGNORE, Logits, summed_loss
+from hf_attn.loss.chunked import IGNORE_INDEX, Logits, summed_loss
 from hf_attn.patches.family import Family, Settings
 
 JOB = "hf_attn_loss"
@@ -59,7 +59,7 @@ class Job:
         self.total: Tensor | None = None
         self.gather_ids = None
         if not torch.compiler.is_compiling():  # A graph cannot have a size that depends on values.
-            self.gather_ids = (self.targets != IGNORE).nonzero().squeeze(1)
+            self.gather_ids = (self.targets != IGNORE_INDEX).nonzero().squeeze(1)
 
     def summed(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         if hidden.shape[:2] != self.shape:
@@ -78,7 +78,7 @@ class Job:
     def loss(self, divisor: Tensor | int | None) -> Tensor:
         total = self.summed(self.head, self.hidden) if self.total is None else self.total
         if divisor is None:
-            divisor = (self.targets != IGNORE).sum()
+            divisor = (self.targets != IGNORE_INDEX).sum()
         if isinstance(divisor, Tensor):
             divisor = divisor.to(total.device)
             return total / divisor.masked_fill(divisor == 0, 1)
@@ -139,7 +139,7 @@ def _is_zero(value: Any) -> bool:
 def shifted(kwargs: dict[str, Any]) -> Tensor:
     """For each position, the label that it predicts."""
     given: Tensor | None = kwargs.get("shift_labels")
-    return F.pad(kwargs["labels"][..., 1:], (0, 1), value=IGNORE) if given is None else given
+    return F.pad(kwargs["labels"][..., 1:], (0, 1), value=IGNORE_INDEX) if given is None else given
 
 
 def logits_of(config: Any, family: Family) -> Logits:
@@ -157,11 +157,11 @@ def drop_targets_of_padding(kwargs: dict[str, Any]) -> None:
     if not isinstance(mask, Tensor) or mask.shape != kwargs[name].shape:
         return
     padded = (mask == 0).to(kwargs[name].device)
-    stray = (padded if ahead else F.pad(padded[..., :-1], (1, 0))) & (kwargs[name] != IGNORE)
+    stray = (padded if ahead else F.pad(padded[..., :-1], (1, 0))) & (kwargs[name] != IGNORE_INDEX)
     if not torch.compiler.is_compiling() and stray.any():
         warnings.warn(
             "Some labels would be predicted from padding, and hf_attn leaves them out of the loss. "
             "Set the labels of padding, and of the first token after it, to -100.",
             stacklevel=1,
         )
-    kwargs[name] = kwargs[name].masked_fill(stray, IGNORE)
+    kwargs[name] = kwargs[name].masked_fill(stray, IGNORE_INDEX)

@@ -77,7 +77,7 @@ def segment_lengths(numbers: Ints, positions: Ints | None = None) -> Ints:
     return np.diff(np.flatnonzero(starts), append=len(row))
 
 
-def ranks(lengths: Ints) -> Ints:
+def positions_within(lengths: Ints) -> Ints:
     """Each token's index in its segment: lengths [2, 3] give [0, 1, 0, 1, 2]."""
     index: Ints = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
     return index

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hf_attn.attention.boundaries import Bools, Ints, ranks
+from hf_attn.attention.boundaries import Bools, Ints, positions_within
 from hf_attn.attention.config import AttentionConfig, visible
 from hf_attn.attention.seq_info import SeqInfo
 
@@ -74,7 +74,10 @@ def build_layout(tokens: Tokens, config: AttentionConfig, device: torch.device) 
         seeing = np.minimum(lengths, kv_lengths + config.sliding_window - 1) * (kv_lengths > 0)
     else:
         seeing = lengths * (kv_lengths > 0)
-    q_index, lengths = q_index[ranks(lengths) >= np.repeat(lengths - seeing, lengths)], seeing
+    q_index, lengths = (
+        q_index[positions_within(lengths) >= np.repeat(lengths - seeing, lengths)],
+        seeing,
+    )
 
     if config.chunk_size is not None:
         lengths, kv_lengths = _chunks(lengths, kv_lengths, tokens.evicted, config.chunk_size)
@@ -85,7 +88,7 @@ def build_layout(tokens: Tokens, config: AttentionConfig, device: torch.device) 
     if tokens.keys is not None:
         if config.sliding_window is not None:  # Keys out of every query's reach are not copied.
             unseen = (kv_lengths - lengths - config.sliding_window + 1).clip(min=0)
-            kv_index = kv_index[ranks(kv_lengths) >= np.repeat(unseen, kv_lengths)]
+            kv_index = kv_index[positions_within(kv_lengths) >= np.repeat(unseen, kv_lengths)]
             kv_lengths = kv_lengths - unseen
         kv_index = tokens.keys[kv_index]
     # Every key is there, so if none is repeated they are all in their own places.
@@ -119,11 +122,11 @@ def restrict(mask: Tensor, allowed: Tensor) -> Tensor:
 def dense_mask(tokens: Tokens, config: AttentionConfig, device: torch.device) -> Tensor:
     """[B, 1, T, S]: everything a layout says, with distances that count padding as eager does."""
     kv_index = np.flatnonzero(tokens.kv_real)
-    place = kv_index - kv_index[np.arange(len(kv_index)) - ranks(tokens.kv_lengths)]
+    place = kv_index - kv_index[np.arange(len(kv_index)) - positions_within(tokens.kv_lengths)]
     place += np.repeat(tokens.evicted + 0 * tokens.kv_lengths, tokens.kv_lengths)
     own_key = np.repeat(tokens.kv_lengths.cumsum() - tokens.lengths, tokens.lengths)
     query, key = np.zeros(tokens.q_real.shape, np.int64), np.zeros(tokens.kv_real.shape, np.int64)
-    query[tokens.q_real] = place[own_key + ranks(tokens.lengths)]
+    query[tokens.q_real] = place[own_key + positions_within(tokens.lengths)]
     key[tokens.kv_real] = place
     seen = visible(config, upload(query, device)[:, :, None], upload(key, device)[:, None, :])
     return seen[:, None] & same_sample(tokens, device)
@@ -146,10 +149,10 @@ def _padding_within_reach(kv_index: Ints, kv_lengths: Ints, config: AttentionCon
 
 def _chunks(lengths: Ints, kv_lengths: Ints, evicted: Ints | int, size: int) -> tuple[Ints, Ints]:
     """The query and key counts of every chunk of every sample."""
-    position = ranks(kv_lengths) + np.repeat(evicted + 0 * kv_lengths, kv_lengths)
-    starts = np.flatnonzero((position % size == 0) | (ranks(kv_lengths) == 0))
+    position = positions_within(kv_lengths) + np.repeat(evicted + 0 * kv_lengths, kv_lengths)
+    starts = np.flatnonzero((position % size == 0) | (positions_within(kv_lengths) == 0))
     chunk_lengths = np.diff(starts, append=len(position))
-    has_query = ranks(kv_lengths) >= np.repeat(kv_lengths - lengths, kv_lengths)
+    has_query = positions_within(kv_lengths) >= np.repeat(kv_lengths - lengths, kv_lengths)
     return _count_within(has_query, chunk_lengths), chunk_lengths
 
 

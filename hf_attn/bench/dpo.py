@@ -10,7 +10,8 @@ from hf_attn.bench.setup import Sample, Setup
 from hf_attn.bench.table import Table
 from hf_attn.bench.trainers import Build, in_batches_of, race_trainers
 from hf_attn.data.load import load_pairs
-from hf_attn.loss.chunked import IGNORE
+from hf_attn.errors import InputError
+from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.dpo import PairTrainer
 from hf_attn.training.rows import SIDES
@@ -18,7 +19,7 @@ from hf_attn.training.rows import SIDES
 
 def run(setup: Setup) -> Iterator[Table]:
     if setup.data is None:
-        raise ValueError("the dpo benchmark needs --data with prompt, chosen and rejected")
+        raise InputError("the dpo benchmark needs --data with prompt, chosen and rejected")
     rows = list(load_pairs(setup.data, setup.tokenizer))
     pairs = random.Random(0).sample(rows, min(setup.samples, len(rows)))
     builders: dict[str, Build] = {
@@ -52,7 +53,7 @@ def _trl(
 
     rows = []
     for pair in pairs:
-        start = min(pair[f"{side}_labels"].count(IGNORE) for side in SIDES)
+        start = min(pair[f"{side}_labels"].count(IGNORE_INDEX) for side in SIDES)
         answers = {f"{side}_ids": pair[f"{side}_input_ids"][start:] for side in SIDES}
         rows.append({"prompt_ids": pair["chosen_input_ids"][:start], **answers})
     arguments = in_batches_of(1, arguments) if single else arguments

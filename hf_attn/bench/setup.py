@@ -13,7 +13,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from hf_attn.data.load import iter_samples
-from hf_attn.loss.chunked import IGNORE
+from hf_attn.errors import InputError
+from hf_attn.loss.chunked import IGNORE_INDEX
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = {  # vocabulary, width, MLP width, layers, query heads, KV heads
@@ -108,7 +109,7 @@ class Setup:
             x for x in rows if len(x["labels"]) <= self.max_length and max(x["labels"][1:]) >= 0
         ]
         if not rows:
-            raise ValueError(f"no sample has a target and at most {self.max_length} tokens")
+            raise InputError(f"no sample has a target and at most {self.max_length} tokens")
         return rows
 
     @cached_property
@@ -129,7 +130,7 @@ class Setup:
         longest = [
             lengths[n : n + self.batch_size].max() for n in range(0, len(draw), self.batch_size)
         ]
-        ignored = sum(x["labels"].count(IGNORE) for x in draw)
+        ignored = sum(x["labels"].count(IGNORE_INDEX) for x in draw)
         return [lengths.sum(), sum(longest), (lengths**2).sum() ** 0.5, lengths.sum() - ignored]
 
     def tokens(self, count: int, rng: random.Random) -> list[int]:
@@ -137,7 +138,7 @@ class Setup:
 
 
 def sample(prompt: list[int], answer: list[int]) -> Sample:
-    return {"input_ids": prompt + answer, "labels": [IGNORE] * len(prompt) + answer}
+    return {"input_ids": prompt + answer, "labels": [IGNORE_INDEX] * len(prompt) + answer}
 
 
 def count_tokens(samples: list[Sample]) -> int:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hf_attn.errors import InputError
+
 FORMATS = {  # by a column's name; any other is a count
     "seconds": ".4g",
     "speedup": ".2f",
@@ -44,7 +46,7 @@ def plot(tables: list[Table], file: Path) -> None:
     timed = {x.title: {n: row for n, row in x.rows.items() if "speedup" in row} for x in tables}
     timed = {title: rows for title, rows in timed.items() if rows}
     if not timed:
-        raise ValueError("these benchmarks have no speedups to plot")
+        raise InputError("these benchmarks have no speedups to plot")
     heights = [0.9 + 0.3 * len(rows) for rows in timed.values()]
     figure = Figure(figsize=(8, sum(heights)), layout="constrained")
     panels = figure.subplots(len(timed), squeeze=False, height_ratios=heights)[:, 0]

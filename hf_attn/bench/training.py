@@ -16,7 +16,7 @@ from hf_attn.bench.setup import Sample, Setup, count_tokens
 from hf_attn.bench.table import Table
 from hf_attn.bench.trainers import Build, in_batches_of, packed, race_trainers
 from hf_attn.layers.products import linear
-from hf_attn.loss.chunked import IGNORE
+from hf_attn.loss.chunked import IGNORE_INDEX
 
 
 def run(setup: Setup) -> Iterator[Table]:
@@ -62,7 +62,7 @@ def pad(samples: list[Sample]) -> dict[str, torch.Tensor]:
     ids, labels = ([torch.tensor(x[key]) for x in samples] for key in ("input_ids", "labels"))
     return {
         "input_ids": pad_sequence(ids, True),
-        "labels": pad_sequence(labels, True, IGNORE),
+        "labels": pad_sequence(labels, True, IGNORE_INDEX),
         "attention_mask": pad_sequence([torch.ones_like(x) for x in ids], True),
     }
 
@@ -89,7 +89,10 @@ def _trl(
 
     disable_progress_bars()
     rows = [
-        {"input_ids": x["input_ids"], "completion_mask": [int(y != IGNORE) for y in x["labels"]]}
+        {
+            "input_ids": x["input_ids"],
+            "completion_mask": [int(y != IGNORE_INDEX) for y in x["labels"]],
+        }
         for x in samples
     ]
     args = SFTConfig(
@@ -111,7 +114,7 @@ def _needed_operations(setup: Setup, samples: list[Sample]) -> float:
     # Experts' weights are stacked, and a token meets only some of them.
     used = [x.numel() * (config.num_experts_per_tok / len(x) if x.ndim == 3 else 1) for x in layers]
     token = sum(count * (2 + x.requires_grad) for count, x in zip(used, layers, strict=True))
-    targets = sum(label != IGNORE for x in samples for label in x["labels"][1:])
+    targets = sum(label != IGNORE_INDEX for x in samples for label in x["labels"][1:])
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     width = config.num_hidden_layers * config.num_attention_heads * head_dim
     attention = 3 * width * sum(len(x["labels"]) ** 2 for x in samples)

@@ -15,6 +15,7 @@ import transformers
 
 from hf_attn.bench.setup import SHAPES, Setup
 from hf_attn.bench.table import plot
+from hf_attn.errors import InputError
 
 USUAL = ("attention", "training", "prefixes", "planner", "decoding")
 OTHERS = ("patch", "loss", "dpo", "grids", "loading")
@@ -40,14 +41,14 @@ def main(argv: list[str]) -> int:
     values = vars(parser.parse_args(argv))
     names, as_json, chart = (values.pop(key) for key in ("names", "json", "plot"))
     if unknown := [name for name in names if name not in USUAL + OTHERS]:
-        raise ValueError(f"no benchmark {unknown[0]!r}: choose from {', '.join(USUAL + OTHERS)}")
+        raise InputError(f"no benchmark {unknown[0]!r}: choose from {', '.join(USUAL + OTHERS)}")
     for name, value in values.items():
         if type(value) in (int, float) and not value > 0:
-            raise ValueError(f"--{name} must be positive, got {value}")
+            raise InputError(f"--{name} must be positive, got {value}")
     if values["device"] == "cuda" and not torch.cuda.is_available():
-        raise ValueError("torch sees no CUDA GPU: use --device cpu")
+        raise InputError("torch sees no CUDA GPU: use --device cpu")
     if chart and importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib: pip install 'hf-attn[plot]'")
+        raise InputError("--plot needs matplotlib: pip install 'hf-attn[plot]'")
 
     setup, tables = Setup(**values), []
     setup.device = torch.device(values["device"])

@@ -8,6 +8,7 @@ from transformers import AutoConfig
 
 from hf_attn.checks.model import TOLERANCE, Expected, compare, is_refusal, run_alone
 from hf_attn.checks.tiny import auto_class, random_model, shrink
+from hf_attn.errors import InputError
 
 MOST_WITH_ALL_GRADIENTS = 50_000_000  # parameters
 
@@ -62,7 +63,7 @@ def _expected(options: argparse.Namespace) -> Expected:
             if options.tiny
             else ""
         )
-        raise ValueError(f"the model does not run with eager attention ({error}). {fix}") from error
+        raise InputError(f"the model does not run with eager attention ({error}). {fix}") from error
 
 
 def _load(options: argparse.Namespace, attention: str) -> Any:

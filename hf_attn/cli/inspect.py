@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from hf_attn.attention.boundaries import Ints
-from hf_attn.cli import loading, settings
-from hf_attn.loss.chunked import IGNORE
+from hf_attn.errors import InputError
+from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.part import Part
 from hf_attn.packing.planner import Budget, StepSize
+from hf_attn.runs import loading, settings
 from hf_attn.training import options
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.rows import Rules, Tally, row_name
@@ -32,7 +33,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="Print the same as JSON.")
     values = settings.read_values(parser, argv)
     if values["ranks"] < 1 or values["show"] < 0:
-        raise ValueError("--ranks must be 1 or more, and --show 0 or more")
+        raise InputError("--ranks must be 1 or more, and --show 0 or more")
     # Nothing runs here, so a recipe for GPUs can be inspected anywhere.
     run, args = settings.build(values | {"use_cpu": True, "bf16": False, "fp16": False})
     config = loading.load_config(run).get_text_config()
@@ -59,7 +60,7 @@ def _rows(data: Any, rules: Rules, tokenizer: Any, show: int) -> dict[str, Any]:
         if number < show:
             samples += [{"where": where, "spans": _spans(part, tokenizer)} for part in item]
     if not sum(lengths):
-        raise ValueError("no tokens are left to train on: check the data, and --holdout")
+        raise InputError("no tokens are left to train on: check the data, and --holdout")
     return {
         "rows": len(data),
         "tokens": sum(lengths),
@@ -76,7 +77,7 @@ def _rows(data: Any, rules: Rules, tokenizer: Any, show: int) -> dict[str, Any]:
 
 
 def _spans(part: Part, tokenizer: Any) -> list[dict[str, Any]]:
-    runs = groupby(zip(part.ids.tolist(), part.labels, strict=True), lambda x: x[1] != IGNORE)
+    runs = groupby(zip(part.ids.tolist(), part.labels, strict=True), lambda x: x[1] != IGNORE_INDEX)
     return [
         {"text": tokenizer.decode([token for token, _ in run]), "target": bool(target)}
         for target, run in runs

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from hf_attn.attention.selection import choose
-from hf_attn.cli import loading, output, settings
 from hf_attn.cli.main import INTERRUPTED
-from hf_attn.cli.settings import RunSettings
+from hf_attn.errors import InputError
+from hf_attn.runs import loading, output, settings
+from hf_attn.runs.settings import RunSettings
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.dpo import PairTrainer
 from hf_attn.training.sources import Indexed
@@ -32,9 +33,9 @@ def main(argv: list[str]) -> int:
     if checkpoint is not None:
         output.check_same_run(checkpoint, values, parser)
     if args.eval_strategy != "no" and not run.holdout:
-        raise ValueError("--eval_strategy needs samples to evaluate on: add --holdout N")
+        raise InputError("--eval_strategy needs samples to evaluate on: add --holdout N")
     if run.streaming and args.max_steps < 1:
-        raise ValueError("a stream has no length: add --max_steps N")
+        raise InputError("a stream has no length: add --max_steps N")
     if args.process_index:  # The first process has the same to say.
         warnings.simplefilter("ignore", UserWarning)
 
@@ -91,7 +92,7 @@ def _trainer(
             return PairTrainer(*given, beta=run.dpo_beta)
         return PackedTrainer(*given)
     except RuntimeError as error:  # how it reports a logger that is not installed
-        raise ValueError(error) from error
+        raise InputError(error) from error
 
 
 def _loss(trainer: PackedTrainer, samples: Any) -> float:

@@ -11,6 +11,7 @@ from hf_attn.data.columns import Columns
 from hf_attn.data.lines import open_bytes
 from hf_attn.data.records import Record
 from hf_attn.data.report import Report
+from hf_attn.errors import InputError
 
 
 def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
@@ -26,7 +27,7 @@ def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
                     number += 1
                     yield Record(f"{path}, row {number}", _unfilled_row(row, nested))
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise ValueError(
+            raise InputError(
                 f"{path}, row {number + 1}: not readable as Parquet ({error}). Save it again."
             ) from None
 

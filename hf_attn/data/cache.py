@@ -19,6 +19,7 @@ from transformers.utils.logging import tqdm
 from hf_attn.data.report import Report
 from hf_attn.data.samples import Options, Row, batches
 from hf_attn.data.sources import Source
+from hf_attn.errors import InputError
 
 
 def cached_dataset(source: Source, options: Options) -> Any:
@@ -74,7 +75,7 @@ def _kept(rows: list[Row], name: str, kind: Any) -> Any:
             return array
     if len(rows) > 1:
         return pa.concat_arrays([_kept([row], name, kind) for row in rows])
-    raise ValueError(
+    raise InputError(
         f"{rows[0]['where']}: cannot keep {values[0]!r:.60} in the column {name!r}. Give all its "
         "values one type, such as strings."
     )

@@ -20,6 +20,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from hf_attn.data.messages import Message
+from hf_attn.errors import InputError
 
 Span = tuple[int, int]  # characters of the text that the model sees
 Mark = tuple[int, int]  # a message, and its content (0) or one of its calls
@@ -149,7 +150,7 @@ class Chat:
                 messages, tools=tools, tokenize=False, add_generation_prompt=prompt
             )
         except (TemplateError, TypeError, LookupError, AttributeError) as error:
-            raise ValueError(
+            raise InputError(
                 f"the chat template refuses this conversation ({error}). Change the record, or use "
                 "a model whose template takes it."
             ) from None

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+from hf_attn.errors import InputError
+
 Shape = tuple[str, ...]  # the columns that it needs
 PAIR: Shape = ("chosen", "rejected")
 # The first row that fits a record decides. Two fits in one row are ambiguous.
@@ -59,7 +61,7 @@ class Columns:
         self.mapping = {tidy(ours): theirs for ours, theirs in (mapping or {}).items()}
         self.keep = (keep,) if isinstance(keep, str) else tuple(keep)
         if unknown := sorted(set(self.mapping) - NAMES):
-            raise ValueError(
+            raise InputError(
                 f"columns maps our names to the file's, and {unknown[0]!r} is not one of ours: "
                 f"{', '.join(sorted(NAMES))}."
             )
@@ -82,11 +84,11 @@ class Columns:
             if value is None or (isinstance(value, float) and math.isnan(value)):
                 continue
             if self.reads(name) and found.setdefault(tidy(name), value) != value:
-                raise ValueError(f"two columns are named {tidy(name)!r}. Rename one.")
+                raise InputError(f"two columns are named {tidy(name)!r}. Rename one.")
         needed = [theirs for ours, theirs in self.mapping.items() if ours not in OPTIONAL]
         for name in (*needed, *self.keep):
             if tidy(name) not in found:
-                raise ValueError(f"there is no value for {name!r}. {_has(record)}")
+                raise InputError(f"there is no value for {name!r}. {_has(record)}")
         fields = {
             name: value
             for name, value in found.items()
@@ -113,10 +115,10 @@ class Columns:
             default=((), []),
         )
         if not rank:
-            raise ValueError(f"the record has no known shape. {_has(record)} {SHAPES_HELP}")
+            raise InputError(f"the record has no known shape. {_has(record)} {SHAPES_HELP}")
         if len(fits) > 1:
             first, second = (" and ".join(shape) for shape in fits[:2])
-            raise ValueError(
+            raise InputError(
                 f"the record has both {first}, and {second}. Choose with columns, as in "
                 f"{ {name: name for name in fits[0]} }."
             )

@@ -10,6 +10,7 @@ from hf_attn.data.columns import SHAPES_HELP, Columns, tidy
 from hf_attn.data.lines import is_cut
 from hf_attn.data.records import MAX_CHARACTERS, TOO_LARGE, Record
 from hf_attn.data.report import Report
+from hf_attn.errors import InputError
 
 TITLE_LINES = 20  # how far down the header may be
 QUOTING = 'Put a cell in "quotes" if it holds the delimiter or a line break, and double its quotes.'
@@ -46,14 +47,14 @@ def csv_records(
         return
     if not (header := find_header(head, "\t,;|" if tabs else ",;\t|", columns)):
         wanted = f"the columns {list(columns.mapping.values())} and " if columns.mapping else ""
-        raise ValueError(
+        raise InputError(
             f"{path}, line 1: found no header with {wanted}a known shape. The file starts with "
             f"{filled[0]!r:.200}. {SHAPES_HELP}"
         )
     if len(header.names) == 1:
         below = find_header(head[header.above + 1 :], ",;\t|", columns)
         if below and len(below.names) > 1:
-            raise ValueError(
+            raise InputError(
                 f"{path}: line {header.above + 1} and line {header.above + below.above + 2} could "
                 "both be the header. Remove the one that is not."
             )
@@ -65,7 +66,7 @@ def csv_records(
     while not names[-1].strip():
         names.pop()
     if twice := [name for name in names if columns.reads(name) and names.count(name) > 1]:
-        raise ValueError(
+        raise InputError(
             f"{path}, line {header.above + 1}: two columns are named {twice[0]!r}. Rename one."
         )
     tidied = list(map(tidy, names))
@@ -86,7 +87,7 @@ def csv_records(
 def _whole(path: Path, lines: Iterator[str]) -> Iterator[str]:
     for number, line in enumerate(lines, start=1):
         if is_cut(line):
-            raise ValueError(f"{path}, line {number}: {TOO_LARGE}")
+            raise InputError(f"{path}, line {number}: {TOO_LARGE}")
         yield line
 
 
@@ -98,7 +99,7 @@ def _rows(path: Path, lines: Iterator[str], header: Header) -> Iterator[tuple[st
             cells = next(reader, None)
         except csv.Error as error:  # There is no telling where the next row starts.
             cause = TOO_LARGE if "limit" in str(error) else f"a quote is out of place ({error})."
-            raise ValueError(f"{where}: {cause} {QUOTING}") from None
+            raise InputError(f"{where}: {cause} {QUOTING}") from None
         if cells is None:
             return
         yield where, cells

@@ -10,6 +10,7 @@ from hf_attn.data.json_files import json_records
 from hf_attn.data.lines import is_cut, read_lines
 from hf_attn.data.records import DECODER, TOO_LARGE, Record
 from hf_attn.data.report import Report
+from hf_attn.errors import InputError
 
 JSON, TABLE, TEXT = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".txt", ".md")
 SUFFIXES = (*JSON, *TABLE, ".parquet", *TEXT)
@@ -27,7 +28,7 @@ def file_records(path: Path, columns: Columns, report: Report) -> Iterator[Recor
 
         return parquet_records(path, columns)
     if kind not in SUFFIXES:
-        raise ValueError(
+        raise InputError(
             f"{path}: the name does not tell a known format. Save it as one of "
             f"{', '.join(SUFFIXES)}, gzipped or not."
         )
@@ -38,7 +39,7 @@ def file_records(path: Path, columns: Columns, report: Report) -> Iterator[Recor
         return csv_records(path, lines, columns, report, tabs=kind == ".tsv")
     first = next(lines, "")
     if actual := _disguised(first, columns):
-        raise ValueError(
+        raise InputError(
             f"{path}, line 1: this looks like {actual} records, but the name says plain text. "
             f'Rename it to end in {actual}, or put the text in the "text" column of a .jsonl file.'
         )
@@ -62,7 +63,7 @@ def _documents(path: Path, lines: Iterator[str], report: Report) -> Iterator[Rec
     size, start = 0, 1
     for number, line in enumerate(lines, start=1):
         if is_cut(line):
-            raise ValueError(f"{path}, line {number}: {TOO_LARGE}")
+            raise InputError(f"{path}, line {number}: {TOO_LARGE}")
         if line.strip() and size > (2 * DOCUMENT if held and held[-1].strip() else DOCUMENT):
             yield Record(f"{path}, line {start}", {"text": "".join(held)})
             report.add("Cuts in long text files", f"{path}, line {number}")

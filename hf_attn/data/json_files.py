@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hf_attn.data.lines import is_cut
 from hf_attn.data.records import DECODER, MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, Record
+from hf_attn.errors import InputError
 
 # What may lie between records. Joining files leaves byte-order marks there.
 BETWEEN = " \t\n,\ufeff\x1a"
@@ -96,7 +97,7 @@ def _by_value(path: Path, lines: Iterator[str]) -> Iterator[Record]:
             count += 1
             yield Record(f"{path}, line {window.line}, record {count}", _value(path, window))
     if in_array:
-        raise ValueError(
+        raise InputError(
             f"{path}, line {window.line}: the array has no closing bracket, so the file may be cut "
             "short. Copy it again, or add the bracket."
         )
@@ -107,16 +108,16 @@ def _value(path: Path, window: _Window) -> object:
         try:
             value, end = DECODER.raw_decode(window.text, window.at)
         except RecursionError:
-            raise ValueError(f"{path}, line {window.line}: {TOO_DEEP}") from None
+            raise InputError(f"{path}, line {window.line}: {TOO_DEEP}") from None
         except json.JSONDecodeError as error:
             line = window.line + window.text.count("\n", window.at, error.pos)
             unfinished = error.msg.startswith("Unterminated") or len(error.doc) - error.pos < 16
             if unfinished and len(window.text) - window.at > MAX_CHARACTERS:
-                raise ValueError(f"{path}, line {window.line}: {TOO_LARGE}") from None
+                raise InputError(f"{path}, line {window.line}: {TOO_LARGE}") from None
             if not (unfinished and window.grow()):
-                raise ValueError(f"{path}, line {line}: {_cause(error)}. Mend it.") from None
+                raise InputError(f"{path}, line {line}: {_cause(error)}. Mend it.") from None
         except ValueError as error:
-            raise ValueError(f"{path}, line {window.line}: {_cause(error)}. Mend it.") from None
+            raise InputError(f"{path}, line {window.line}: {_cause(error)}. Mend it.") from None
         else:
             window.move(end)
             return value

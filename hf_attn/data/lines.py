@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hf_attn.data.records import MAX_CHARACTERS
 from hf_attn.data.report import Report
+from hf_attn.errors import InputError
 
 DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")  # a character that was valid UTF-8
 FOREIGN = re.compile("[\udcc0-\udcff]{4}")  # no Western word has four accented letters in a row
@@ -22,7 +23,7 @@ def open_bytes(path: Path) -> Iterator[gzip.GzipFile | io.BufferedReader]:
         try:
             yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(
+            raise InputError(
                 f"{path}: the gzip file is damaged ({error}). Copy it again."
             ) from None
 
@@ -50,7 +51,7 @@ def read_lines(path: Path, report: Report) -> Iterator[str]:
                         line = _western(line)
                 yield line
         except UnicodeDecodeError as error:
-            raise ValueError(
+            raise InputError(
                 f"{path}: it starts as {encoding}, but has {error.reason}. Save it as UTF-8."
             ) from None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from hf_attn.data.columns import is_blank, tidy
 from hf_attn.data.records import unpacked
+from hf_attn.errors import InputError
 
 Message = dict[str, Any]
 MAX_MESSAGES = 2_000
@@ -24,14 +25,14 @@ def text_of(value: Any, name: str) -> str:
     """A number counts as text, since exports often write an answer such as 42 without quotes."""
     number = type(value) is int or (type(value) is float and math.isfinite(value))
     if not (number or isinstance(value, str)):
-        raise ValueError(f"{name} must be text, but is {value!r:.60}. Write it as a string.")
+        raise InputError(f"{name} must be text, but is {value!r:.60}. Write it as a string.")
     return str(value)
 
 
 def to_messages(value: Any, name: str) -> list[Message]:
     turns = _objects(value, name)
     if len(turns) > MAX_MESSAGES:
-        raise ValueError(f"{name} is over the limit of {MAX_MESSAGES:,} messages. Split it.")
+        raise InputError(f"{name} is over the limit of {MAX_MESSAGES:,} messages. Split it.")
     messages: list[Message] = []
     waiting: list[dict[str, Any]] = []  # calls that have no result yet
     for number, turn in enumerate(turns, start=1):
@@ -58,7 +59,7 @@ def _objects(value: Any, name: str) -> list[dict[str, Any]]:
     items = value if isinstance(value, list) else [value]
     items = [unpacked(item, f"each item of {name}") for item in items]
     if not all(isinstance(item, dict) for item in items):
-        raise ValueError(f"{name} must be a list of objects, but is {value!r:.60}.")
+        raise InputError(f"{name} must be a list of objects, but is {value!r:.60}.")
     return items
 
 
@@ -69,11 +70,11 @@ def _message(turn: dict[str, Any], name: str) -> Message:
         if value is None:
             continue
         if key in message and message[key] != value:
-            raise ValueError(f"{name} has two values for its {key}. Keep one.")
+            raise InputError(f"{name} has two values for its {key}. Keep one.")
         message[key] = value
     role = message.get("role")
     if not isinstance(role, str) or tidy(role) not in ROLES:
-        raise ValueError(f"{name} has the role {role!r:.40}. Use system, user, assistant or tool.")
+        raise InputError(f"{name} has the role {role!r:.40}. Use system, user, assistant or tool.")
     message["role"] = ROLES[tidy(role)]
     if message["role"] == "call":
         message.update(role="assistant", tool_calls=message.pop("content", None))
@@ -81,7 +82,7 @@ def _message(turn: dict[str, Any], name: str) -> Message:
     if not is_blank(calls) and (calls := _objects(calls, f"the tool calls of {name}")):
         message["tool_calls"] = [_call(call, name) for call in calls]
     elif "content" not in message:
-        raise ValueError(f"{name} has no content: {turn!r:.100}. Add it, or remove the message.")
+        raise InputError(f"{name} has no content: {turn!r:.100}. Add it, or remove the message.")
     content = message.get("content", "")
     if _is_text_parts(content):
         content = "".join(part["text"] for part in content)
@@ -89,7 +90,7 @@ def _message(turn: dict[str, Any], name: str) -> Message:
         content = json.dumps(content, ensure_ascii=False, default=str)
     message["content"] = text_of(content, f"the content of {name}")
     if message.get("weight", 1) not in (0, 1, "0", "1"):
-        raise ValueError(f"{name} has the weight {message['weight']!r:.20}. Use 0 or 1.")
+        raise InputError(f"{name} has the weight {message['weight']!r:.20}. Use 0 or 1.")
     return message
 
 
@@ -104,7 +105,7 @@ def _call(call: dict[str, Any], name: str) -> dict[str, Any]:
     call = _as_function(call)
     function = call.get("function")
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ValueError(f"a tool call in {name} has no function name: {call!r:.60}.")
+        raise InputError(f"a tool call in {name} has no function name: {call!r:.60}.")
     arguments = function.get("arguments", function.get("parameters"))
     arguments = {} if is_blank(arguments) else unpacked(arguments, f"the arguments in {name}")
     return {**call, "function": {"name": function["name"], "arguments": arguments}}

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from hf_attn.errors import InputError
+
 MAX_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
 TOO_LARGE = f"the record is over the limit of {MAX_CHARACTERS:,} characters. Split it."
@@ -37,10 +39,10 @@ DECODER = json.JSONDecoder(object_pairs_hook=_object)
 def checked(record: Record) -> dict[str, Any]:
     """The record's fields, if it is whole and within the limits."""
     if record.problem:
-        raise ValueError(record.problem)
+        raise InputError(record.problem)
     _check(record.fields)
     if not isinstance(record.fields, dict):
-        raise ValueError(
+        raise InputError(
             f"got {record.fields!r:.60}. A record must be an object with named columns, such as "
             '{"messages": [...]} or {"text": "..."}.'
         )
@@ -54,9 +56,9 @@ def unpacked(value: Any, name: str) -> Any:
     try:
         parsed = DECODER.decode(value)
     except RecursionError:
-        raise ValueError(TOO_DEEP) from None
+        raise InputError(TOO_DEEP) from None
     except ValueError as error:
-        raise ValueError(
+        raise InputError(
             f"{name} must be a list or an object, or one written as JSON, but is {value!r:.60} "
             f"({error})."
         ) from None
@@ -74,7 +76,7 @@ def _check(root: Any) -> None:
                 size += len(value)
                 if not value.isascii() and (bad := SURROGATE.search(value)):
                     near = value[max(bad.start() - 20, 0) : bad.end() + 5]
-                    raise ValueError(
+                    raise InputError(
                         f"there is a broken character in {near!a}. Mend it, and save the whole "
                         "file as UTF-8."
                     )
@@ -84,9 +86,9 @@ def _check(root: Any) -> None:
             elif isinstance(value, list):
                 below += value
             elif isinstance(value, _Repeated):
-                raise ValueError(f"the key {value.key!r} has two values. Keep one.")
+                raise InputError(f"the key {value.key!r} has two values. Keep one.")
         if size > MAX_CHARACTERS:
-            raise ValueError(TOO_LARGE)
+            raise InputError(TOO_LARGE)
         if not (level := below):
             return
-    raise ValueError(TOO_DEEP)
+    raise InputError(TOO_DEEP)

@@ -11,7 +11,8 @@ from hf_attn.data.report import Report
 from hf_attn.data.shapes import Drafter
 from hf_attn.data.sources import Source
 from hf_attn.data.tokens import Draft, Tokens, tokenise
-from hf_attn.loss.chunked import IGNORE
+from hf_attn.errors import InputError
+from hf_attn.loss.chunked import IGNORE_INDEX
 
 Row = dict[str, Any]
 BATCH_ROWS, BATCH_CHARACTERS = 1000, 500_000
@@ -30,14 +31,14 @@ class Options:
 
     def __post_init__(self) -> None:
         if not getattr(self.tokenizer, "is_fast", False):
-            raise ValueError(
+            raise InputError(
                 f"A {type(self.tokenizer).__name__} cannot say which characters a token covers. "
                 "Pass a tokenizer backed by the tokenizers library, as AutoTokenizer gives."
             )
         if self.train_on not in TRAIN_ON:
-            raise ValueError(f"train_on must be one of {TRAIN_ON}, got {self.train_on!r}.")
+            raise InputError(f"train_on must be one of {TRAIN_ON}, got {self.train_on!r}.")
         if clash := [name for name in self.columns.keep if name in OWN_COLUMNS]:
-            raise ValueError(f"Cannot keep the column {clash[0]!r}: the result has its own.")
+            raise InputError(f"Cannot keep the column {clash[0]!r}: the result has its own.")
 
     @cached_property
     def special(self) -> frozenset[str]:
@@ -61,7 +62,7 @@ def batches(source: Source, options: Options, report: Report) -> Iterator[list[R
             pending.append(_draft(record, options, report))
         except ValueError as error:
             if not options.skip_bad_rows:
-                raise ValueError(f"{record.where}: {error}") from None
+                raise InputError(f"{record.where}: {error}") from None
             report.add(SKIPPED, f"{record.where}: {error}")
             continue
         empty = False
@@ -72,9 +73,9 @@ def batches(source: Source, options: Options, report: Report) -> Iterator[list[R
     if pending:
         yield _rows(pending, tokenizer, report)
     if empty and SKIPPED in report.firsts:
-        raise ValueError(f"Every row is bad. The first is {report.firsts[SKIPPED]}")
+        raise InputError(f"Every row is bad. The first is {report.firsts[SKIPPED]}")
     if empty:
-        raise ValueError(f"{source.name} has no records.")
+        raise InputError(f"{source.name} has no records.")
 
 
 def _draft(record: Record, options: Options, report: Report) -> _Pending:
@@ -99,7 +100,7 @@ def _draft(record: Record, options: Options, report: Report) -> _Pending:
 
 def _to_end(sample: Tokens) -> list[int]:
     """As in TRL, a pair's answer includes what the template writes after its end-of-turn token."""
-    targets = [place for place, label in enumerate(sample.labels) if label != IGNORE]
+    targets = [place for place, label in enumerate(sample.labels) if label != IGNORE_INDEX]
     stop = targets[-1] + 1 if targets else len(sample.labels)
     return sample.labels[:stop] + sample.input_ids[stop:]
 

@@ -12,6 +12,7 @@ from hf_attn.data.columns import PAIR, Shape, is_blank
 from hf_attn.data.messages import Message, text_of, to_messages, to_tools
 from hf_attn.data.records import unpacked
 from hf_attn.data.tokens import Draft, Tokens, ready_tokens
+from hf_attn.errors import InputError
 
 Fields = dict[str, Any]  # Whatever reads a column removes it, so that the rest can be reported.
 CHATS = ("messages", "conversations", "conversation")
@@ -27,7 +28,7 @@ class Drafter:
 
     def sample(self, fields: Fields, shape: Shape) -> Draft | Tokens:
         if shape == PAIR:
-            raise ValueError(
+            raise InputError(
                 "chosen and rejected make a preference pair. Train on it with the dpo recipe, or "
                 'on the chosen answers alone with columns={"completion": "chosen"}.'
             )
@@ -47,7 +48,7 @@ class Drafter:
 
     def pair(self, fields: Fields) -> list[Draft]:
         if not all(side in fields for side in PAIR):
-            raise ValueError(
+            raise InputError(
                 f"a preference pair needs prompt, chosen and rejected, but found {list(fields)}. "
                 "Map other names with columns."
             )
@@ -62,7 +63,7 @@ class Drafter:
             elif (whole := _turns(rest[side], side)) and len(whole) > 1:
                 drafts.append(self._chat(whole, len(whole) - 1, rest))
             else:
-                raise ValueError(f"{side} has no prompt. Add a prompt column, or map one.")
+                raise InputError(f"{side} has no prompt. Add a prompt column, or map one.")
         for name in list(fields):
             if name not in rest or name in (*PAIR, *CHATS):
                 del fields[name]
@@ -107,17 +108,17 @@ class Drafter:
     def _chat(self, messages: list[Message], first: int, fields: Fields) -> Draft:
         """`first` is the first message that may be a target."""
         if self.tokenizer.chat_template is None:
-            raise ValueError(
+            raise InputError(
                 "this is a conversation, and the tokenizer has no chat template. Use an instruct "
                 "model's tokenizer, or set tokenizer.chat_template."
             )
         if not messages:
-            raise ValueError("the conversation is empty. Add messages, or remove the record.")
+            raise InputError("the conversation is empty. Add messages, or remove the record.")
         if system := _system(fields):
             if messages[0]["role"] != "system":
                 messages, first = [{"role": "system", "content": system}, *messages], first + 1
             elif messages[0]["content"] != system:
-                raise ValueError("the system column and the system message differ. Keep one.")
+                raise InputError("the system column and the system message differ. Keep one.")
         chat = Chat(messages, to_tools(fields.pop("tools", None)), self.tokenizer)
         chat.report_left_out(self.note)
         for message in messages:
@@ -154,7 +155,7 @@ def _system(fields: Fields) -> str | None:
 def _history(value: Any) -> list[Message]:
     pairs = [] if is_blank(value) else unpacked(value, "history")
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
-        raise ValueError(f"history must be a list of [question, answer], but is {value!r:.60}.")
+        raise InputError(f"history must be a list of [question, answer], but is {value!r:.60}.")
     turns = [
         {"role": role, "content": text}
         for pair in pairs

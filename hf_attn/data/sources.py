@@ -16,6 +16,7 @@ from hf_attn.data.columns import Columns
 from hf_attn.data.files import SUFFIXES, file_records, suffix
 from hf_attn.data.records import Record
 from hf_attn.data.report import Report
+from hf_attn.errors import InputError
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")  # owner/name:configuration
 SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
@@ -40,12 +41,12 @@ def resolve(source: Any, split: str | None, *, streaming: bool) -> Source:
     if isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict):
         source, split = _pick(source, split, "The data set"), None
     if not isinstance(source, datasets.Dataset | datasets.IterableDataset):
-        raise ValueError(
+        raise InputError(
             f"The source is a {type(source).__name__}. Give a path, a Hub name or a data set, such "
             "as datasets.Dataset.from_list(rows)."
         )
     if isinstance(source, datasets.IterableDataset) and not streaming:
-        raise ValueError("The source is an IterableDataset. Pass streaming=True.")
+        raise InputError("The source is an IterableDataset. Pass streaming=True.")
     _no_split(split, "The data set")
     return _dataset(source, "the data set")
 
@@ -85,7 +86,7 @@ def _from_hub(name: str, configuration: str | None, split: str | None, streaming
             f"{name} is not a file or folder here, and did not load from the Hub: {error}"
         ) from error
     except (ValueError, datasets.exceptions.DatasetsError) as error:
-        raise ValueError(
+        raise InputError(
             f"{name} did not load from the Hub: {error}\nA configuration is named as in "
             f"{name}:CONFIGURATION."
         ) from error
@@ -94,7 +95,7 @@ def _from_hub(name: str, configuration: str | None, split: str | None, streaming
 
 def _pick(splits: Mapping[str, Any], split: str | None, name: str) -> Any:
     if (split or "train") not in splits:
-        raise ValueError(
+        raise InputError(
             f"{name} has no split {split or 'train'!r}. Set split to one of: {', '.join(splits)}."
         )
     return splits[split or "train"]
@@ -102,7 +103,7 @@ def _pick(splits: Mapping[str, Any], split: str | None, name: str) -> Any:
 
 def _no_split(split: str | None, name: str) -> None:
     if split not in (None, "train"):
-        raise ValueError(f"{name} has no split {split!r}. Leave split out.")
+        raise InputError(f"{name} has no split {split!r}. Leave split out.")
 
 
 def _dataset(dataset: Any, name: str) -> Source:
@@ -132,7 +133,7 @@ def _local(name: str, patterns: list[str], split: str | None) -> Source:
                 _no_split(split, str(path))
                 files.append(path)
             elif not path.is_dir():
-                raise ValueError(f"{path} is not a regular file. Save its content to one.")
+                raise InputError(f"{path} is not a regular file. Save its content to one.")
             elif "**" not in pattern:  # which matches the folder's files by itself
                 chosen, others = _in_folder(path, split)
                 files += chosen
@@ -170,7 +171,7 @@ def _in_folder(folder: Path, split: str | None) -> tuple[list[Path], list[Path]]
     if (split or "train") in splits and (split or len(splits) > 1):
         files = splits[split or "train"]
     elif split not in (None, "train"):
-        raise ValueError(f"{folder} has no file with {split!r} in its name. Check split.")
+        raise InputError(f"{folder} has no file with {split!r} in its name. Check split.")
     return files, sorted(words.keys() - set(files))
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from hf_attn.data.chat import Span
 from hf_attn.data.columns import MASKS
 from hf_attn.data.records import unpacked
-from hf_attn.loss.chunked import IGNORE
+from hf_attn.errors import InputError
+from hf_attn.loss.chunked import IGNORE_INDEX
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +30,7 @@ class Tokens:
 
     def has_target(self) -> bool:
         """Nothing predicts the first token."""
-        return self.labels[1:].count(IGNORE) < len(self.labels) - 1
+        return self.labels[1:].count(IGNORE_INDEX) < len(self.labels) - 1
 
 
 def tokenise(drafts: Sequence[Draft | Tokens], tokenizer: Any) -> list[Tokens]:
@@ -59,7 +60,7 @@ def _chat(draft: Draft, encoding: Any) -> Tokens:
     ids = encoding.ids
     if draft.spans is None:
         return Tokens(input_ids=ids, labels=list(ids), is_text=False)
-    labels, offsets = [IGNORE] * len(ids), encoding.offsets
+    labels, offsets = [IGNORE_INDEX] * len(ids), encoding.offsets
     for start, end in draft.spans:
         first = bisect_right(offsets, start, key=itemgetter(1))
         last = bisect_left(offsets, end, key=itemgetter(0))
@@ -78,7 +79,7 @@ def _plain(draft: Draft, encoding: Any, bos: int | None, eos: int | None) -> Tok
     if draft.spans:
         start = draft.spans[0][0]
         first = next((n for n, (_, end) in enumerate(encoding.offsets) if end > start), first)
-    labels = [IGNORE] * first + ids[first:]
+    labels = [IGNORE_INDEX] * first + ids[first:]
     if ids[:2] == [bos, bos] and added[:2] == [1, 0]:
         ids, labels = ids[1:], labels[1:]
     return Tokens(input_ids=ids, labels=labels, is_text=draft.is_text)
@@ -93,22 +94,24 @@ def ready_tokens(fields: dict[str, Any], vocabulary: int, *, everything: bool) -
     }
     for name, values in lists.items():
         if not isinstance(values, list) or not set(map(type, values)) <= {int, bool}:
-            raise ValueError(f"{name} must be a list of integers, but is {values!r:.60}.")
+            raise InputError(f"{name} must be a list of integers, but is {values!r:.60}.")
         if len(values) != len(lists["input_ids"]):
-            raise ValueError(
+            raise InputError(
                 f"{name} has {len(values)} items and input_ids {len(lists['input_ids'])}. "
                 "Give one for each token."
             )
     ids = list(map(int, lists["input_ids"]))
     labels = list(map(int, lists.get("labels", ids)))
-    for token in set(ids) | (set(labels) - {IGNORE}):
+    for token in set(ids) | (set(labels) - {IGNORE_INDEX}):
         if not 0 <= token < vocabulary:
-            raise ValueError(
+            raise InputError(
                 f"the token {token} is not among the tokenizer's {vocabulary:,}. Tokenise the data "
                 "with this model's tokenizer."
             )
     for name in lists.keys() & MASKS:
-        labels = [label if on else IGNORE for label, on in zip(labels, lists[name], strict=True)]
+        labels = [
+            label if on else IGNORE_INDEX for label, on in zip(labels, lists[name], strict=True)
+        ]
     real = lists.get("attention_mask", [1] * len(ids))
     return Tokens(
         input_ids=list(compress(ids, real)),

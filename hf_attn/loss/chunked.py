@@ -13,7 +13,7 @@ from hf_attn.layers.products import compute_dtype, is_bare_linear, linear
 
 CHUNK_BYTES = 128 * 2**20  # of fp32 logits
 CPU_ROWS = 160  # More are slower there: each large chunk comes as fresh pages from the system.
-IGNORE = -100  # the label of a token that is no target
+IGNORE_INDEX = -100  # the label of a token that is no target
 Head = Callable[[Tensor], Tensor]
 
 
@@ -76,7 +76,7 @@ class _FrozenHead(torch.autograd.Function):
         needs_slopes: bool,
     ) -> Tensor:
         losses, slopes = [], []
-        wanted = targets != IGNORE
+        wanted = targets != IGNORE_INDEX
         for states, labels in zip(hidden.split(rows), (targets * wanted).split(rows), strict=True):
             scores, labels = linear(states, weight, bias).float(), labels[:, None]
             scores -= scores.amax(dim=1, keepdim=True)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from hf_attn.attention.boundaries import Ints
 from hf_attn.attention.seq_info import SeqInfo
-from hf_attn.loss.chunked import IGNORE
+from hf_attn.errors import InputError
+from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.part import MEDIA, Part, read_part
 from hf_attn.packing.prefix_tree import PrefixTree
 
@@ -43,17 +44,17 @@ class PackingCollator:
     def __post_init__(self) -> None:
         multiple = self.pad_to_multiple_of
         if multiple is not None and (not isinstance(multiple, int) or multiple < 1):
-            raise ValueError(f"pad_to_multiple_of must be a positive integer, got {multiple!r}")
+            raise InputError(f"pad_to_multiple_of must be a positive integer, got {multiple!r}")
         if multiple is not None and self.share_prefixes:
-            raise ValueError("share_prefixes cannot round its row up: unset pad_to_multiple_of")
+            raise InputError("share_prefixes cannot round its row up: unset pad_to_multiple_of")
 
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
         parts = [read_part(sample, f"sample {index}") for index, sample in enumerate(samples)]
         total = sum(len(part.ids) for part in parts)
         if not total:
-            raise ValueError(f"nothing to pack: got {len(parts)} samples, and no tokens")
+            raise InputError(f"nothing to pack: got {len(parts)} samples, and no tokens")
         if filler := -total % (self.pad_to_multiple_of or 1):
-            parts.append(filler_part(filler, self.pad_token_id, label=IGNORE))
+            parts.append(filler_part(filler, self.pad_token_id, label=IGNORE_INDEX))
         return join(parts, filler=filler, share_prefixes=self.share_prefixes)
 
 
@@ -76,7 +77,7 @@ def join(parts: list[Part], *, filler: int = 0, share_prefixes: bool = False) ->
     if not share_prefixes:
         return batch
     if positions.ndim == 3 or "mm_token_type_ids" in batch:
-        raise ValueError(
+        raise InputError(
             "share_prefixes goes by token ids, which do not tell images apart. Switch it off."
         )
     tree = PrefixTree(ids[0].numpy(), positions[0].numpy(), lengths)

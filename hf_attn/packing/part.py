@@ -9,7 +9,8 @@ from torch import Tensor
 
 from hf_attn.attention import boundaries
 from hf_attn.attention.boundaries import Ints
-from hf_attn.loss.chunked import IGNORE
+from hf_attn.errors import InputError
+from hf_attn.loss.chunked import IGNORE_INDEX
 
 # Ignoring these would train on something other than what the sample says.
 UNSUPPORTED = {
@@ -35,14 +36,16 @@ class Part(NamedTuple):
 
     @property
     def targets(self) -> int:
-        return int(np.count_nonzero(self.labels != IGNORE))
+        return int(np.count_nonzero(self.labels != IGNORE_INDEX))
 
     def cut(self, start: int, stop: int) -> "Part":
         """Text tokens as a sample of their own."""
         lengths = np.diff(self.lengths.cumsum().clip(start, stop), prepend=start)
         ids, labels, kinds = (x[start:stop] for x in (self.ids, self.labels, self.kinds))
         lengths = lengths[lengths > 0]
-        positions = boundaries.ranks(lengths)[None] if start else self.positions[:, :stop]
+        positions = (
+            boundaries.positions_within(lengths)[None] if start else self.positions[:, :stop]
+        )
         return Part(ids, _within(labels, lengths), positions, lengths, kinds, {})
 
 
@@ -50,10 +53,10 @@ def read_part(sample: Any, where: str) -> Part:
     if not isinstance(sample, Mapping):
         sample = {"input_ids": sample}
     if "input_ids" not in sample:
-        raise ValueError(f"{where} has no input_ids, only {list(sample)}. Tokenise it first.")
+        raise InputError(f"{where} has no input_ids, only {list(sample)}. Tokenise it first.")
     for key, fix in UNSUPPORTED.items():
         if sample.get(key) is not None:
-            raise ValueError(f"{where} has {key}, which PackingCollator cannot honour: {fix}")
+            raise InputError(f"{where} has {key}, which PackingCollator cannot honour: {fix}")
     ids = read_column(sample, "input_ids", where, None)
 
     def column(key: str, default: Ints) -> Ints:
@@ -75,7 +78,7 @@ def _within(labels: Ints, lengths: Ints) -> Ints:
     """A segment's first label would be predicted from the token before it: another sample's."""
     labels = labels.copy()
     if len(labels):
-        labels[lengths.cumsum() - lengths] = IGNORE
+        labels[lengths.cumsum() - lengths] = IGNORE_INDEX
     return labels
 
 
@@ -83,12 +86,12 @@ def _read_positions(sample: Mapping[str, Any], numbers: Ints, where: str) -> tup
     """The real tokens' positions, and the lengths of the segments that they form."""
     if sample.get("position_ids") is None:
         lengths = boundaries.segment_lengths(numbers[None])
-        return boundaries.ranks(lengths)[None], lengths
+        return boundaries.positions_within(lengths)[None], lengths
     given = boundaries.read_integers(sample["position_ids"], f"position_ids of {where}")
     tokens = len(numbers)
     leading = ((), (1,), (3,), (4,), (3, 1), (4, 1))
     if given.shape not in [(*axes, tokens) for axes in leading]:
-        raise ValueError(
+        raise InputError(
             f"position_ids of {where} must have one value for each of its {tokens} tokens, on 1, "
             f"3 or 4 axes, got shape {given.shape}"
         )
@@ -96,7 +99,7 @@ def _read_positions(sample: Mapping[str, Any], numbers: Ints, where: str) -> tup
     lengths = boundaries.segment_lengths(numbers[None], boundaries.read_positions(given))
     positions = given[:, 0, numbers != 0]
     if len(positions) == 3:
-        positions = np.concatenate([boundaries.ranks(lengths)[None], positions])
+        positions = np.concatenate([boundaries.positions_within(lengths)[None], positions])
     return positions, lengths
 
 
@@ -106,7 +109,7 @@ def _read_media(sample: Mapping[str, Any], where: str) -> dict[str, Tensor]:
         return {}
     for pixels, grids in PIXELS.items():
         if pixels in present and grids not in present:
-            raise ValueError(
+            raise InputError(
                 f"{where} has {pixels} but no {grids}. PackingCollator packs the images and "
                 "videos of Qwen-VL models only: pad the batches of other models."
             )
@@ -117,12 +120,12 @@ def _read_media(sample: Mapping[str, Any], where: str) -> dict[str, Tensor]:
         media[grids] = media[grids].reshape(-1, 3)
         needed, found = int(media[grids].prod(dim=1).sum()), len(media.get(pixels, ()))
         if needed != found:
-            raise ValueError(
+            raise InputError(
                 f"{grids} of {where} counts {needed} patches, but its {pixels} has {found} rows. "
                 "Keep both as the processor returns them for this one sample."
             )
         if sample.get("position_ids") is None:
-            raise ValueError(
+            raise InputError(
                 f"{where} has {pixels} but no position_ids, and only the model knows an image's. "
                 'Set sample["position_ids"] = hf_attn.multimodal_position_ids(model, sample).'
             )
@@ -138,5 +141,5 @@ def read_column(sample: Mapping[str, Any], key: str, where: str, length: int | N
         array = boundaries.read_mask(array.reshape(1, -1))[0]
     if array.ndim != 1 or length not in (None, len(array)):
         wanted = "one dimension" if length is None else f"one value for each of its {length} tokens"
-        raise ValueError(f"{key} of {where} must have {wanted}, got shape {array.shape}")
+        raise InputError(f"{key} of {where} must have {wanted}, got shape {array.shape}")
     return boundaries.read_integers(array, f"{key} of {where}")

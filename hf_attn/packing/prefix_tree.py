@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from hf_attn.attention.boundaries import Ints, ranks
+from hf_attn.attention.boundaries import Ints, positions_within
+from hf_attn.errors import InputError
 
 NEEDS_PATCH = (
     "this batch has shared prefixes, which only a patched model of a family that hf_attn knows can "
@@ -55,14 +56,16 @@ class PrefixTree:
         order, shared = sort_by_prefix(np.split((positions << 32) + ids, starts[1:]))
         new = lengths[order] - shared
         self.positions, self.sample_lengths = positions, lengths
-        self.source = np.repeat(starts[order] + shared, new) + ranks(new)
+        self.source = np.repeat(starts[order] + shared, new) + positions_within(new)
         self.path = np.empty_like(ids)
         self.path[self.source] = np.arange(len(self.source))
         for (before, start), count in zip(pairwise(starts[order]), shared[1:], strict=True):
             self.path[start : start + count] = self.path[before : before + count]
         branches = order[new > 0]  # A twin adds nothing.
         self.lengths, self.kv_lengths = new[new > 0], lengths[branches]
-        self.keys = self.path[np.repeat(starts[branches], self.kv_lengths) + ranks(self.kv_lengths)]
+        self.keys = self.path[
+            np.repeat(starts[branches], self.kv_lengths) + positions_within(self.kv_lengths)
+        ]
 
     def to(self, *_: Any, **__: Any) -> "PrefixTree":
         """It stays on the host. The patched model uploads what it needs."""
@@ -72,7 +75,7 @@ class PrefixTree:
         return f"PrefixTree({len(self.source)} distinct of {len(self.path)} tokens)"
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise ValueError(NEEDS_PATCH)
+        raise InputError(NEEDS_PATCH)
 
     __getitem__ = __add__ = __sub__ = _refuse
     dim = size = view = reshape = expand = unsqueeze = long = float = _refuse

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hf_attn.attention.mode import ForwardMode
+from hf_attn.errors import InputError
 from hf_attn.parallel.collectives import AllGather, Counts, ReduceScatter
 from hf_attn.parallel.ranks import Ranks
 
@@ -80,7 +81,7 @@ class DPMetadata:
         Counts of 4 and 3, with `tp_size=2`: `even=False, pad_to=4, per_device=(2, 2, 2, 1)`.
         """
         if tp_size < 1:
-            raise ValueError(f"tp_size must be 1 or more, got {tp_size}")
+            raise InputError(f"tp_size must be 1 or more, got {tp_size}")
         per_device = tuple(
             len(range(device, count, tp_size))
             for count in self._counts
@@ -92,7 +93,7 @@ class DPMetadata:
     def sized(self, counts: Sequence[int]) -> Iterator[None]:
         """Size the collectives for other rows than tokens: `with dp.sized(dp.samples): ...`."""
         if len(counts) != len(self.tokens) or min(counts) < 0:
-            raise ValueError(f"give a count for each of {len(self.tokens)} ranks, got {counts}")
+            raise InputError(f"give a count for each of {len(self.tokens)} ranks, got {counts}")
         previous, self._counts = self._counts, tuple(counts)
         try:
             yield
@@ -109,7 +110,7 @@ class DPMetadata:
 
     def _run(self, collective: Any, rows: Tensor, expected: int) -> Tensor:
         if len(rows) != expected:
-            raise ValueError(
+            raise InputError(
                 f"expected {expected} rows on rank {self.rank}, got {len(rows)}. For rows that are "
                 "not tokens, use `with metadata.sized(counts)`."
             )

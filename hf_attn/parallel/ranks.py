@@ -6,6 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from hf_attn.errors import InputError
+
 
 class Ranks:
     """Neighbouring processes form a tensor-parallel group, which shares its batch."""
@@ -14,7 +16,7 @@ class Ranks:
         launched = int(os.environ.get("WORLD_SIZE", 1))
         joined = dist.get_world_size() if dist.is_initialized() else 1
         if not max(launched, 1) <= joined == processes:
-            raise ValueError(
+            raise InputError(
                 f"{max(launched, joined)} processes were launched, but accelerate has not joined "
                 "them, so each would train a model of its own. On CPUs, set use_cpu=True in the "
                 "training arguments, or use Accelerator(cpu=True)."

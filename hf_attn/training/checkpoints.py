@@ -9,6 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from hf_attn.errors import InputError
 from hf_attn.training.loader import check_format
 
 STATE = "hf_attn_state.json"  # written first
@@ -52,11 +53,11 @@ def numbered(run: Path) -> list[Path]:
 def resolve(place: Path) -> Path:
     """`place` itself, or the last whole checkpoint of the run that it holds."""
     if not place.is_dir():
-        raise ValueError(f"cannot resume: {place} is not a folder")
+        raise InputError(f"cannot resume: {place} is not a folder")
     candidates = numbered(place)
     if not candidates and (place.name.startswith("checkpoint-") or (place / STATE).exists()):
         if problem := damage(place):
-            raise ValueError(
+            raise InputError(
                 f"cannot resume from {place}, which was cut short: {problem}. Resume from "
                 f"{place.parent} to use the last whole checkpoint."
             )
@@ -65,7 +66,7 @@ def resolve(place: Path) -> Path:
         if not (problem := damage(folder)):
             return folder
         warnings.warn(f"hf_attn: passing over {folder}, cut short: {problem}.", stacklevel=1)
-    raise ValueError(f"cannot resume: {place} holds no whole checkpoint")
+    raise InputError(f"cannot resume: {place} holds no whole checkpoint")
 
 
 def damage(folder: Path) -> str | None:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from hf_attn.errors import InputError
 from hf_attn.patches.logprobs import sequence_logprobs
 from hf_attn.patches.sharing import silence
 from hf_attn.training.trainer import PackedTrainer
@@ -20,7 +21,7 @@ class PairTrainer(PackedTrainer):
         super().__init__(*others, **named)
         self.beta = beta
         if self.args.neftune_noise_alpha or self.args.label_smoothing_factor:
-            raise ValueError("dpo takes neither neftune_noise_alpha nor label_smoothing_factor")
+            raise InputError("dpo takes neither neftune_noise_alpha nor label_smoothing_factor")
         silence(self.model)  # or the model would differ from its reference by chance
         self._sums = torch.zeros(3, device=self.args.device)  # pairs, those ranked right, margins
 

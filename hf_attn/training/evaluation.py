@@ -10,7 +10,8 @@ from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
-from hf_attn.loss.chunked import IGNORE
+from hf_attn.errors import InputError
+from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.prefix_tree import PrefixTree
 from hf_attn.training.step import Batch, Step
 
@@ -59,7 +60,7 @@ def _per_sample(trainer: Any, batch: Batch, logits: Tensor, places: list[int]) -
     ids = ids[:, tree.path] if isinstance(tree, PrefixTree) else ids
     lengths = batch["seq_info"].lengths
     if len(lengths) != max(len(places), 1):
-        raise ValueError("a row holds several packed samples: to get predictions, give one a row")
+        raise InputError("a row holds several packed samples: to get predictions, give one a row")
     rows, wanted = [], trainer.args.include_for_metrics
     pieces = (tensor.split(lengths, dim=1) for tensor in (logits, labels, ids))
     for place, scores, own, tokens in zip(places or [-1], *pieces, strict=True):
@@ -83,14 +84,14 @@ def _gathered(trainer: Any, step: Step, rows: list[Results]) -> Results:
 
     def gather(*tensors: Tensor) -> Tensor:
         if tensors[0].ndim == 0 or len(tensors[0]) != 1:
-            raise ValueError(
+            raise InputError(
                 "preprocess_logits_for_metrics must keep the batch dimension, but returned shape "
                 f"{tuple(tensors[0].shape)} for one sample"
             )
         if tensors[0].ndim == 1:
             return step.metadata.all_gather(torch.cat(tensors)[real])
-        own = torch.nn.utils.rnn.pad_sequence([x[0] for x in tensors], True, IGNORE)
-        own = trainer.accelerator.pad_across_processes(own, dim=1, pad_index=IGNORE)
+        own = torch.nn.utils.rnn.pad_sequence([x[0] for x in tensors], True, IGNORE_INDEX)
+        own = trainer.accelerator.pad_across_processes(own, dim=1, pad_index=IGNORE_INDEX)
         return step.metadata.all_gather(own[real])
 
     with step.metadata.sized(step.metadata.samples):
@@ -115,7 +116,7 @@ class Collector:
             self.compute_metrics(EvalPrediction(**self.pending), compute_result=False)
         self.pending = results
         for name, value in results.items() if self.keep else ():
-            new = EvalLoopContainer(self.args.eval_do_concat_batches, padding_index=IGNORE)
+            new = EvalLoopContainer(self.args.eval_do_concat_batches, padding_index=IGNORE_INDEX)
             self.containers.setdefault(name, new).add(value)
             self.containers[name].to_cpu_and_numpy()
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from transformers.training_args import OptimizerNames
 
+from hf_attn.errors import InputError
 from hf_attn.integration.callers import model_calls
 from hf_attn.packing.collator import PackingCollator
 from hf_attn.patches.apply import model_parts
@@ -17,9 +18,9 @@ from hf_attn.training.options import is_checkpointed
 
 def check_arguments(args: Any, model: Any, collator: Any) -> None:
     if not isinstance(args, PackedTrainingArguments):
-        raise ValueError(f"PackedTrainer needs PackedTrainingArguments, got {type(args).__name__}")
+        raise InputError(f"PackedTrainer needs PackedTrainingArguments, got {type(args).__name__}")
     if collator is not None and collator != PackingCollator():
-        raise ValueError(
+        raise InputError(
             "PackedTrainer packs the samples itself: leave out data_collator. Put labels in the "
             "data set, and share_prefixes in the arguments."
         )
@@ -36,7 +37,7 @@ def check_arguments(args: Any, model: Any, collator: Any) -> None:
     }
     for what, asked in refused.items():
         if asked:
-            raise ValueError(f"PackedTrainer does not support {what}.")
+            raise InputError(f"PackedTrainer does not support {what}.")
     if args.n_gpu > 1:  # Trainer would use nn.DataParallel, which cannot split a pack.
         warnings.warn(
             f"hf_attn: using one GPU of {args.n_gpu}. Launch with torchrun to use them all.",
@@ -49,7 +50,7 @@ def is_distributed(model: Any) -> bool:
     if getattr(model, "_device_mesh", None) is None:
         return False
     if not hasattr(model, "is_distributed_loading_by_transformers"):
-        raise ValueError("this Trainer cannot train with a DistributedConfig: upgrade transformers")
+        raise InputError("this Trainer cannot train with a DistributedConfig: upgrade transformers")
     return True
 
 
@@ -69,7 +70,7 @@ def boundaries_arrive(model: nn.Module, batch: dict[str, Any]) -> Iterator[None]
     def check(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         calls = [kwargs, *(call.arguments for call in model_calls())]
         if not any("seq_info" in call or call.get("position_ids") is own for call in calls):
-            raise ValueError(
+            raise InputError(
                 "compute_loss did not pass the pack's boundaries on, so its samples would see "
                 "each other. Call model(**inputs)."
             )

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from hf_attn.attention.mode import ForwardMode
+from hf_attn.errors import InputError
 from hf_attn.packing.planner import Budget, StepSize
 from hf_attn.parallel.metadata import Work, exchange
 from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
@@ -43,16 +44,16 @@ class PackedLoader:
         purpose = packing.pop("_purpose", {})  # what the trainers add to `Rules`
         chosen = Packing(**packing)
         if chosen.tokens_per_step is None and chosen.samples_per_step is None:
-            raise ValueError("give tokens_per_step or samples_per_step")
+            raise InputError("give tokens_per_step or samples_per_step")
         if accelerator.gradient_accumulation_steps != 1:
-            raise ValueError(
+            raise InputError(
                 "a step accumulates its own forwards: leave the Accelerator's "
                 "gradient_accumulation_steps at 1, and raise tokens_per_step."
             )
         root, decoder = model_parts(model)
         config, self._accelerator = decoder.config, accelerator
         if config._attn_implementation != "hf_attn":
-            raise ValueError("packed batches need a patched model: call hf_attn.patch(model) first")
+            raise InputError("packed batches need a patched model: call hf_attn.patch(model) first")
         self._ranks = Ranks(accelerator.num_processes, tensor_parallel_size(root, accelerator))
         if chosen.share_prefixes and (reason := why_not_shared(model, training=False)):
             warnings.warn(f"hf_attn: share_prefixes is off, as {reason}.", stacklevel=2)
@@ -125,12 +126,12 @@ class PackedLoader:
         own = self.state_dict()
         for name in ("seed", "tokens_per_step", "samples_per_step"):
             if state[name] != own[name]:
-                raise ValueError(
+                raise InputError(
                     f"cannot resume: {name} was {state[name]} and is now {own[name]}. {START_ANEW}"
                 )
         self._seek(state["step"])
         if self._fingerprint != state["fingerprint"]:
-            raise ValueError(
+            raise InputError(
                 "cannot resume: the data has changed (its rows, their order or their tokens, "
                 f"max_length, overlong or group_column). {START_ANEW}"
             )
@@ -138,7 +139,7 @@ class PackedLoader:
     def _check_agreement(self, draw: Draw) -> None:
         own = (draw.fingerprint, self._packing.seed, self._size, self._budget, self._position)
         if len(set(from_all((*own, self._packing.share_prefixes)))) > 1:
-            raise ValueError(
+            raise InputError(
                 "the ranks differ in their data, seed or step size. Give every rank the whole data "
                 "set in the same order, and the same settings: hf_attn does the sharding."
             )
@@ -157,7 +158,7 @@ class PackedLoader:
             forwards.append(Forward(batch=batch, places=places, count=count))
             parts += own
         if self._sharded and any(part.media for part in parts):
-            raise ValueError(
+            raise InputError(
                 "under FSDP, ranks without an image would not join the vision tower's collectives. "
                 "Train on images and videos with DDP."
             )
@@ -179,7 +180,7 @@ class PackedLoader:
 
 def check_format(state: dict[str, Any]) -> None:
     if state.get("format") != FORMAT:
-        raise ValueError(
+        raise InputError(
             f"this checkpoint has format {state.get('format')}, and this hf_attn reads format "
             f"{FORMAT}. Upgrade hf_attn."
         )

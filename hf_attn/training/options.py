@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_attn.errors import InputError
 from hf_attn.integration import families
 from hf_attn.patches.apply import FAMILIES
 
@@ -35,9 +36,9 @@ class Packing:
             value = getattr(self, name)
             whole = isinstance(value, Integral) and not isinstance(value, bool)
             if value is not None and not (whole and value >= lowest):
-                raise ValueError(f"{name} must be an integer, {lowest} or more, got {value!r}")
+                raise InputError(f"{name} must be an integer, {lowest} or more, got {value!r}")
         if self.overlong not in OVERLONG:
-            raise ValueError(
+            raise InputError(
                 f"overlong must be one of {', '.join(OVERLONG)}, got {self.overlong!r}"
             )
 

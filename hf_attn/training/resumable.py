@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from hf_attn.errors import InputError
 from hf_attn.training import checkpoints, sharded
 
 OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
@@ -53,7 +54,7 @@ class ResumableTrainer(Trainer):
             )
             return None
         if self.is_fsdp_enabled == (folder / OPTIMIZER).exists():
-            raise ValueError(
+            raise InputError(
                 f"cannot resume: {folder} was saved {'without' if self.is_fsdp_enabled else 'with'}"
                 " accelerate's FSDP, whose optimizer files differ. Launch as you did then."
             )

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hf_attn.loss.chunked import IGNORE
+from hf_attn.errors import InputError
+from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.part import Part, read_part
 
 Item = tuple[Part, ...]  # what must share a forward: a sample, or both sides of a preference pair
@@ -50,9 +51,9 @@ class Rules:
             samples = [{key: row[f"{x}_{key}"] for key in ("input_ids", "labels")} for x in SIDES]
         item = tuple(read_part(sample, where) for sample in samples)
         for part in item:
-            tokens = np.concatenate([part.ids, part.labels[part.labels != IGNORE]])
+            tokens = np.concatenate([part.ids, part.labels[part.labels != IGNORE_INDEX]])
             if len(stray := tokens[(tokens < 0) | (tokens >= self.vocabulary)]) and not part.media:
-                raise ValueError(
+                raise InputError(
                     f"{where} has the token {stray[0]}, and the model knows {self.vocabulary:,}. "
                     "Use the model's own tokenizer, or resize its embeddings."
                 )
@@ -62,7 +63,7 @@ class Rules:
         item = self.read(row, where := row_name(row, number))
         longest, limit = max(len(part.ids) for part in item), self.max_length
         if self.keep_all and not longest:
-            raise ValueError(f"{where} has no tokens, so there is nothing to predict. Remove it.")
+            raise InputError(f"{where} has no tokens, so there is nothing to predict. Remove it.")
         if limit is None or longest <= limit:
             return self._with_targets([item], tally)
         if self.overlong == "error":
@@ -73,10 +74,10 @@ class Rules:
             tally.lost_tokens += size(item)
             return []
         if any(part.media for part in item):
-            raise ValueError(f'{where} is too long, and images cannot be cut. Use overlong="drop".')
+            raise InputError(f'{where} is too long, and images cannot be cut. Use overlong="drop".')
         if self.overlong == "split" and not self.keep_all:
             if self.pairs or not _is_text(row, item[0]):
-                raise ValueError(
+                raise InputError(
                     f"{where} has {longest:,} tokens and is not plain text: split, its answers "
                     'would lose their prompts. Use overlong="truncate" or "drop".'
                 )
@@ -93,7 +94,7 @@ class Rules:
         if self.group_column is None:
             return None
         if not isinstance(row, Mapping) or row.get(self.group_column) is None:
-            raise ValueError(
+            raise InputError(
                 f"{row_name(row, number)} has no value for group_column={self.group_column!r}. "
                 "With load_samples, name that column in keep_columns."
             )
@@ -103,7 +104,7 @@ class Rules:
     def refuse_overlong(self) -> None:
         if rows := self.too_long:
             more = f" and {len(rows) - NAMED:,} more" if len(rows) > NAMED else ""
-            raise ValueError(
+            raise InputError(
                 f"longer than max_length={self.max_length}: {'; '.join(rows[:NAMED])}{more}. Set "
                 "overlong to truncate, drop or (for plain text) split, or raise max_length."
             )
@@ -137,4 +138,4 @@ def row_name(row: Any, number: int) -> str:
 def _is_text(row: Any, part: Part) -> bool:
     if isinstance(row, Mapping) and row.get("is_text") is not None:
         return bool(row["is_text"])
-    return bool(np.all(part.labels[1:] != IGNORE))
+    return bool(np.all(part.labels[1:] != IGNORE_INDEX))

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
+from hf_attn.errors import InputError
+
 
 def is_sharded(model: nn.Module) -> bool:
     return any(isinstance(weight, DTensor) for weight in model.parameters())
@@ -62,7 +64,7 @@ def load_optimizer_state(model: nn.Module, optimizer: Any, file: Path, names: li
     number_of = {name: number for number, name in enumerate(names)}
     own = optimized_names(model, optimizer)
     if number_of.keys() != set(own):
-        raise ValueError(f"cannot resume: {file} was saved while other weights were being trained")
+        raise InputError(f"cannot resume: {file} was saved while other weights were being trained")
     numbers = [number_of[str(name)] for name in own]
     state = {
         new: {key: _like(value, weight) for key, value in saved["state"][old].items()}

@@ -13,6 +13,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from hf_attn.attention.boundaries import Ints
+from hf_attn.errors import InputError
 from hf_attn.packing.planner import StepSize, plan_epoch
 from hf_attn.training.rows import Item, Rules, Tally, checksum, size
 
@@ -29,7 +30,7 @@ class Draw:
 
 def open_source(dataset: Any, rules: Rules) -> "Indexed | Streamed":
     if isinstance(dataset, dict):
-        raise ValueError(f"expected one data set, got the splits {list(dataset)}. Choose one.")
+        raise InputError(f"expected one data set, got the splits {list(dataset)}. Choose one.")
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
         return Streamed(dataset, rules)
     return Indexed(dataset, rules)
@@ -71,7 +72,7 @@ class Indexed:
         def fetch(place: int) -> Item:
             row, piece = int(self.rows[step[place]]), int(self.pieces[step[place]])
             if piece >= len(items(row)):
-                raise ValueError(
+                raise InputError(
                     f"row {row} has changed since it was first read, and has no target or is too "
                     "long now. Transform the data beforehand, or pass it as an IterableDataset."
                 )
@@ -155,6 +156,6 @@ def _is_arrow(dataset: Any) -> bool:
 def _report(tally: Tally, *, empty: bool) -> None:
     if empty:
         cause = "it is empty, or a stream that can be read only once" if tally == Tally() else tally
-        raise ValueError(f"no sample with a target is left in the data set: {cause}")
+        raise InputError(f"no sample with a target is left in the data set: {cause}")
     if tally.lost_tokens:
         warnings.warn(f"hf_attn: {tally}.", stacklevel=1)

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, SaveStrategy
 
+from hf_attn.errors import InputError
 from hf_attn.packing.planner import StepSize
 from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
 from hf_attn.patches.apply import patched, why_not_shared
@@ -80,7 +81,7 @@ class PackedTrainer(ResumableTrainer):
             place = self.args.output_dir if place is True else place
             self._resumed = checkpoints.resolve(Path(place))
             if len(set(from_all(self._resumed.name))) > 1:
-                raise ValueError("the nodes found different checkpoints: name one that all have")
+                raise InputError("the nodes found different checkpoints: name one that all have")
         self._meter.reset()
         self._started = time.time()
         with ExitStack() as self._until_trained:
@@ -90,7 +91,7 @@ class PackedTrainer(ResumableTrainer):
 
     def get_train_dataloader(self) -> Any:
         if self.train_dataset is None:
-            raise ValueError("training needs a train_dataset")
+            raise InputError("training needs a train_dataset")
         packing = {**self.args._packing(), "samples_per_step": self._samples_per_step()}
         if not self.is_in_train:
             return _as_dataloader(self._open(self.train_dataset, packing))
@@ -106,7 +107,7 @@ class PackedTrainer(ResumableTrainer):
         if self._resumed is None or self.args.ignore_data_skip:
             return self._open(self.train_dataset, packing)
         if (state := checkpoints.read_state(self._resumed)) is None:
-            raise ValueError(
+            raise InputError(
                 f"cannot resume: {self._resumed} does not say which samples come next, as another "
                 "trainer wrote it. Set ignore_data_skip=True to start the data anew."
             )
@@ -203,7 +204,7 @@ class PackedTrainer(ResumableTrainer):
             eval_dataset = self.eval_dataset[eval_dataset]
         eval_dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if eval_dataset is None:
-            raise ValueError("evaluation needs an eval_dataset")
+            raise InputError("evaluation needs an eval_dataset")
         return self._in_order(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
@@ -232,7 +233,7 @@ class PackedTrainer(ResumableTrainer):
         was_training = self.model.training
         with self._patched(), self._taking_over():
             if self.is_fsdp_enabled and not self.accelerator._models:
-                raise ValueError("accelerate's FSDP shards in train(): use eval_on_start=True")
+                raise InputError("accelerate's FSDP shards in train(): use eval_on_start=True")
             if not self.is_in_train and (args.fp16_full_eval or args.bf16_full_eval):
                 self.model.to(args.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
             self.model.eval()

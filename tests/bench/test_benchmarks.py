@@ -58,7 +58,7 @@ def test_a_contender_that_computes_something_else_stops_the_race(bench, monkeypa
     monkeypatch.setattr(attention, "run_attention", lambda q, k, v, context: run_attention(q, k, v))
     with pytest.raises(SystemExit, match="differs from SDPA"):
         bench("attention")
-    monkeypatch.setattr(training, "IGNORE", 0)  # so that the padded ones learn their padding
+    monkeypatch.setattr(training, "IGNORE_INDEX", 0)  # so that the padded ones learn their padding
     with pytest.raises(SystemExit, match="has a loss of"):
         bench("training")
 

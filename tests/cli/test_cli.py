@@ -15,8 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_attn import PackedTrainer, load_samples
 from hf_attn.checks.tiny import random_model
-from hf_attn.cli import recipes, settings
 from hf_attn.cli.main import main
+from hf_attn.runs import recipes, settings
 from tests.helpers import tiny_config
 from tests.short_runs import assert_same_weights, load, mean_loss, torchrun, weights
 
@@ -190,7 +190,7 @@ def test_a_group_is_held_out_whole(given, capsys):
 def test_a_mistake_gives_a_short_message_before_the_model_loads(
     flags, message, given, tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.delattr("hf_attn.cli.loading.load_model")
+    monkeypatch.delattr("hf_attn.runs.loading.load_model")
     write(tmp_path / "long.jsonl", [{"text": "x" * 300}])
     assert main(["train", *given, *flags.format(tmp=tmp_path).split()]) == 2
     assert message in capsys.readouterr().err

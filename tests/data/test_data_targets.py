@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 from hf_attn import PackingCollator
 from hf_attn.data.load import iter_samples
-from tests.helpers import SMOLLM
 from tests.data.test_data_files import write_jsonl
+from tests.helpers import SMOLLM
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.helpers import assert_same
-from tests.training.ranks import run
 from tests.short_runs import assert_same_weights, torchrun
+from tests.training.ranks import run
 
 KILLED = "2-fsdp+save+kill"
 LAUNCHES = {
@@ -48,7 +48,10 @@ CASES = [
 @pytest.fixture(scope="module")
 def launched(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    ended = {n: torchrun(n, "tests.training.ranks", model_folder, folder, *x) for n, x in LAUNCHES.items()}
+    ended = {
+        n: torchrun(n, "tests.training.ranks", model_folder, folder, *x)
+        for n, x in LAUNCHES.items()
+    }
     return folder, ended
 
 

@@ -11,9 +11,10 @@ from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, set_seed
 
 from hf_attn.checks.tiny import auto_class
-from hf_attn.cli.settings import RunSettings
 from hf_attn.data.load import load_pairs, load_samples
+from hf_attn.errors import InputError
 from hf_attn.patches.apply import model_parts
+from hf_attn.runs.settings import RunSettings
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.options import context_length
 from hf_attn.training.rows import Rules
@@ -22,9 +23,9 @@ from hf_attn.training.rows import Rules
 def load_config(run: RunSettings) -> Any:
     path = Path(run.model)
     if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
-        raise ValueError(f"{path} holds an adapter. Give a whole model, as --merge saves one.")
+        raise InputError(f"{path} holds an adapter. Give a whole model, as --merge saves one.")
     if not path.exists() and (path.is_absolute() or run.model.startswith((".", "~"))):
-        raise ValueError(f"--model {run.model} is not a folder")
+        raise InputError(f"--model {run.model} is not a folder")
     return AutoConfig.from_pretrained(run.model)
 
 
@@ -35,7 +36,7 @@ def load_tokenizer(run: RunSettings) -> Any:
         try:
             tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
         except TemplateError as error:
-            raise ValueError(f"the template {run.chat_template} fails: {error}") from error
+            raise InputError(f"the template {run.chat_template} fails: {error}") from error
     return tokenizer
 
 
@@ -48,9 +49,9 @@ def load_data(run: RunSettings, args: PackedTrainingArguments, tokenizer: Any) -
         "skip_bad_rows": run.skip_bad_rows,
     }
     if run.objective == "dpo" and args.group_column:
-        raise ValueError("a pair always shares a forward, so dpo takes no --group_column")
+        raise InputError("a pair always shares a forward, so dpo takes no --group_column")
     if run.streaming and run.holdout and args.group_column:
-        raise ValueError("a stream cannot hold whole groups out: drop --streaming or --holdout")
+        raise InputError("a stream cannot hold whole groups out: drop --streaming or --holdout")
     if run.objective == "dpo":
         data: Any = load_pairs(run.data, tokenizer, **common)
     else:
@@ -80,7 +81,7 @@ def _drawn(data: Any, run: RunSettings, args: PackedTrainingArguments) -> tuple[
     order = place.argsort(kind="stable")[: run.max_samples]
     held = run.holdout and int((place[order] <= place[order[: run.holdout][-1]]).sum())
     if len(order) <= held:
-        raise ValueError(
+        raise InputError(
             f"nothing to train on: {run.data} gives {len(order)} samples, and --holdout is "
             f"{run.holdout}"
         )
@@ -146,7 +147,7 @@ def _quantised(run: RunSettings, args: PackedTrainingArguments) -> dict[str, Any
     if not run.load_in_4bit:
         return {}
     if importlib.util.find_spec("bitsandbytes") is None:
-        raise ValueError("4-bit weights need bitsandbytes: pip install 'hf-attn[qlora]'")
+        raise InputError("4-bit weights need bitsandbytes: pip install 'hf-attn[qlora]'")
     config = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -158,7 +159,7 @@ def _quantised(run: RunSettings, args: PackedTrainingArguments) -> dict[str, Any
 
 def _distributed(run: RunSettings, args: PackedTrainingArguments) -> dict[str, Any]:
     if args.world_size % run.tp_size:
-        raise ValueError(
+        raise InputError(
             f"--tp_size {run.tp_size} needs a multiple of that many processes, got "
             f"{args.world_size}. Launch with torchrun --nproc_per_node N -m hf_attn train ..."
         )

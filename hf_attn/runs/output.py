@@ -7,8 +7,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from hf_attn.cli import recipes
-from hf_attn.cli.settings import RunSettings, Values, read_values
+from hf_attn.errors import InputError
+from hf_attn.runs import recipes
+from hf_attn.runs.settings import RunSettings, Values, read_values
 from hf_attn.training import checkpoints
 
 SETTINGS, MERGED = "settings.yaml", "merged"
@@ -23,16 +24,16 @@ def find_checkpoint(run: RunSettings, output: Path, resume: str | None) -> Path 
     checkpoint = checkpoints.resolve(output if last else Path(resume)) if resume else None
     own = checkpoint is not None and checkpoint.resolve().parent == output.resolve()
     if output.is_file():
-        raise ValueError(f"{output} is a file. Choose another --output_dir.")
+        raise InputError(f"{output} is a file. Choose another --output_dir.")
     if own or not output.exists() or not any(output.iterdir()):
         return checkpoint
     if not run.overwrite:
-        raise ValueError(
+        raise InputError(
             f"{output} is not empty. Choose another --output_dir, continue its run with "
             f"{RESUME}, or replace it with --overwrite."
         )
     if Path(run.model).resolve().is_relative_to(output.resolve()):
-        raise ValueError(f"--overwrite would replace the model in {output}. Choose another folder.")
+        raise InputError(f"--overwrite would replace the model in {output}. Choose another folder.")
     return checkpoint
 
 
@@ -42,7 +43,7 @@ def check_same_run(checkpoint: Path, values: Values, parser: argparse.ArgumentPa
     saved = read_values(parser, [str(file)])
     for name in FIXED.split():
         if saved[name] != values[name]:
-            raise ValueError(
+            raise InputError(
                 f"cannot resume: {name} was {saved[name]} and is now {values[name]}. To go on as "
                 f"before: hf-attn train {file} {RESUME}"
             )

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from transformers import HfArgumentParser, TrainingArguments, get_scheduler
 
-from hf_attn.cli import recipes
+from hf_attn.errors import InputError
+from hf_attn.runs import recipes
 from hf_attn.training.arguments import PackedTrainingArguments, flag
 
 DEFAULTS = {  # where we differ from PackedTrainingArguments
@@ -48,23 +49,23 @@ class RunSettings:
     def __post_init__(self) -> None:
         for name in ("lora_rank", "holdout"):
             if getattr(self, name) < 0:
-                raise ValueError(f"--{name} cannot be negative, got {getattr(self, name)}")
+                raise InputError(f"--{name} cannot be negative, got {getattr(self, name)}")
         for name in ("max_samples", "lora_alpha", "tp_size", "dpo_beta"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
-                raise ValueError(f"--{name} must be positive, got {getattr(self, name)}")
+                raise InputError(f"--{name} must be positive, got {getattr(self, name)}")
         if unpaired := [pair for pair in self.columns or () if "=" not in pair]:
-            raise ValueError(f"--columns takes pairs such as prompt=question, got {unpaired[0]!r}")
+            raise InputError(f"--columns takes pairs such as prompt=question, got {unpaired[0]!r}")
         dpo, sharded = self.objective == "dpo", self.shard or self.tp_size > 1
         needs_lora = {"objective dpo": dpo, "load_in_4bit": self.load_in_4bit, "merge": self.merge}
         for name, asked in needs_lora.items():
             if asked and not self.lora_rank:
-                raise ValueError(f"--{name} needs an adapter: set --lora_rank above 0")
+                raise InputError(f"--{name} needs an adapter: set --lora_rank above 0")
         if dpo and (self.streaming or self.train_on == "all"):
-            raise ValueError(
+            raise InputError(
                 "dpo learns final answers from a whole file: unset streaming, train_on"
             )
         if self.load_in_4bit and sharded:
-            raise ValueError("4-bit weights cannot be sharded: unset --shard and --tp_size")
+            raise InputError("4-bit weights cannot be sharded: unset --shard and --tp_size")
 
 
 def make_parser(command: str, usage: str) -> argparse.ArgumentParser:
@@ -93,12 +94,12 @@ def read_values(parser: argparse.ArgumentParser, argv: list[str], *required: str
     values = vars(parsed)
     if unknown:
         name = unknown[0].lstrip("-").partition("=")[0]
-        raise ValueError(
+        raise InputError(
             f"unknown flag {unknown[0]}. Did you mean --{recipes.nearest(name, values)}?"
         )
     for name in ("model", "data", *required):
         if not values[name]:
-            raise ValueError(
+            raise InputError(
                 f"--{name} is required. For a first run, try: hf-attn train quickstart"
             )
     if values["learning_rate"] is None:
@@ -117,16 +118,16 @@ def build(values: Values) -> tuple[RunSettings, PackedTrainingArguments]:
         given["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
     given["bf16"], given["fp16"] = bool(given["bf16"]), bool(given["fp16"])
     if given["max_steps"] < 1 and not given["num_train_epochs"] > 0:
-        raise ValueError(f"--num_train_epochs must be positive, got {given['num_train_epochs']}")
+        raise InputError(f"--num_train_epochs must be positive, got {given['num_train_epochs']}")
     if given["metric_for_best_model"] not in (None, "loss", "eval_loss"):
-        raise ValueError("--metric_for_best_model can only be loss, which is all that is measured")
+        raise InputError("--metric_for_best_model can only be loss, which is all that is measured")
     try:
         args = PackedTrainingArguments(**given)
         dummy = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
         extra: Any = args.lr_scheduler_kwargs
         get_scheduler(args.lr_scheduler_type, dummy, 0, 10**9, extra)
     except TypeError as error:  # how transformers reports a wrong or missing key in a mapping
-        raise ValueError(f"a setting such as lr_scheduler_kwargs is wrong: {error}") from error
+        raise InputError(f"a setting such as lr_scheduler_kwargs is wrong: {error}") from error
     return run, args
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import yaml
 
+from hf_attn.errors import InputError
+
 FORMAT = 1  # of saved settings
 
 
@@ -28,7 +30,7 @@ def as_flags(name: str, parser: argparse.ArgumentParser) -> list[str]:
     known, flags = vars(parser.parse_args([])), []
     for key, value in _read(name).items():
         if key not in known:
-            raise ValueError(
+            raise InputError(
                 f"recipe {name} has a stray key {key!r}. Did you mean {nearest(str(key), known)}?"
             )
         if value is False and isinstance(known[key], str):
@@ -67,15 +69,15 @@ class _Loader(yaml.SafeLoader):
 def _read(name: str) -> dict[Any, Any]:
     file = Path(name) if Path(name).is_file() else built_in().get(name)
     if file is None:
-        raise ValueError(f"no recipe {name!r}: give a YAML file, or one of {', '.join(built_in())}")
+        raise InputError(f"no recipe {name!r}: give a YAML file, or one of {', '.join(built_in())}")
     try:
         recipe = yaml.load(file.read_bytes(), _Loader)
     except yaml.YAMLError as error:
-        raise ValueError(f"recipe {name} is not valid YAML in UTF-8: {error}") from error
+        raise InputError(f"recipe {name} is not valid YAML in UTF-8: {error}") from error
     if not isinstance(recipe, dict):
-        raise ValueError(f"recipe {name} must be lines of `flag: value`")
+        raise InputError(f"recipe {name} must be lines of `flag: value`")
     if (version := recipe.pop("format", FORMAT)) != FORMAT:
-        raise ValueError(
+        raise InputError(
             f"recipe {name} has format {version}, but hf_attn reads format {FORMAT}. Upgrade it."
         )
     return recipe

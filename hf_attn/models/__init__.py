@@ -1,0 +1,1 @@
+"""What hf_attn knows about model families, and what it can therefore do with a model."""
