@@ -15,6 +15,7 @@ from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.part import Part
 from hf_attn.packing.planner import Budget, StepSize
 from hf_attn.runs import loading, settings
+from hf_attn.runs.data import load_data
 from hf_attn.training import options
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.rows import Rules, Tally, row_name
@@ -38,7 +39,7 @@ def main(argv: list[str]) -> int:
     run, args = settings.build(values | {"use_cpu": True, "bf16": False, "fp16": False})
     config = loading.load_config(run).get_text_config()
     tokenizer = loading.load_tokenizer(run)
-    data, _ = loading.load_data(run, args, tokenizer)
+    data, _ = load_data(run, args, tokenizer, pairs=run.objective == "dpo")
     data = list(islice(data, STREAMED_ROWS)) if run.streaming else data
     rules = loading.rules_for(run, args, config)
     report = _rows(data, rules, tokenizer, values["show"])

@@ -14,6 +14,7 @@ from hf_attn.attention.selection import choose
 from hf_attn.cli.main import INTERRUPTED
 from hf_attn.errors import InputError
 from hf_attn.runs import loading, output, settings
+from hf_attn.runs.data import load_data
 from hf_attn.runs.settings import RunSettings
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.dpo import PairTrainer
@@ -41,7 +42,7 @@ def main(argv: list[str]) -> int:
 
     config = loading.load_config(run).get_text_config()
     tokenizer = loading.load_tokenizer(run)
-    training, held_out = loading.load_data(run, args, tokenizer)
+    training, held_out = load_data(run, args, tokenizer, pairs=run.objective == "dpo")
     size, measured = _survey(run, args, config, training, held_out)
     trainer = _trainer(run, args, tokenizer, training, held_out)
     trainer.add_callback(output.Claim(saved, checkpoint))

@@ -1,17 +1,15 @@
-"""The tokenizer, the samples and the model that a command's settings name."""
+"""The tokenizer and the model that a command's settings name."""
 
 import importlib.util
 import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, set_seed
 
 from hf_attn.checks.tiny import auto_class
-from hf_attn.data.load import load_pairs, load_samples
 from hf_attn.errors import InputError
 from hf_attn.patches.apply import model_parts
 from hf_attn.runs.settings import RunSettings
@@ -38,54 +36,6 @@ def load_tokenizer(run: RunSettings) -> Any:
         except TemplateError as error:
             raise InputError(f"the template {run.chat_template} fails: {error}") from error
     return tokenizer
-
-
-def load_data(run: RunSettings, args: PackedTrainingArguments, tokenizer: Any) -> tuple[Any, Any]:
-    """The samples to train on, and those that are held out, or None."""
-    columns = {ours: theirs for ours, _, theirs in (x.partition("=") for x in run.columns or ())}
-    common: dict[str, Any] = {
-        "split": run.split,
-        "columns": columns or None,
-        "skip_bad_rows": run.skip_bad_rows,
-    }
-    if run.objective == "dpo" and args.group_column:
-        raise InputError("a pair always shares a forward, so dpo takes no --group_column")
-    if run.streaming and run.holdout and args.group_column:
-        raise InputError("a stream cannot hold whole groups out: drop --streaming or --holdout")
-    if run.objective == "dpo":
-        data: Any = load_pairs(run.data, tokenizer, **common)
-    else:
-        kept = [args.group_column] if args.group_column else []
-        data = load_samples(
-            run.data,
-            tokenizer,
-            train_on=run.train_on,
-            keep_columns=kept,
-            streaming=run.streaming,
-            **common,
-        )
-    if run.streaming:
-        data = data.take(run.max_samples) if run.max_samples else data
-        return data.skip(run.holdout), list(data.take(run.holdout)) or None
-    return _drawn(data, run, args)
-
-
-def _drawn(data: Any, run: RunSettings, args: PackedTrainingArguments) -> tuple[Any, Any]:
-    if not run.holdout and not run.max_samples:
-        return data, None
-    units = np.arange(len(data))
-    if args.group_column:  # A group is held out whole, or its prompt would have been trained on.
-        units = np.unique(list(map(repr, data[args.group_column])), return_inverse=True)[1]
-    seed = args.seed if args.data_seed is None else args.data_seed
-    place = np.random.RandomState(seed % 2**32).permutation(len(data))[units]
-    order = place.argsort(kind="stable")[: run.max_samples]
-    held = run.holdout and int((place[order] <= place[order[: run.holdout][-1]]).sum())
-    if len(order) <= held:
-        raise InputError(
-            f"nothing to train on: {run.data} gives {len(order)} samples, and --holdout is "
-            f"{run.holdout}"
-        )
-    return data.select(np.sort(order[held:])), data.select(np.sort(order[:held])) if held else None
 
 
 def rules_for(run: RunSettings, args: PackedTrainingArguments, config: Any) -> Rules:

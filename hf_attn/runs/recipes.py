@@ -49,9 +49,10 @@ def write(file: Path, values: dict[str, Any]) -> None:
     plain = {
         key: value.value if isinstance(value, Enum) else value for key, value in values.items()
     }
-    for key in ("model", "data", "chat_template", "output_dir"):
+    for key in ("model", "chat_template", "output_dir"):
         if plain[key] and Path(plain[key]).exists():
             plain[key] = str(Path(plain[key]).absolute())
+    plain["data"] = [str(Path(x).absolute()) if Path(x).exists() else x for x in plain["data"]]
     text = yaml.safe_dump({"format": FORMAT, **plain}, sort_keys=False, allow_unicode=True)
     file.write_text(
         f"# The settings of this run. `hf-attn train` takes this file.\n{text}", "utf-8"

@@ -9,6 +9,7 @@ from transformers import HfArgumentParser, TrainingArguments, get_scheduler
 
 from hf_attn.errors import InputError
 from hf_attn.runs import recipes
+from hf_attn.runs.data import DataSettings, Sources
 from hf_attn.training.arguments import PackedTrainingArguments, flag
 
 DEFAULTS = {  # where we differ from PackedTrainingArguments
@@ -25,17 +26,9 @@ Values = dict[str, Any]
 
 
 @dataclass(kw_only=True)
-class RunSettings:
+class RunSettings(DataSettings):
     model: str = flag("", "A model's name on the Hub, or its folder.")
-    data: str = flag("", "A file, folder, glob or Hub name of samples.")
-    split: str | None = flag(None, "The split to read. The default is train.")
-    columns: list[str] | None = flag(None, "Our column names to yours: prompt=q completion=a.")
     chat_template: str | None = flag(None, "A Jinja file to use as the chat template.")
-    train_on: str = flag("assistant", "What is learnt.", choices=("assistant", "last", "all"))
-    skip_bad_rows: bool = flag(False, "Skip and count broken rows instead of stopping.")
-    streaming: bool = flag(False, "Tokenise while training, in the file's order. Needs max_steps.")
-    holdout: int = flag(0, "Keep this many samples out of training, to measure the loss on.")
-    max_samples: int | None = flag(None, "Use only this many samples, drawn at random.")
     objective: str = flag("sft", "dpo trains on preference pairs.", choices=("sft", "dpo"))
     dpo_beta: float = flag(0.1, "How strongly DPO holds on to the reference.")
     lora_rank: int = flag(16, "The rank of LoRA on all linear layers. 0 trains every weight.")
@@ -47,30 +40,33 @@ class RunSettings:
     overwrite: bool = flag(False, "Replace an earlier run in output_dir.")
 
     def __post_init__(self) -> None:
-        for name in ("lora_rank", "holdout"):
-            if getattr(self, name) < 0:
-                raise InputError(f"--{name} cannot be negative, got {getattr(self, name)}")
-        for name in ("max_samples", "lora_alpha", "tp_size", "dpo_beta"):
+        super().__post_init__()
+        if self.lora_rank < 0:
+            raise InputError(f"--lora_rank cannot be negative, got {self.lora_rank}")
+        for name in ("lora_alpha", "tp_size", "dpo_beta"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise InputError(f"--{name} must be positive, got {getattr(self, name)}")
-        if unpaired := [pair for pair in self.columns or () if "=" not in pair]:
-            raise InputError(f"--columns takes pairs such as prompt=question, got {unpaired[0]!r}")
         dpo, sharded = self.objective == "dpo", self.shard or self.tp_size > 1
         needs_lora = {"objective dpo": dpo, "load_in_4bit": self.load_in_4bit, "merge": self.merge}
         for name, asked in needs_lora.items():
             if asked and not self.lora_rank:
                 raise InputError(f"--{name} needs an adapter: set --lora_rank above 0")
-        if dpo and (self.streaming or self.train_on == "all"):
-            raise InputError(
-                "dpo learns final answers from a whole file: unset streaming, train_on"
-            )
         if self.load_in_4bit and sharded:
             raise InputError("4-bit weights cannot be sharded: unset --shard and --tp_size")
 
 
+class _Parser(HfArgumentParser):
+    @staticmethod
+    def _parse_dataclass_field(parser: argparse.ArgumentParser, field: Any) -> None:
+        if field.type == Sources | None:
+            parser.add_argument(f"--{field.name}", nargs="+", **field.metadata)
+        else:
+            HfArgumentParser._parse_dataclass_field(parser, field)
+
+
 def make_parser(command: str, usage: str) -> argparse.ArgumentParser:
     classes: Any = (RunSettings, PackedTrainingArguments)
-    parser = HfArgumentParser(
+    parser = _Parser(
         classes,
         prog=f"hf-attn {command}",
         usage=f"hf-attn {command} [RECIPE] {usage} [flags]",
