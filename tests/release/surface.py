@@ -1,0 +1,86 @@
+"""Describes what the importable hf_attn offers: its names, signatures, flags and recipes."""
+
+import argparse
+import contextlib
+import dataclasses
+import enum
+import inspect
+from importlib import resources
+from unittest import mock
+
+import yaml
+from transformers import TrainingArguments
+
+import hf_attn
+from hf_attn.cli.main import main
+
+COMMANDS = ["train", "inspect", "check", "doctor", "bench"]
+# These vary with the version of transformers, so they are not ours to promise.
+STOCK_SETTINGS = {field.name for field in dataclasses.fields(TrainingArguments)}
+
+
+def parameters(function):
+    """Each parameter's name, mapped to its kind and the text of its default (None without one)."""
+    return {
+        name: [each.kind.name, None if each.default is each.empty else repr(each.default)]
+        for name, each in inspect.signature(function).parameters.items()
+    }
+
+
+def members(cls):
+    """The public attributes that hf_attn itself gives a class."""
+    if issubclass(cls, enum.Enum):
+        return list(cls.__members__)
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("hf_attn")]
+    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
+    return sorted(name for name in names if not name.startswith("_"))
+
+
+def flags(command):
+    """Each spelling of a command's own flags, mapped to its choices (None if it takes anything)."""
+    with (
+        mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as print_help,
+        contextlib.suppress(SystemExit),
+    ):
+        main([command, "--help"])
+    parser = print_help.call_args.args[0]
+    takes_stock_settings = command in ("train", "inspect")
+    return {
+        spelling: action.choices and sorted(action.choices)
+        for action in parser._actions
+        if not (takes_stock_settings and action.dest.removeprefix("no_") in STOCK_SETTINGS)
+        for spelling in action.option_strings or [action.dest]
+    }
+
+
+def recipes():
+    """The keys of each built-in recipe."""
+    files = sorted(resources.files("hf_attn.recipes").iterdir(), key=lambda file: file.name)
+    return {
+        file.name.removesuffix(".yaml"): list(yaml.safe_load(file.read_text()))
+        for file in files
+        if file.name.endswith(".yaml")
+    }
+
+
+def describe():
+    public = {name: getattr(hf_attn, name) for name in hf_attn.__all__}
+    classes = {name: value for name, value in public.items() if inspect.isclass(value)}
+    signatures = {
+        name: parameters(value)
+        for name, value in public.items()
+        if not isinstance(value, enum.EnumMeta)
+    }
+    for name in STOCK_SETTINGS:
+        signatures["PackedTrainingArguments"].pop(name, None)
+    for name, cls in classes.items():
+        for member in members(cls):
+            if inspect.isroutine(method := getattr(cls, member, None)) and callable(method):
+                signatures[f"{name}.{member}"] = parameters(method)
+    return {
+        "names": list(public),
+        "members": {name: members(cls) for name, cls in classes.items()},
+        "signatures": signatures,
+        "flags": {command: flags(command) for command in COMMANDS},
+        "recipes": recipes(),
+    }
