@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet
 # Test-only copies of libraries, in folders that Python does not search by itself.
 SIDE := $(abspath $(VENV))/side
 OLD_TRANSFORMERS := $(SIDE)/transformers-5.17
-# mypy needs the source laid out as it is installed, with patches/ inside the package.
+# mypy and the import linter need the source laid out as it is installed, with patches/ inside the package.
 TYPED := $(abspath $(VENV))/typed
 CORE_TESTS := tests/integration $(addprefix tests/,patches/test_patch.py patches/test_prefixes.py training/test_resume.py training/test_trainer.py)
 
@@ -21,15 +21,16 @@ test: lint $(SIDE)/installed
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf $(TYPED) && mkdir -p $(TYPED) && cp -rp hf_attn examples $(TYPED) && cp -rp patches recipes $(TYPED)/hf_attn
-	cd $(TYPED) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache hf_attn examples
+	rm -rf $(TYPED) && mkdir -p $(TYPED) && cp -rp hf_attn examples tools $(TYPED) && cp -rp patches recipes $(TYPED)/hf_attn
+	cd $(TYPED) && $(abspath $(BIN))/lint-imports --no-logo $(CURDIR)/pyproject.toml --no-cache
+	cd $(TYPED) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache hf_attn examples tools
 
 sweep: $(VENV)/installed
-	$(BIN)/python -m hf_attn.checks.sweep
+	$(BIN)/python -m tools.sweep
 
 # Uses the Python at hand and installs nothing, so that it also runs on a machine without network.
 gpu-check:
-	$(PYTHON) -m hf_attn.checks.gpu
+	$(PYTHON) -m tools.gpu_check
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

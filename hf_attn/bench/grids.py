@@ -12,7 +12,7 @@ from hf_attn.bench.measure import add_memory, race
 from hf_attn.bench.setup import Setup
 from hf_attn.bench.table import Table
 from hf_attn.checks.conformance import TOLERANCES
-from hf_attn.checks.grids import Pack, dense_masks, masked_sdpa
+from hf_attn.checks.grids import GridPack, dense_masks, masked_sdpa
 from hf_attn.checks.reference import relative_error
 from hf_attn.grids import flex, tiles
 from hf_attn.grids.attention import neighborhood_attention
@@ -42,7 +42,7 @@ def run(setup: Setup) -> Iterator[Table]:
 def _contenders(setup: Setup) -> dict[str, Callable[[], list[Tensor]]]:
     q, k, v, _ = inputs = _inputs(SHAPES, setup)
     ones, window = [(1, 1)] * len(SHAPES), [(WINDOW,) * 2] * len(SHAPES)
-    pack = Pack(SHAPES, list(window), list(ones), list(ones), (False, False))
+    pack = GridPack(SHAPES, list(window), list(ones), list(ones), (False, False))
     info = GridInfo.from_shapes(*pack)
     # Additive and built beforehand, which is SDPA's best case.
     masks = [torch.where(x, 0.0, -torch.inf).to(q.dtype) for x in dense_masks(pack, q.device)]

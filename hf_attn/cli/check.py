@@ -7,8 +7,9 @@ import torch
 from transformers import AutoConfig
 
 from hf_attn.checks.model import TOLERANCE, Expected, compare, is_refusal, run_alone
-from hf_attn.checks.tiny import auto_class, random_model, shrink
+from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.errors import InputError
+from hf_attn.models.auto import auto_class
 
 MOST_WITH_ALL_GRADIENTS = 50_000_000  # parameters
 

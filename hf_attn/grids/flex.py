@@ -26,7 +26,7 @@ BLOCK = 128  # the size that all of flex attention's own kernel settings divide
 MOST_GRAPHS = 256
 
 
-class Plan(NamedTuple):
+class BlockPlan(NamedTuple):
     """A *slot* is a place in the reordered pack, which has padding."""
 
     tokens: Tensor  # [slots]: the token in each slot
@@ -45,7 +45,7 @@ def _has_kernels(device: torch.device) -> bool:
     return nvidia and torch.cuda.get_device_capability(device) >= (8, 0) and has_triton()
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, config: AttentionConfig) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, plan: BlockPlan, config: AttentionConfig) -> Tensor:
     """Tensors are [tokens, heads, dim]."""
     q, k, v = (x.index_select(0, plan.tokens)[None].transpose(1, 2) for x in (q, k, v))
     # Each size, head count, dtype and mode is a graph, and the default allows only eight.
@@ -65,7 +65,7 @@ def _kernel(q: Tensor, k: Tensor, v: Tensor, block_mask: BlockMask, scale: float
     return flex_attention(q, k, v, block_mask=block_mask, scale=scale, enable_gqa=grouped)
 
 
-def plan(grids: Sequence[Grid], device: torch.device) -> Plan:
+def plan(grids: Sequence[Grid], device: torch.device) -> BlockPlan:
     *starts, total = accumulate(map(windows.size, grids), initial=0)
     # Tile volumes are powers of two, so with the largest first no tile straddles two blocks.
     samples = sorted(zip(grids, starts, strict=True), key=lambda x: -math.prod(_sides(x[0])))
@@ -98,7 +98,7 @@ def plan(grids: Sequence[Grid], device: torch.device) -> Plan:
         BLOCK_SIZE=(BLOCK, BLOCK),
         mask_mod=_rule(np.concatenate(bounds, axis=-1), device),
     )
-    return Plan(upload(np.concatenate(tokens), device), upload(slots, device), block_mask)
+    return BlockPlan(upload(np.concatenate(tokens), device), upload(slots, device), block_mask)
 
 
 @lru_cache(maxsize=1024)

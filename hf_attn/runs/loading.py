@@ -9,8 +9,8 @@ import torch
 from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, set_seed
 
-from hf_attn.checks.tiny import auto_class
 from hf_attn.errors import InputError
+from hf_attn.models.auto import auto_class
 from hf_attn.patches.apply import model_parts
 from hf_attn.runs.settings import RunSettings
 from hf_attn.training.arguments import PackedTrainingArguments

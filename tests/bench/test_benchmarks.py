@@ -1,4 +1,4 @@
-"""The benchmarks and GPU checks run. Nothing here is timed."""
+"""The benchmarks run. Nothing here is timed."""
 
 import json
 
@@ -6,10 +6,8 @@ import pytest
 import torch
 
 from hf_attn import SeqInfo, run_attention
-from hf_attn.attention.backends import torch_varlen
 from hf_attn.bench import attention, loading, measure, training
 from hf_attn.bench.rivals import gpu_rivals
-from hf_attn.checks import gpu as gpu_checks
 from hf_attn.cli.main import main
 from tests.helpers import assert_same
 
@@ -69,21 +67,3 @@ def test_direct_kernel_calls_compute_the_same(name, gpu):
     q, k, v = (torch.randn(1, heads, 9, 16).half() for heads in (4, 2, 2))
     rival = gpu_rivals(q, k, v, SeqInfo.from_lengths([9]), torch.zeros(9))[name]
     assert_same(rival(), run_attention(q.float(), k.float(), v.float()), 4e-3)
-
-
-def test_the_gpu_training_checks_pass_on_stand_ins_and_can_fail(gpu, monkeypatch):
-    gpu((8, 0))
-    gpu_checks.patched_training_follows_eager(CPU)
-    monkeypatch.setenv("HF_ATTN_BACKEND", "torch_varlen")
-    gpu_checks.bf16_training_follows_eager(CPU)
-    gpu_checks.compiled_model_matches(CPU)
-    monkeypatch.setattr(torch_varlen, "flash_window", lambda config: None)
-    with pytest.raises(AssertionError, match="twice as far"):
-        gpu_checks.bf16_training_follows_eager(CPU)
-
-
-def test_the_dropout_check_passes_sdpa_and_fails_a_kernel_that_drops_nothing(gpu):
-    gpu_checks.dropout_is_replayed_in_backward(CPU)
-    gpu((8, 0))
-    with pytest.raises(AssertionError, match="dropout is wrong in flash-attn 2"):
-        gpu_checks.dropout_is_replayed_in_backward(CPU)

@@ -16,11 +16,12 @@ from torch.utils.checkpoint import checkpoint
 from hf_attn import GridInfo, neighborhood_attention
 from hf_attn.bench import grids as benchmark
 from hf_attn.bench.setup import Setup
-from hf_attn.checks import grids as checks
-from hf_attn.checks.grids import PACKS, Pack, dense_masks, masked_sdpa
+from hf_attn.checks.grids import GridPack, dense_masks, masked_sdpa
 from hf_attn.grids import attention, tiles, windows
 from tests.helpers import assert_same, tensor_sizes
 from tests.stand_ins import SIDE
+from tools.gpu_check import grids as checks
+from tools.gpu_check.grids import PACKS
 
 CPU = torch.device("cpu")
 
@@ -37,7 +38,7 @@ def random_pack(seed, smallest=1, longest=(70, 20, 9)):
 
     samples = [zip(*(axis() for _ in range(rank)), strict=True) for _ in range(rng.randint(1, 4))]
     causal = tuple(rng.random() < 0.3 for _ in range(rank))
-    return Pack(*map(list, zip(*samples, strict=True)), causal)
+    return GridPack(*map(list, zip(*samples, strict=True)), causal)
 
 
 def tensors(pack, kv_heads=2, v_dim=8, dtype=torch.float32):
@@ -127,7 +128,7 @@ def test_whole_grid_windows_take_the_varlen_path(shapes, settings, expected, mon
 
 
 def test_grids_run_over_the_rows_of_a_batch():
-    pack = Pack([(4, 6), (6, 4)], [(3, 3)] * 2, [(1, 1)] * 2, [(1, 1)] * 2, (False, False))
+    pack = GridPack([(4, 6), (6, 4)], [(3, 3)] * 2, [(1, 1)] * 2, [(1, 1)] * 2, (False, False))
     inputs = tensors(pack)
     rows = (torch.cat(x.chunk(2, dim=2)) for x in inputs)
     out = neighborhood_attention(*rows, GridInfo.from_shapes(*pack))
@@ -167,7 +168,9 @@ def test_new_packs_reuse_one_compiled_graph():
     compiled = torch.compile(neighborhood_attention, fullgraph=True, backend=counter)
     for shapes, window in (([(6, 8), (4, 6)], (3, 3)), ([(4, 4), (8, 5), (4, 4)], (4, 4))):
         ones = [(1, 1)] * len(shapes)
-        inputs = tensors(pack := Pack(shapes, [window] * len(shapes), ones, ones, (False, False)))
+        inputs = tensors(
+            pack := GridPack(shapes, [window] * len(shapes), ones, ones, (False, False))
+        )
         assert_matches(compiled(*inputs, GridInfo.from_shapes(*pack), 0.5), inputs, pack, 0.5)
     assert counter.frame_count == 1
     with pytest.raises(ValueError, match="holds 18 tokens"):

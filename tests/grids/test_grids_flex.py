@@ -13,9 +13,10 @@ from torch.nn.attention import flex_attention
 
 from hf_attn import GridInfo, neighborhood_attention
 from hf_attn.checks.conformance import TOLERANCES
-from hf_attn.checks.grids import PACKS, dense_masks, worst_error
+from hf_attn.checks.grids import dense_masks
 from hf_attn.grids import flex
 from tests.grids.test_grids import CPU, random_pack
+from tools.gpu_check.grids import PACKS, worst_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 

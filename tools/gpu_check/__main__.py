@@ -19,10 +19,10 @@ from hf_attn import (
 )
 from hf_attn.attention.selection import BACKENDS
 from hf_attn.checks.conformance import TOLERANCES, only_kernel
-from hf_attn.checks.grids import grids_match_the_reference
 from hf_attn.checks.reference import relative_error
 from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.cli import bench, doctor
+from tools.gpu_check.grids import grids_match_the_reference
 
 LENGTHS = (150, 3, 61, 298)
 

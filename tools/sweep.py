@@ -1,6 +1,6 @@
 """Check every causal language model in the installed transformers, tiny and with random weights.
 
-python -m hf_attn.checks.sweep [MODEL_TYPE ...]
+python -m tools.sweep [MODEL_TYPE ...]
 """
 
 import argparse
@@ -14,8 +14,9 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_attn.checks.model import compare, is_refusal, run_alone
-from hf_attn.checks.tiny import auto_class, random_model, shrink
+from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.integration.checked import CHECKED
+from hf_attn.models.auto import auto_class
 
 # Qwen and Mistral decoders that transformers lists only with its multimodal models.
 ALSO = (
