@@ -13,8 +13,8 @@ from hf_attn.data.load import load_pairs
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.training.arguments import PackedTrainingArguments
-from hf_attn.training.dpo import PairTrainer
-from hf_attn.training.rows import SIDES
+from hf_attn.training.dpo import DPO, SIDES
+from hf_attn.training.trainer import PackedTrainer
 
 
 def run(setup: Setup) -> Iterator[Table]:
@@ -34,7 +34,7 @@ def run(setup: Setup) -> Iterator[Table]:
 
 def _ours(pairs: list[Sample], setup: Setup, arguments: dict[str, Any]) -> Any:
     args = PackedTrainingArguments(**arguments, max_tokens=setup.max_tokens, share_prefixes=True)
-    return PairTrainer(setup.with_lora(), args, None, pairs, beta=0.1)
+    return PackedTrainer(setup.with_lora(), args, None, pairs, objective=DPO(beta=0.1))
 
 
 def _trl(

@@ -12,15 +12,16 @@ import numpy as np
 from hf_attn.attention.boundaries import Ints
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
-from hf_attn.packing.part import Part
+from hf_attn.packing.collator import collate
 from hf_attn.packing.planner import Budget, StepSize
+from hf_attn.packing.sample import Sample
 from hf_attn.runs import loading, settings
 from hf_attn.runs.data import load_data
 from hf_attn.training import options
 from hf_attn.training.arguments import PackedTrainingArguments
-from hf_attn.training.rows import Rules, Tally, row_name
-from hf_attn.training.sources import Indexed, each_row
-from hf_attn.training.step import collate, cost_of, split_draw
+from hf_attn.training.rows import RowCounts, RowReader, row_name
+from hf_attn.training.sources import IndexedData, each_row
+from hf_attn.training.step import cost_of, plan_forwards
 
 STREAMED_ROWS = 10_000  # that are read from a stream
 SIMULATED_STEPS = 50
@@ -41,25 +42,25 @@ def main(argv: list[str]) -> int:
     tokenizer = loading.load_tokenizer(run)
     data, _ = load_data(run, args, tokenizer, pairs=run.objective == "dpo")
     data = list(islice(data, STREAMED_ROWS)) if run.streaming else data
-    rules = loading.rules_for(run, args, config)
-    report = _rows(data, rules, tokenizer, values["show"])
-    report["plan"] = _plan(data, rules, args, config, values["ranks"])
+    reader = loading.row_reader(run, args, config)
+    report = _rows(data, reader, tokenizer, values["show"])
+    report["plan"] = _plan(data, reader, args, config, values["ranks"])
     print(json.dumps(report, indent=2) if values["json"] else _as_text(report))
     return 0
 
 
-def _rows(data: Any, rules: Rules, tokenizer: Any, show: int) -> dict[str, Any]:
+def _rows(data: Any, reader: RowReader, tokenizer: Any, show: int) -> dict[str, Any]:
     lengths, targets, too_long, without_target, samples = [], 0, [], [], []
     for number, row in enumerate(each_row(data)):
-        item = rules.read(row, where := row_name(row, number))
-        lengths += [len(part.ids) for part in item]
-        targets += sum(part.targets for part in item)
-        if rules.max_length and max(len(part.ids) for part in item) > rules.max_length:
+        example = reader.read(row, where := row_name(row, number))
+        lengths += [len(sample.ids) for sample in example]
+        targets += sum(sample.targets for sample in example)
+        if reader.max_length and max(len(sample.ids) for sample in example) > reader.max_length:
             too_long.append(where)
-        if not all(part.targets for part in item):
+        if not all(sample.targets for sample in example):
             without_target.append(where)
         if number < show:
-            samples += [{"where": where, "spans": _spans(part, tokenizer)} for part in item]
+            samples += [{"where": where, "spans": _spans(sample, tokenizer)} for sample in example]
     if not sum(lengths):
         raise InputError("no tokens are left to train on: check the data, and --holdout")
     return {
@@ -70,15 +71,17 @@ def _rows(data: Any, rules: Rules, tokenizer: Any, show: int) -> dict[str, Any]:
         "median_length": float(np.median(lengths)),
         "longest": max(lengths),
         "histogram": _histogram(np.array(lengths)),
-        "max_length": rules.max_length,
+        "max_length": reader.max_length,
         "too_long": too_long,
         "without_target": without_target,
         "samples": samples,
     }
 
 
-def _spans(part: Part, tokenizer: Any) -> list[dict[str, Any]]:
-    runs = groupby(zip(part.ids.tolist(), part.labels, strict=True), lambda x: x[1] != IGNORE_INDEX)
+def _spans(sample: Sample, tokenizer: Any) -> list[dict[str, Any]]:
+    runs = groupby(
+        zip(sample.ids.tolist(), sample.labels, strict=True), lambda x: x[1] != IGNORE_INDEX
+    )
     return [
         {"text": tokenizer.decode([token for token, _ in run]), "target": bool(target)}
         for target, run in runs
@@ -92,15 +95,15 @@ def _histogram(lengths: Ints) -> list[dict[str, int]]:
 
 
 def _plan(
-    data: Any, rules: Rules, args: PackedTrainingArguments, config: Any, ranks: int
+    data: Any, reader: RowReader, args: PackedTrainingArguments, config: Any, ranks: int
 ) -> dict[str, Any] | None:
     """None if no sample is left to train on."""
-    rules = replace(rules, overlong="drop" if rules.overlong == "error" else rules.overlong)
-    if not any(rules.items(row, n, Tally()) for n, row in enumerate(each_row(data))):
+    reader = replace(reader, overlong="drop" if reader.overlong == "error" else reader.overlong)
+    if not any(reader.examples(row, n, RowCounts()) for n, row in enumerate(each_row(data))):
         return None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The report has the same counts.
-        corpus = Indexed(data, rules)
+        corpus = IndexedData(data, reader)
     batch, seed = args.per_device_train_batch_size, args._packing()["seed"]
     size = StepSize(
         tokens=args.tokens_per_step, samples=batch * args.gradient_accumulation_steps * ranks
@@ -110,18 +113,22 @@ def _plan(
     budget = Budget(ranks=ranks, max_tokens=cap, attention=options.attention_cost(config))
     steps = corpus.plan(size, seed)
     costs, tokens, computed = [], 0, 0
-    for draw in islice(corpus.draws(size, seed, 0), min(len(steps), SIMULATED_STEPS)):
+    for step in islice(corpus.batches(size, seed, 0), min(len(steps), SIMULATED_STEPS)):
         batches = [
-            [collate(list(map(draw.fetch, x)), share_prefixes=share) for x in forwards if x]
-            for forwards in split_draw(draw, budget, share_prefixes=share)
+            [
+                collate([s for i in x for s in step.fetch(i)], share_prefixes=share)
+                for x in forwards
+                if x
+            ]
+            for forwards in plan_forwards(step, budget, share_prefixes=share)
         ]
         costs.append([sum(cost_of(x, budget) for x in own) for own in batches])
-        tokens += int(draw.lengths.sum())
+        tokens += int(step.lengths.sum())
         computed += sum(x["input_ids"].numel() for own in batches for x in own)
     shuffled = corpus.lengths[np.concatenate(steps)]
     padded = sum(len(x) * x.max() for x in np.split(shuffled, range(batch, len(shuffled), batch)))
     return {
-        **asdict(corpus.tally),
+        **asdict(corpus.counts),
         "batch_size": batch,
         "padding_saved": float(1 - shuffled.sum() / padded),
         "ranks": ranks,

@@ -17,8 +17,7 @@ from hf_attn.runs import loading, output, settings
 from hf_attn.runs.data import load_data
 from hf_attn.runs.settings import RunSettings
 from hf_attn.training.arguments import PackedTrainingArguments
-from hf_attn.training.dpo import PairTrainer
-from hf_attn.training.sources import Indexed
+from hf_attn.training.sources import IndexedData
 from hf_attn.training.trainer import PackedTrainer
 
 MEASURED = 32  # training samples that the loss is measured on, when none is held out
@@ -76,10 +75,10 @@ def _survey(
 ) -> tuple[str, Any]:
     """The data's size, and the rows to measure on. What is wrong shows before the model loads."""
     if held_out:
-        Indexed(held_out, loading.rules_for(run, args, config))
+        IndexedData(held_out, loading.row_reader(run, args, config))
     if run.streaming:
         return "a stream", held_out or list(islice(training, MEASURED))
-    corpus = Indexed(training, loading.rules_for(run, args, config))
+    corpus = IndexedData(training, loading.row_reader(run, args, config))
     usable = training.select(list(dict.fromkeys(corpus.rows[:MEASURED].tolist())))
     return f"{len(corpus.lengths):,} samples, {corpus.lengths.sum():,} tokens", held_out or usable
 
@@ -89,9 +88,7 @@ def _trainer(
 ) -> PackedTrainer:
     given = (loading.load_model(run, args), args, None, training, held_out, tokenizer)
     try:
-        if run.objective == "dpo":
-            return PairTrainer(*given, beta=run.dpo_beta)
-        return PackedTrainer(*given)
+        return PackedTrainer(*given, objective=loading.objective_of(run))
     except RuntimeError as error:  # how it reports a logger that is not installed
         raise InputError(error) from error
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_attn.packing.part import read_column
+from hf_attn.packing.sample import read_column
 
 GRIDS = ("image_grid_thw", "video_grid_thw")
 

@@ -12,8 +12,10 @@ from hf_attn.attention.boundaries import Ints
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
-from hf_attn.packing.part import MEDIA, Part, read_part
 from hf_attn.packing.prefix_tree import PrefixTree
+from hf_attn.packing.sample import MEDIA, Row, Sample, read_sample
+
+ModelInputs = dict[str, Any]  # the keywords of one forward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,58 +50,55 @@ class PackingCollator:
         if multiple is not None and self.share_prefixes:
             raise InputError("share_prefixes cannot round its row up: unset pad_to_multiple_of")
 
-    def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
-        parts = [read_part(sample, f"sample {index}") for index, sample in enumerate(samples)]
-        total = sum(len(part.ids) for part in parts)
+    def __call__(self, samples: Sequence[Row]) -> ModelInputs:
+        read = [read_sample(row, f"sample {index}") for index, row in enumerate(samples)]
+        total = sum(map(len, read))
         if not total:
-            raise InputError(f"nothing to pack: got {len(parts)} samples, and no tokens")
+            raise InputError(f"nothing to pack: got {len(read)} samples, and no tokens")
         if filler := -total % (self.pad_to_multiple_of or 1):
-            parts.append(filler_part(filler, self.pad_token_id, label=IGNORE_INDEX))
-        return join(parts, filler=filler, share_prefixes=self.share_prefixes)
+            padding = {"input_ids": [self.pad_token_id] * filler, "labels": [IGNORE_INDEX] * filler}
+            read.append(read_sample(padding, "the filler"))
+        return collate(read, filler=filler, share_prefixes=self.share_prefixes)
 
 
-def filler_part(length: int, token: int, *, label: int) -> Part:
-    return read_part({"input_ids": [token] * length, "labels": [label] * length}, "the filler")
-
-
-def join(parts: list[Part], *, filler: int = 0, share_prefixes: bool = False) -> dict[str, Any]:
-    """`filler` is the last part's length, if it is no sample."""
-    lengths = np.concatenate([part.lengths for part in parts])
+def collate(samples: list[Sample], *, filler: int = 0, share_prefixes: bool = False) -> ModelInputs:
+    """Lay samples end to end. If the last one only fills the row up, `filler` is its length."""
+    lengths = np.concatenate([sample.segment_lengths for sample in samples])
     segments = tuple(lengths[lengths > 0].tolist())
-    ids, positions = _row([part.ids for part in parts]), _joined_positions(parts)
-    batch = {
+    ids, positions = _joined([sample.ids for sample in samples]), _joined_positions(samples)
+    inputs = {
         "input_ids": ids,
         "position_ids": positions,
-        "labels": _row([part.labels for part in parts]),
+        "labels": _joined([sample.labels for sample in samples]),
         "seq_info": SeqInfo(segments, segments, filler, tuple(lengths.tolist())),
-        **_joined_media(parts),
+        **_joined_media(samples),
     }
     if not share_prefixes:
-        return batch
-    if positions.ndim == 3 or "mm_token_type_ids" in batch:
+        return inputs
+    if positions.ndim == 3 or "mm_token_type_ids" in inputs:
         raise InputError(
             "share_prefixes goes by token ids, which do not tell images apart. Switch it off."
         )
     tree = PrefixTree(ids[0].numpy(), positions[0].numpy(), lengths)
-    return batch | {"input_ids": ids[:, tree.source], "position_ids": tree}
+    return inputs | {"input_ids": ids[:, tree.source], "position_ids": tree}
 
 
-def _row(columns: list[Ints]) -> Tensor:
+def _joined(columns: list[Ints]) -> Tensor:
     return torch.from_numpy(np.concatenate(columns))[None]
 
 
-def _joined_positions(parts: list[Part]) -> Tensor:
+def _joined_positions(samples: list[Sample]) -> Tensor:
     """[1, T], or [4, 1, T] if any sample has several axes. Text counts alike on all of them."""
-    axes = max(len(part.positions) for part in parts)
-    spread = [np.broadcast_to(part.positions, (axes, len(part.ids))) for part in parts]
+    axes = max(len(sample.positions) for sample in samples)
+    spread = [np.broadcast_to(sample.positions, (axes, len(sample))) for sample in samples]
     positions = torch.from_numpy(np.concatenate(spread, axis=1))
     return positions if axes == 1 else positions[:, None]
 
 
-def _joined_media(parts: list[Part]) -> dict[str, Tensor]:
+def _joined_media(samples: list[Sample]) -> dict[str, Tensor]:
     media = {
         key: torch.cat(tensors)
         for key in MEDIA
-        if (tensors := [part.media[key] for part in parts if key in part.media])
+        if (tensors := [sample.media[key] for sample in samples if key in sample.media])
     }
-    return media and {**media, "mm_token_type_ids": _row([part.kinds for part in parts])}
+    return media and {**media, "mm_token_type_ids": _joined([x.token_types for x in samples])}

@@ -14,8 +14,10 @@ from hf_attn.models.auto import auto_class
 from hf_attn.patches.apply import model_parts
 from hf_attn.runs.settings import RunSettings
 from hf_attn.training.arguments import PackedTrainingArguments
+from hf_attn.training.dpo import DPO
+from hf_attn.training.objective import Objective
 from hf_attn.training.options import context_length
-from hf_attn.training.rows import Rules
+from hf_attn.training.rows import RowReader
 
 
 def load_config(run: RunSettings) -> Any:
@@ -38,13 +40,17 @@ def load_tokenizer(run: RunSettings) -> Any:
     return tokenizer
 
 
-def rules_for(run: RunSettings, args: PackedTrainingArguments, config: Any) -> Rules:
-    return Rules(
+def objective_of(run: RunSettings) -> Objective:
+    return DPO(beta=run.dpo_beta) if run.objective == "dpo" else Objective()
+
+
+def row_reader(run: RunSettings, args: PackedTrainingArguments, config: Any) -> RowReader:
+    return RowReader(
         max_length=args.max_length or context_length(config),
         overlong=args.overlong,
         vocabulary=config.vocab_size,
         group_column=args.group_column,
-        pairs=run.objective == "dpo",
+        objective=objective_of(run),
     )
 
 

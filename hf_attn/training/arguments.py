@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from hf_attn.training.options import OVERLONG, Packing
+from hf_attn.training.options import OVERLONG, PackingOptions
 
 
 def flag(default: Any, text: str, **more: Any) -> Any:
@@ -43,11 +43,11 @@ class PackedTrainingArguments(TrainingArguments):
 
     def _packing(self) -> dict[str, Any]:
         """The keywords of `PackedLoader`, checked."""
-        names = {setting.name for setting in fields(Packing)} & vars(self).keys()
+        names = {setting.name for setting in fields(PackingOptions)} & vars(self).keys()
         given = {name: getattr(self, name) for name in names}
         if self.data_seed is not None:
             given["seed"] = self.data_seed
         if self.train_sampling_strategy == "sequential":
             given["seed"] = None
-        Packing(**given)
+        PackingOptions(**given)
         return given

@@ -1,131 +1,133 @@
 """Evaluation and prediction: a loss weighted by token, and one result a sample, in order."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map
-from transformers import EvalPrediction
+from transformers import EvalPrediction, Trainer
 from transformers.trainer_pt_utils import EvalLoopContainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.prefix_tree import PrefixTree
-from hf_attn.training.step import Batch, Step
+from hf_attn.training.batches import MicroBatch
+from hf_attn.training.objective import Loss
+from hf_attn.training.step import Step
 
 Results = dict[str, Any]  # `EvalPrediction`'s arguments, each with a row for each sample
 
 
 @torch.no_grad()
-def evaluate(trainer: Any, model: Any, loader: Any, *, loss_only: bool) -> EvalLoopOutput:
-    args, collected = trainer.args, Collector(trainer)
-    summed = torch.zeros(1, device=args.device)
-    total, count, samples = 0.0, 0, 0
-    # The router's balance belongs to a forward, not to a sample, so it would move with the layout.
-    routed = getattr(model.config.get_text_config(), "output_router_logits", False)
-    extra = {"output_router_logits": False} if routed else {}
-    for step in loader:
-        rows: list[Results] = []
-        for forward in step._forwards:
-            batch = step._on_device(forward) | extra
-            batch["return_logits"] = trainer._own_loss or not loss_only
-            loss, outputs = trainer._mean_loss(model, batch, forward.count, return_outputs=True)
-            summed += loss.float() * forward.count if forward.count else 0
-            if not loss_only:
-                rows += _per_sample(trainer, batch, outputs["logits"], forward.places)
+def evaluate(
+    trainer: Trainer,
+    steps: Iterable[Step],
+    forward: Callable[[MicroBatch], Loss],
+    predictions: "Predictions | None",
+) -> EvalLoopOutput:
+    """The means of the loss and of the objective's metrics, over all ranks."""
+    totals: dict[str, float] = {}
+    count = samples = 0
+    for step in steps:
+        sums: dict[str, Tensor] = {}
+        for batch in map(step._on_device, step._micro_batches):
+            loss = forward(batch)
+            for name, value in {"loss": loss.mean * batch.loss_count, **loss.metric_sums}.items():
+                value = value.float() if batch.loss_count else value.new_zeros(()).float()
+                sums[name] = sums.get(name, 0) + value.to(trainer.args.device)
+            if predictions is not None:
+                predictions.add(batch, loss.logits)
         with step.metadata.sized([1] * len(step.metadata.tokens)):
-            total += step.metadata.all_gather(summed).sum().item()
-        summed.zero_()
-        count, samples = count + step._total, samples + sum(step.metadata.samples)
-        if not loss_only:
-            collected.add(_gathered(trainer, step, rows))
+            summed = step.metadata.all_gather(torch.stack(list(sums.values()))[None]).sum(dim=0)
+        for name, total in zip(sums, summed.tolist(), strict=True):
+            totals[name] = totals.get(name, 0) + total
+        count, samples = count + step._loss_count, samples + sum(step.metadata.samples)
+        if predictions is not None:
+            predictions.end_step(step)
         trainer.control = trainer.callback_handler.on_prediction_step(
-            args, trainer.state, trainer.control
+            trainer.args, trainer.state, trainer.control
         )
-    results: Any
-    results, metrics = collected.finish()
+    results, metrics = ({}, {}) if predictions is None else predictions.finish()
     return EvalLoopOutput(
         predictions=results.get("predictions"),
         label_ids=results.get("label_ids"),
-        metrics=metrics | ({"loss": total / count} if count else {}),
+        metrics=metrics | {name: total / count for name, total in totals.items() if count},
         num_samples=samples,
     )
 
 
-def _per_sample(trainer: Any, batch: Batch, logits: Tensor, places: list[int]) -> list[Results]:
-    """As if each sample were a batch of one. An idle forward's filler gets the place -1."""
-    ids, tree, labels = batch["input_ids"], batch["position_ids"], batch["labels"]
-    ids = ids[:, tree.path] if isinstance(tree, PrefixTree) else ids
-    lengths = batch["seq_info"].lengths
-    if len(lengths) != max(len(places), 1):
-        raise InputError("a row holds several packed samples: to get predictions, give one a row")
-    rows, wanted = [], trainer.args.include_for_metrics
-    pieces = (tensor.split(lengths, dim=1) for tensor in (logits, labels, ids))
-    for place, scores, own, tokens in zip(places or [-1], *pieces, strict=True):
-        reduce = trainer.preprocess_logits_for_metrics
-        row = {
-            "place": own.new_tensor([place]),
-            "predictions": scores if reduce is None else reduce(scores, own),
-            "label_ids": own,
-        }
-        if "inputs" in wanted:
-            row["inputs"] = tokens
-        if "loss" in wanted:
-            row["losses"] = F.cross_entropy(scores[0, :-1].float(), own[0, 1:])[None]
-        rows.append(row)
-    return rows
+class Predictions:
+    """Collects each sample's logits on the host, or feeds `batch_eval_metrics` step by step."""
 
-
-def _gathered(trainer: Any, step: Step, rows: list[Results]) -> Results:
-    """The whole step's results, padded to one length, in the data set's order."""
-    real = torch.cat([row["place"] for row in rows]) >= 0
-
-    def gather(*tensors: Tensor) -> Tensor:
-        if tensors[0].ndim == 0 or len(tensors[0]) != 1:
-            raise InputError(
-                "preprocess_logits_for_metrics must keep the batch dimension, but returned shape "
-                f"{tuple(tensors[0].shape)} for one sample"
-            )
-        if tensors[0].ndim == 1:
-            return step.metadata.all_gather(torch.cat(tensors)[real])
-        own = torch.nn.utils.rnn.pad_sequence([x[0] for x in tensors], True, IGNORE_INDEX)
-        own = trainer.accelerator.pad_across_processes(own, dim=1, pad_index=IGNORE_INDEX)
-        return step.metadata.all_gather(own[real])
-
-    with step.metadata.sized(step.metadata.samples):
-        results: Results = tree_map(gather, *rows)
-    order = results.pop("place").argsort()
-    ordered: Results = tree_map(lambda tensor: tensor[order], results)
-    return ordered
-
-
-class Collector:
-    """Keeps results on the host, or hands them on step by step with `batch_eval_metrics`."""
-
-    def __init__(self, trainer: Any) -> None:
-        self.args, self.compute_metrics = trainer.args, trainer.compute_metrics
-        self.stepwise = self.args.batch_eval_metrics and self.compute_metrics is not None
-        self.keep = not self.stepwise or trainer._predicting
+    def __init__(self, trainer: Trainer, *, must_keep: bool) -> None:
+        self.trainer, self.args = trainer, trainer.args
+        self.stepwise = self.args.batch_eval_metrics and trainer.compute_metrics is not None
+        self.keep = must_keep or not self.stepwise
         self.containers: dict[str, EvalLoopContainer] = {}
-        self.pending: Results = {}  # held back until it is known whether it is the last
+        self.rows: list[Results] = []  # this rank's, in the current step
+        self.pending: Results = {}  # a step's, held back until it is known whether it is the last
 
-    def add(self, results: Results) -> None:
+    def add(self, batch: MicroBatch, logits: Tensor) -> None:
+        """As if each sample were a batch of one. An idle forward's filler gets the index -1."""
+        ids, tree, labels = (batch.inputs[name] for name in ("input_ids", "position_ids", "labels"))
+        ids = ids[:, tree.path] if isinstance(tree, PrefixTree) else ids
+        lengths, indices = batch.inputs["seq_info"].lengths, batch.example_indices or [-1]
+        if len(lengths) != len(indices):
+            raise InputError("a row holds several samples: to get predictions, give one a row")
+        pieces = (tensor.split(lengths, dim=1) for tensor in (logits, labels, ids))
+        reduce = self.trainer.preprocess_logits_for_metrics
+        for index, scores, own, tokens in zip(indices, *pieces, strict=True):
+            row = {
+                "index": own.new_tensor([index]),
+                "predictions": scores if reduce is None else reduce(scores, own),
+                "label_ids": own,
+            }
+            if "inputs" in self.args.include_for_metrics:
+                row["inputs"] = tokens
+            if "loss" in self.args.include_for_metrics:
+                row["losses"] = F.cross_entropy(scores[0, :-1].float(), own[0, 1:])[None]
+            self.rows.append(row)
+
+    def end_step(self, step: Step) -> None:
         if self.stepwise and self.pending:
-            self.compute_metrics(EvalPrediction(**self.pending), compute_result=False)
-        self.pending = results
-        for name, value in results.items() if self.keep else ():
+            self.trainer.compute_metrics(EvalPrediction(**self.pending), compute_result=False)
+        self.pending, self.rows = self._gathered(step), []
+        for name, value in self.pending.items() if self.keep else ():
             new = EvalLoopContainer(self.args.eval_do_concat_batches, padding_index=IGNORE_INDEX)
             self.containers.setdefault(name, new).add(value)
             self.containers[name].to_cpu_and_numpy()
 
     def finish(self) -> tuple[Results, dict[str, float]]:
         results = {name: container.get_arrays() for name, container in self.containers.items()}
-        if self.compute_metrics is None or not self.pending:
+        if (compute := self.trainer.compute_metrics) is None:
             return results, {}
         if self.stepwise:
-            metrics = self.compute_metrics(EvalPrediction(**self.pending), compute_result=True)
+            metrics = compute(EvalPrediction(**self.pending), compute_result=True)
         else:
-            metrics = self.compute_metrics(EvalPrediction(**results))
+            metrics = compute(EvalPrediction(**results))
         return results, denumpify_detensorize(metrics)
+
+    def _gathered(self, step: Step) -> Results:
+        """All ranks' results in this step, padded to one length, in the data set's order."""
+        real = torch.cat([row["index"] for row in self.rows]) >= 0
+
+        def gather(*tensors: Tensor) -> Tensor:
+            if tensors[0].ndim == 0 or len(tensors[0]) != 1:
+                raise InputError(
+                    "preprocess_logits_for_metrics must keep the batch dimension, but returned "
+                    f"shape {tuple(tensors[0].shape)} for one sample"
+                )
+            if tensors[0].ndim == 1:
+                return step.metadata.all_gather(torch.cat(tensors)[real])
+            own = torch.nn.utils.rnn.pad_sequence([x[0] for x in tensors], True, IGNORE_INDEX)
+            own = self.trainer.accelerator.pad_across_processes(own, dim=1, pad_index=IGNORE_INDEX)
+            return step.metadata.all_gather(own[real])
+
+        with step.metadata.sized(step.metadata.samples):
+            results: Results = tree_map(gather, *self.rows)
+        order = results.pop("index").argsort()
+        ordered: Results = tree_map(lambda tensor: tensor[order], results)
+        return ordered

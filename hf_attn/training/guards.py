@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from transformers.training_args import OptimizerNames
+from transformers.training_args import OptimizerNames, TrainingArguments
 
 from hf_attn.errors import InputError
 from hf_attn.integration.callers import model_calls
-from hf_attn.packing.collator import PackingCollator
+from hf_attn.packing.collator import ModelInputs, PackingCollator
 from hf_attn.patches.apply import model_parts
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.options import is_checkpointed
 
 
-def check_arguments(args: Any, model: Any, collator: Any) -> None:
+def check_arguments(args: TrainingArguments, model: nn.Module | None, collator: object) -> None:
     if not isinstance(args, PackedTrainingArguments):
         raise InputError(f"PackedTrainer needs PackedTrainingArguments, got {type(args).__name__}")
     if collator is not None and collator != PackingCollator():
@@ -46,7 +46,7 @@ def check_arguments(args: Any, model: Any, collator: Any) -> None:
         args._n_gpu = 1
 
 
-def is_distributed(model: Any) -> bool:
+def is_distributed(model: nn.Module | None) -> bool:
     if getattr(model, "_device_mesh", None) is None:
         return False
     if not hasattr(model, "is_distributed_loading_by_transformers"):
@@ -54,7 +54,7 @@ def is_distributed(model: Any) -> bool:
     return True
 
 
-def may_leave_weights_unused(model: nn.Module, args: Any) -> bool:
+def may_leave_weights_unused(model: nn.Module, args: TrainingArguments) -> bool:
     """Trainer's own guess takes any PEFT model for one, which breaks reentrant checkpointing."""
     root, decoder = model_parts(model)
     asked = vars(args).get("activation_checkpointing") or vars(args).get("gradient_checkpointing")
@@ -62,7 +62,7 @@ def may_leave_weights_unused(model: nn.Module, args: Any) -> bool:
 
 
 @contextmanager
-def boundaries_arrive(model: nn.Module, batch: dict[str, Any]) -> Iterator[None]:
+def boundaries_arrive(model: nn.Module, batch: ModelInputs) -> Iterator[None]:
     """Around a user's `compute_loss`, which may pass on only the inputs that it knows."""
 
     own = batch["position_ids"]

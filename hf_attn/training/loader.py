@@ -3,24 +3,25 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
+from accelerate import Accelerator
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedConfig
 
-from hf_attn.attention.mode import ForwardMode
 from hf_attn.errors import InputError
 from hf_attn.packing.planner import Budget, StepSize
-from hf_attn.parallel.metadata import Work, exchange
 from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
 from hf_attn.patches.apply import model_parts, why_not_shared
 from hf_attn.training import options
-from hf_attn.training.meter import peak_memory
-from hf_attn.training.options import Packing
-from hf_attn.training.rows import Rules
-from hf_attn.training.sources import Draw, Indexed, open_source
-from hf_attn.training.step import Forward, Step, collate, cost_of, split_draw
+from hf_attn.training.batches import GlobalBatch
+from hf_attn.training.objective import Objective
+from hf_attn.training.options import PackingOptions
+from hf_attn.training.rows import RowReader
+from hf_attn.training.sources import IndexedData, Rows, open_data
+from hf_attn.training.step import Step, StepBuilder
 
 FORMAT = 1  # of `state_dict`
 START_ANEW = "Restore it, or start a new run from the checkpoint's weights."
@@ -40,9 +41,15 @@ class PackedLoader:
     `PackedTrainingArguments` adds, `seed`, and `samples_per_step` as the other way to size a step.
     """
 
-    def __init__(self, dataset: Any, model: nn.Module, accelerator: Any, **packing: Any) -> None:
-        purpose = packing.pop("_purpose", {})  # what the trainers add to `Rules`
-        chosen = Packing(**packing)
+    def __init__(
+        self, dataset: Rows, model: nn.Module, accelerator: Accelerator, **packing: Any
+    ) -> None:
+        # Only the trainer passes these two.
+        objective, keep_all = (
+            packing.pop("_objective", Objective()),
+            packing.pop("_keep_all", False),
+        )
+        chosen = PackingOptions(**packing)
         if chosen.tokens_per_step is None and chosen.samples_per_step is None:
             raise InputError("give tokens_per_step or samples_per_step")
         if accelerator.gradient_accumulation_steps != 1:
@@ -51,43 +58,54 @@ class PackedLoader:
                 "gradient_accumulation_steps at 1, and raise tokens_per_step."
             )
         root, decoder = model_parts(model)
-        config, self._accelerator = decoder.config, accelerator
+        config = decoder.config
         if config._attn_implementation != "hf_attn":
             raise InputError("packed batches need a patched model: call hf_attn.patch(model) first")
-        self._ranks = Ranks(accelerator.num_processes, tensor_parallel_size(root, accelerator))
+        ranks = Ranks(accelerator.num_processes, tensor_parallel_size(root, accelerator))
         if chosen.share_prefixes and (reason := why_not_shared(model, training=False)):
             warnings.warn(f"hf_attn: share_prefixes is off, as {reason}.", stacklevel=2)
             chosen = replace(chosen, share_prefixes=False)
-        rules = Rules(
+        reader = RowReader(
             max_length=chosen.max_length or options.context_length(config),
             overlong=chosen.overlong,
             vocabulary=config.vocab_size,
             group_column=chosen.group_column,
-            **purpose,
+            objective=objective,
+            keep_all=keep_all,
         )
-        self._packing, self._source = chosen, open_source(dataset, rules)
+        self._packing, self._data = chosen, open_data(dataset, reader)
         self._size = StepSize(tokens=chosen.tokens_per_step, samples=chosen.samples_per_step or 0)
-        self._max_tokens = chosen.max_tokens or min(from_all(self._suitable_tokens(model, config)))
-        exact = options.exact_tokens(config, stateful=getattr(root, "_is_stateful", False))
-        self._budget = Budget(
-            ranks=self._ranks.count,
-            max_tokens=int(min(self._max_tokens, exact)),
-            attention=options.attention_cost(config),
+        self._max_tokens = chosen.max_tokens or min(
+            from_all(self._suitable_tokens(model, config, accelerator))
         )
-        self._sharded = any(isinstance(module, FSDPModule) for module in model.modules())
-        self._sharded |= getattr(accelerator.state, "fsdp_plugin", None) is not None
+        exact = options.exact_tokens(config, stateful=getattr(root, "_is_stateful", False))
+        sharded = any(isinstance(module, FSDPModule) for module in model.modules())
+        self._builder = StepBuilder(
+            accelerator=accelerator,
+            ranks=ranks,
+            budget=Budget(
+                ranks=ranks.count,
+                max_tokens=int(min(self._max_tokens, exact)),
+                attention=options.attention_cost(config),
+            ),
+            objective=objective,
+            share_prefixes=chosen.share_prefixes,
+            sharded=sharded or getattr(accelerator.state, "fsdp_plugin", None) is not None,
+        )
         self._stop = False  # set to have every rank see `stop` in the next step
         self._seek(0)
 
-    def _suitable_tokens(self, model: nn.Module, config: Any) -> int:
-        if self._accelerator.device.type == "cuda":
-            return options.gpu_max_tokens(model, config, self._accelerator.device)
-        longest = int(self._source.lengths.max()) if isinstance(self._source, Indexed) else 0
+    def _suitable_tokens(
+        self, model: nn.Module, config: PreTrainedConfig, accelerator: Accelerator
+    ) -> int:
+        if accelerator.device.type == "cuda":
+            return options.gpu_max_tokens(model, config, accelerator.device)
+        longest = int(self._data.lengths.max()) if isinstance(self._data, IndexedData) else 0
         return options.cpu_max_tokens(longest, share_prefixes=self._packing.share_prefixes)
 
     def _seek(self, position: int) -> None:
-        self._draws = self._source.draws(self._size, self._packing.seed, max(position - 1, 0))
-        self._fingerprint = next(self._draws).fingerprint if position else None
+        self._batches = self._data.batches(self._size, self._packing.seed, max(position - 1, 0))
+        self._checksum = next(self._batches).checksum if position else None
         self._position, self._agreed = position, False
 
     def __len__(self) -> int:
@@ -96,17 +114,17 @@ class PackedLoader:
 
     @cached_property
     def _length(self) -> int:
-        if not isinstance(self._source, Indexed):
+        if not isinstance(self._data, IndexedData):
             raise TypeError("a stream has no length")
-        return len(self._source.plan(self._size, None))
+        return len(self._data.plan(self._size, None))
 
     def __iter__(self) -> Iterator[Step]:
-        for draw in self._draws:
+        for batch in self._batches:
             if not self._agreed:
-                self._check_agreement(draw)
-            self._position, self._fingerprint = self._position + 1, draw.fingerprint
-            yield self._step(draw)
-            if draw.ends_epoch:
+                self._check_agreement(batch)
+            self._position, self._checksum = self._position + 1, batch.checksum
+            yield self._builder.build(batch, stop=self._stop)
+            if batch.ends_epoch:
                 return
 
     def state_dict(self) -> dict[str, Any]:
@@ -117,7 +135,7 @@ class PackedLoader:
             "seed": self._packing.seed,
             "tokens_per_step": self._size.tokens,
             "samples_per_step": None if self._size.tokens else self._size.samples,
-            "fingerprint": self._fingerprint,
+            "fingerprint": self._checksum,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -130,52 +148,20 @@ class PackedLoader:
                     f"cannot resume: {name} was {state[name]} and is now {own[name]}. {START_ANEW}"
                 )
         self._seek(state["step"])
-        if self._fingerprint != state["fingerprint"]:
+        if self._checksum != state["fingerprint"]:
             raise InputError(
                 "cannot resume: the data has changed (its rows, their order or their tokens, "
                 f"max_length, overlong or group_column). {START_ANEW}"
             )
 
-    def _check_agreement(self, draw: Draw) -> None:
-        own = (draw.fingerprint, self._packing.seed, self._size, self._budget, self._position)
+    def _check_agreement(self, batch: GlobalBatch) -> None:
+        own = (batch.checksum, self._packing.seed, self._size, self._builder.budget, self._position)
         if len(set(from_all((*own, self._packing.share_prefixes)))) > 1:
             raise InputError(
                 "the ranks differ in their data, seed or step size. Give every rank the whole data "
                 "set in the same order, and the same settings: hf_attn does the sharding."
             )
         self._agreed = True
-
-    def _step(self, draw: Draw) -> Step:
-        share, pairs = self._packing.share_prefixes, self._source.rules.pairs
-        draw = replace(draw, fetch=cache(draw.fetch))
-        split = split_draw(draw, self._budget, share_prefixes=share)
-        forwards, parts = [], []
-        for places in split[self._ranks.index]:
-            items = [draw.fetch(place) for place in places]
-            own = [part for item in items for part in item]
-            count = len(own) if pairs else sum(part.targets for part in own)
-            batch = collate(items, share_prefixes=share)
-            forwards.append(Forward(batch=batch, places=places, count=count))
-            parts += own
-        if self._sharded and any(part.media for part in parts):
-            raise InputError(
-                "under FSDP, ranks without an image would not join the vision tower's collectives. "
-                "Train on images and videos with DDP."
-            )
-        busy = [forward.batch for forward in forwards if forward.places]
-        work = Work(
-            lengths=[len(part.ids) for part in parts],
-            targets=sum(part.targets for part in parts),
-            computed=sum(batch["input_ids"].numel() for batch in busy),
-            cost=round(sum(cost_of(batch, self._budget) for batch in busy)),
-            memory=peak_memory(self._accelerator.device.type),
-            mode=ForwardMode.EXTEND if busy else ForwardMode.IDLE,
-            stop=self._stop,
-        )
-        capacity = (1 + pairs) * max(sum(map(len, places)) for places in split)
-        metadata = exchange(work, capacity, self._ranks, self._accelerator.device)
-        total = sum(metadata.samples if pairs else metadata.targets)
-        return Step(forwards, metadata, total, self._accelerator)
 
 
 def check_format(state: dict[str, Any]) -> None:

@@ -2,11 +2,14 @@
 
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
+from torch import Tensor
 from transformers import TrainerCallback
 
 from hf_attn.parallel.metadata import DPMetadata
@@ -33,6 +36,8 @@ class Meter(TrainerCallback):
 
     def reset(self) -> None:
         self.run, self.recent = Totals(), Totals()
+        self.metric_sums: dict[str, Tensor] = {}
+        self.loss_count = 0
 
     def start(self) -> None:
         self.started = time.perf_counter()
@@ -46,6 +51,22 @@ class Meter(TrainerCallback):
             totals.mean_cost += sum(own.cost for own in work) / len(work)
             totals.highest_cost += max(own.cost for own in work)
             totals.memory = max(own.memory for own in work)
+
+    def add_metrics(self, sums: Mapping[str, Tensor], count: int) -> None:
+        """An objective's metrics in one forward. They stay on the device until they are read."""
+        self.loss_count += count
+        for name, value in sums.items():
+            self.metric_sums[name] = self.metric_sums.get(name, 0) + value.detach() * bool(count)
+
+    def read_metrics(self, accelerator: Accelerator) -> dict[str, float]:
+        """Their means over all ranks, since the last reading."""
+        sums, count = self.metric_sums, self.loss_count
+        self.metric_sums, self.loss_count = {}, 0
+        if not sums:
+            return {}
+        own = torch.tensor([count, *map(float, sums.values())], device=accelerator.device)
+        count, *totals = accelerator.reduce(own, "sum").tolist()
+        return {name: total / count for name, total in zip(sums, totals, strict=True)}
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         for totals in (self.run, self.recent):

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from hf_attn.errors import InputError
 from hf_attn.integration import families
@@ -18,7 +18,7 @@ GPU_TOKENS = (512, 16384)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Packing:
+class PackingOptions:
     """See `PackedTrainingArguments`. Without a seed, the samples keep their order."""
 
     tokens_per_step: int | None = None
@@ -43,11 +43,11 @@ class Packing:
             )
 
 
-def context_length(config: Any) -> int | None:
+def context_length(config: PreTrainedConfig) -> int | None:
     return getattr(config, "max_position_embeddings", None)
 
 
-def attention_cost(config: Any) -> float:
+def attention_cost(config: PreTrainedConfig) -> float:
     """The `a` for which a sample of n tokens costs as much as n + a * n**2 tokens of products."""
     width, inner = _widths(config)
     heads = getattr(config, "num_attention_heads", 1)
@@ -56,7 +56,7 @@ def attention_cost(config: Any) -> float:
     return float(queries / (width * (2 * queries + 2 * keys + 3 * inner)))
 
 
-def exact_tokens(config: Any, *, stateful: bool) -> float:
+def exact_tokens(config: PreTrainedConfig, *, stateful: bool) -> float:
     """The largest forward in which samples do not affect each other. 1 runs each alone."""
     family = FAMILIES.get(config.model_type)
     if not (family and family.recurrent) and families.why_not_packed(config, 0, stateful=stateful):
@@ -71,7 +71,7 @@ def cpu_max_tokens(longest: int, *, share_prefixes: bool) -> int:
     return 2 * max(CPU_TOKENS, longest) if share_prefixes else CPU_TOKENS
 
 
-def gpu_max_tokens(model: nn.Module, config: Any, device: torch.device) -> int:
+def gpu_max_tokens(model: nn.Module, config: PreTrainedConfig, device: torch.device) -> int:
     """A power of two whose activations fill half of what the weights leave."""
     taken = 0
     for weight in model.parameters():
@@ -89,7 +89,7 @@ def is_checkpointed(model: nn.Module) -> bool:
     return any(vars(module).get(name) for module in model.modules() for name in names)
 
 
-def _widths(config: Any) -> tuple[int, int]:
+def _widths(config: PreTrainedConfig) -> tuple[int, int]:
     """Of the hidden state, and of the MLPs that one token passes in a layer."""
     inner = getattr(config, "moe_intermediate_size", None) or getattr(
         config, "intermediate_size", None

@@ -1,13 +1,13 @@
-"""`PackedTrainer`. To Trainer's loop, a whole optimizer step is one batch."""
+"""`PackedTrainer`. It hands Trainer's loop a whole optimizer step as one batch."""
 
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from accelerate.utils.memory import clear_device_cache
@@ -22,11 +22,13 @@ from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
 from hf_attn.patches.apply import patched, why_not_shared
 from hf_attn.training import checkpoints, evaluation, guards
 from hf_attn.training.arguments import PackedTrainingArguments
+from hf_attn.training.batches import MicroBatch
 from hf_attn.training.loader import PackedLoader
 from hf_attn.training.meter import Meter
+from hf_attn.training.objective import Loss, Objective
 from hf_attn.training.resumable import ResumableTrainer
-from hf_attn.training.sources import Indexed
-from hf_attn.training.step import Batch, Step
+from hf_attn.training.sources import IndexedData, Rows
+from hf_attn.training.step import Step
 
 # What Trainer would do with these, the steps have done already.
 TAKEN_OVER = {
@@ -45,9 +47,15 @@ class PackedTrainer(ResumableTrainer):
     """
 
     args: PackedTrainingArguments
-    _purpose: ClassVar[dict[str, bool]] = {}
 
-    def __init__(self, model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        args: PackedTrainingArguments | None = None,
+        *others: Any,
+        objective: Objective | None = None,
+        **named: Any,
+    ) -> None:
         args = PackedTrainingArguments("tmp_trainer") if args is None else args
         guards.check_arguments(args, model, others[0] if others else named.get("data_collator"))
         config = getattr(model, "config", None)
@@ -62,7 +70,8 @@ class PackedTrainer(ResumableTrainer):
             super().__init__(model, args, *others, **named)
         tp_size = tensor_parallel_size(self.model, self.accelerator)
         self._ranks = Ranks(self.accelerator.num_processes, tp_size)
-        self._meter, self._predicting = Meter(), False
+        self._meter, self._objective = Meter(), objective or Objective()
+        self._objective.check(self)
         self._given: dict[str, Any] = {}  # the user's values of TAKEN_OVER, while ours are in force
         self._stop = False  # Set it on any rank, and all save a checkpoint and stop.
         self.add_callback(self._meter)
@@ -89,7 +98,7 @@ class PackedTrainer(ResumableTrainer):
             self._until_trained.callback(setattr, self, "is_in_train", False)
             return super().train(str(self._resumed) if self._resumed else None, *others, **named)
 
-    def get_train_dataloader(self) -> Any:
+    def get_train_dataloader(self) -> DataLoader[Step]:
         if self.train_dataset is None:
             raise InputError("training needs a train_dataset")
         packing = {**self.args._packing(), "samples_per_step": self._samples_per_step()}
@@ -117,20 +126,20 @@ class PackedTrainer(ResumableTrainer):
         loader.load_state_dict(state)
         return loader
 
-    def _open(self, dataset: Any, packing: dict[str, Any], **purpose: bool) -> PackedLoader:
+    def _open(self, dataset: Rows, packing: dict[str, Any]) -> PackedLoader:
         with self._patched():
             return PackedLoader(
-                dataset, self.model, self.accelerator, **packing, _purpose=self._purpose | purpose
+                dataset, self.model, self.accelerator, **packing, _objective=self._objective
             )
 
     def _patched(self) -> AbstractContextManager[None]:
         return patched(self.model, fused_loss=not self._own_loss)
 
-    def _mean_loss(self, model: nn.Module, batch: Batch, count: int, **named: Any) -> Any:
+    def _loss(self, model: nn.Module, batch: MicroBatch) -> Loss:
         with self.compute_loss_context_manager(), ExitStack() as checks:
             if self._own_loss:
-                checks.enter_context(guards.boundaries_arrive(self.model, batch))
-            return self.compute_loss(model, dict(batch), num_items_in_batch=count or 1, **named)
+                checks.enter_context(guards.boundaries_arrive(self.model, batch.inputs))
+            return self._objective.loss(self, model, batch)
 
     def _samples_per_rank(self) -> int:
         name = "gradient_accumulation_steps"
@@ -153,10 +162,11 @@ class PackedTrainer(ResumableTrainer):
         model.train()
         getattr(self.optimizer, "train", lambda: None)()  # Schedule-free optimizers have modes.
         total = torch.zeros((), device=self.args.device)
-        for (batch, weight), forward in zip(step.accumulate(model), step._forwards, strict=True):
-            mean = self._mean_loss(model, batch, forward.count)
-            self.accelerator.backward(mean * weight)
-            total += mean.detach().to(total.device) * weight
+        for batch, weight in step._accumulate(model):
+            loss = self._loss(model, batch)
+            self.accelerator.backward(loss.mean * weight)
+            total += loss.mean.detach().to(total.device) * weight
+            self._meter.add_metrics(loss.metric_sums, batch.loss_count)
         every = self.args.torch_empty_cache_steps
         if every and self.state.global_step % every == 0:
             clear_device_cache()
@@ -167,8 +177,8 @@ class PackedTrainer(ResumableTrainer):
         return total
 
     def num_examples(self, dataloader: Any) -> int:
-        source = dataloader.dataset.loader._source
-        return len(source.lengths) if isinstance(source, Indexed) else 0
+        data = dataloader.dataset.loader._data
+        return len(data.lengths) if isinstance(data, IndexedData) else 0
 
     def floating_point_ops(self, inputs: Any) -> int:
         metadata = inputs.metadata
@@ -184,11 +194,12 @@ class PackedTrainer(ResumableTrainer):
         finished = "train_runtime" in logs
         if self._given and (finished or "loss" in logs):
             logs |= self._meter.read(self.args.device.type, whole_run=finished)
+            logs |= self._meter.read_metrics(self.accelerator)
             if not self.args.share_prefixes:
                 logs.pop("shared_tokens", None)
         if self._given and finished:
             logs["train_samples_per_second"] = self._meter.run.samples / logs["train_runtime"]
-            logs |= {name: n for name, n in asdict(self._loader._source.tally).items() if n}
+            logs |= {name: n for name, n in asdict(self._loader._data.counts).items() if n}
         with _setting(self.args, self._given):
             super().log(logs, start_time)
 
@@ -207,12 +218,12 @@ class PackedTrainer(ResumableTrainer):
             raise InputError("evaluation needs an eval_dataset")
         return self._in_order(eval_dataset)
 
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return self._in_order(test_dataset, keep_all=True)
+    def get_test_dataloader(self, test_dataset: Rows) -> DataLoader[Step]:
+        return self._in_order(test_dataset, _keep_all=True)
 
-    def _in_order(self, dataset: Any, **purpose: bool) -> Any:
+    def _in_order(self, dataset: Rows, **purpose: bool) -> DataLoader[Step]:
         packing = self.args._packing() | {"seed": None, "group_column": None, "tokens_per_step": 1}
-        loader = self._open(dataset, packing, **purpose)
+        loader = self._open(dataset, packing | purpose)
         tokens = FORWARDS_PER_EVAL_STEP * self._ranks.count * loader._max_tokens
         loader._size = StepSize(tokens=tokens, samples=0)
         loader._seek(0)
@@ -226,10 +237,19 @@ class PackedTrainer(ResumableTrainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        args, self._predicting = self.args, description == "Prediction"
+        args = self.args
         loss_only = prediction_loss_only or (
             prediction_loss_only is None and args.prediction_loss_only
         )
+        predictions = evaluation.Predictions(self, must_keep=description == "Prediction")
+        extra = {"return_logits": self._own_loss or not loss_only}
+        # The router's balance belongs to a forward, not to a sample: it would move with the layout.
+        if getattr(self.model.config.get_text_config(), "output_router_logits", False):
+            extra["output_router_logits"] = False
+
+        def forward(batch: MicroBatch) -> Loss:
+            return self._loss(self.model, replace(batch, inputs=batch.inputs | extra))
+
         was_training = self.model.training
         with self._patched(), self._taking_over():
             if self.is_fsdp_enabled and not self.accelerator._models:
@@ -240,7 +260,9 @@ class PackedTrainer(ResumableTrainer):
             getattr(self.optimizer, "eval", lambda: None)()
             self.callback_handler.eval_dataloader = dataloader
             with self.accelerator.autocast():
-                output = evaluation.evaluate(self, self.model, dataloader, loss_only=loss_only)
+                output = evaluation.evaluate(
+                    self, dataloader, forward, None if loss_only else predictions
+                )
         self.model.train(was_training)
         prefix = f"{metric_key_prefix}_"
         metrics = {prefix + k.removeprefix(prefix): v for k, v in (output.metrics or {}).items()}

@@ -16,7 +16,7 @@ from transformers.distributed import DistributedConfig
 
 import hf_attn
 from hf_attn.checks.tiny import random_model
-from hf_attn.training.dpo import PairTrainer
+from hf_attn.training.dpo import DPO
 from tests.helpers import tiny_config
 from tests.short_runs import arguments, dataset, load, pairs, weights
 
@@ -61,7 +61,7 @@ def run(model_folder, folder, case):
     args = arguments(folder / f"{WORLD}-{name}", **settings)
     callbacks = [cls() for word, cls in (("kill", Killer), ("fail", Failer)) if word in words]
     if "dpo" in words:
-        trainer = PairTrainer(model, args, None, pairs(), beta=0.5)
+        trainer = hf_attn.PackedTrainer(model, args, None, pairs(), objective=DPO(beta=0.5))
     else:
         stream = type("Stream", (), {"__iter__": lambda _: iter(data)})()
         args.max_steps = 7 if "stream" in words else -1

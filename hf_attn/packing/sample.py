@@ -1,16 +1,21 @@
-"""Reading one sample, in whatever form it comes."""
+"""`Sample`: one token sequence, read from whatever form a data set gives it in."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from hf_attn.attention import boundaries
 from hf_attn.attention.boundaries import Ints
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
+
+Columns = Mapping[str, Any]
+Row = Columns | ArrayLike | Tensor  # a data set's row: its columns, or just the token ids
 
 # Ignoring these would train on something other than what the sample says.
 UNSUPPORTED = {
@@ -24,57 +29,70 @@ PIXELS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_t
 MEDIA = (*PIXELS, *PIXELS.values(), "second_per_grid_ts")
 
 
-class Part(NamedTuple):
-    """One sample, without its padding."""
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """One token sequence without its padding. If it came packed, it has several segments."""
 
     ids: Ints
-    labels: Ints
+    labels: Ints  # unshifted; a segment's first token is never a target
     positions: Ints  # [1, T], or [4, T] for token count, time, height and width
-    lengths: Ints  # of the segments that it holds
-    kinds: Ints  # its mm_token_type_ids
+    segment_lengths: Ints
+    token_types: Ints  # its mm_token_type_ids
     media: dict[str, Tensor]
+
+    def __len__(self) -> int:
+        return len(self.ids)
 
     @property
     def targets(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORE_INDEX))
 
-    def cut(self, start: int, stop: int) -> "Part":
-        """Text tokens as a sample of their own."""
-        lengths = np.diff(self.lengths.cumsum().clip(start, stop), prepend=start)
-        ids, labels, kinds = (x[start:stop] for x in (self.ids, self.labels, self.kinds))
+    def cut(self, start: int, stop: int) -> "Sample":
+        """The text tokens from `start` to `stop`, as a sample of their own."""
+        lengths = np.diff(self.segment_lengths.cumsum().clip(start, stop), prepend=start)
         lengths = lengths[lengths > 0]
-        positions = (
-            boundaries.positions_within(lengths)[None] if start else self.positions[:, :stop]
+        restarted = boundaries.positions_within(lengths)[None]
+        return Sample(
+            ids=self.ids[start:stop],
+            labels=_without_first_labels(self.labels[start:stop], lengths),
+            positions=restarted if start else self.positions[:, :stop],
+            segment_lengths=lengths,
+            token_types=self.token_types[start:stop],
+            media={},
         )
-        return Part(ids, _within(labels, lengths), positions, lengths, kinds, {})
 
 
-def read_part(sample: Any, where: str) -> Part:
-    if not isinstance(sample, Mapping):
-        sample = {"input_ids": sample}
-    if "input_ids" not in sample:
-        raise InputError(f"{where} has no input_ids, only {list(sample)}. Tokenise it first.")
+def read_sample(row: Row, where: str) -> Sample:
+    """Check a row, and drop its padding. `where` names the row in errors."""
+    columns: Columns = row if isinstance(row, Mapping) else {"input_ids": row}
+    if "input_ids" not in columns:
+        raise InputError(f"{where} has no input_ids, only {list(columns)}. Tokenise it first.")
     for key, fix in UNSUPPORTED.items():
-        if sample.get(key) is not None:
+        if columns.get(key) is not None:
             raise InputError(f"{where} has {key}, which PackingCollator cannot honour: {fix}")
-    ids = read_column(sample, "input_ids", where, None)
+    ids = read_column(columns, "input_ids", where, None)
 
     def column(key: str, default: Ints) -> Ints:
-        return default if sample.get(key) is None else read_column(sample, key, where, len(ids))
+        return default if columns.get(key) is None else read_column(columns, key, where, len(ids))
 
-    labels, kinds = column("labels", ids), column("mm_token_type_ids", np.zeros(len(ids), np.int64))
+    labels, types = column("labels", ids), column("mm_token_type_ids", np.zeros_like(ids))
     positions, lengths = np.arange(len(ids))[None], np.array([len(ids)])
-    if sample.get("attention_mask") is not None or sample.get("position_ids") is not None:
+    if columns.get("attention_mask") is not None or columns.get("position_ids") is not None:
         numbers = column("attention_mask", np.ones_like(ids))
-        positions, lengths = _read_positions(sample, numbers, where)
-        ids, labels, kinds = (x[numbers != 0] for x in (ids, labels, kinds))
+        positions, lengths = _read_positions(columns, numbers, where)
+        ids, labels, types = (x[numbers != 0] for x in (ids, labels, types))
     lengths = lengths if len(ids) else np.array([0])
-    return Part(
-        ids, _within(labels, lengths), positions, lengths, kinds, _read_media(sample, where)
+    return Sample(
+        ids=ids,
+        labels=_without_first_labels(labels, lengths),
+        positions=positions,
+        segment_lengths=lengths,
+        token_types=types,
+        media=_read_media(columns, where),
     )
 
 
-def _within(labels: Ints, lengths: Ints) -> Ints:
+def _without_first_labels(labels: Ints, lengths: Ints) -> Ints:
     """A segment's first label would be predicted from the token before it: another sample's."""
     labels = labels.copy()
     if len(labels):
@@ -82,12 +100,12 @@ def _within(labels: Ints, lengths: Ints) -> Ints:
     return labels
 
 
-def _read_positions(sample: Mapping[str, Any], numbers: Ints, where: str) -> tuple[Ints, Ints]:
+def _read_positions(columns: Columns, numbers: Ints, where: str) -> tuple[Ints, Ints]:
     """The real tokens' positions, and the lengths of the segments that they form."""
-    if sample.get("position_ids") is None:
+    if columns.get("position_ids") is None:
         lengths = boundaries.segment_lengths(numbers[None])
         return boundaries.positions_within(lengths)[None], lengths
-    given = boundaries.read_integers(sample["position_ids"], f"position_ids of {where}")
+    given = boundaries.read_integers(columns["position_ids"], f"position_ids of {where}")
     tokens = len(numbers)
     leading = ((), (1,), (3,), (4,), (3, 1), (4, 1))
     if given.shape not in [(*axes, tokens) for axes in leading]:
@@ -103,8 +121,8 @@ def _read_positions(sample: Mapping[str, Any], numbers: Ints, where: str) -> tup
     return positions, lengths
 
 
-def _read_media(sample: Mapping[str, Any], where: str) -> dict[str, Tensor]:
-    present = [key for key in MEDIA if sample.get(key) is not None and len(sample[key])]
+def _read_media(columns: Columns, where: str) -> dict[str, Tensor]:
+    present = [key for key in MEDIA if columns.get(key) is not None and len(columns[key])]
     if not present:
         return {}
     for pixels, grids in PIXELS.items():
@@ -113,7 +131,7 @@ def _read_media(sample: Mapping[str, Any], where: str) -> dict[str, Tensor]:
                 f"{where} has {pixels} but no {grids}. PackingCollator packs the images and "
                 "videos of Qwen-VL models only: pad the batches of other models."
             )
-    media = {key: torch.as_tensor(sample[key]) for key in present}
+    media = {key: torch.as_tensor(columns[key]) for key in present}
     for pixels, grids in PIXELS.items():
         if grids not in media:
             continue
@@ -124,7 +142,7 @@ def _read_media(sample: Mapping[str, Any], where: str) -> dict[str, Tensor]:
                 f"{grids} of {where} counts {needed} patches, but its {pixels} has {found} rows. "
                 "Keep both as the processor returns them for this one sample."
             )
-        if sample.get("position_ids") is None:
+        if columns.get("position_ids") is None:
             raise InputError(
                 f"{where} has {pixels} but no position_ids, and only the model knows an image's. "
                 'Set sample["position_ids"] = hf_attn.multimodal_position_ids(model, sample).'
@@ -132,9 +150,9 @@ def _read_media(sample: Mapping[str, Any], where: str) -> dict[str, Tensor]:
     return media
 
 
-def read_column(sample: Mapping[str, Any], key: str, where: str, length: int | None) -> Ints:
-    """One integer for each token."""
-    array = boundaries.to_host(sample[key])
+def read_column(columns: Columns, key: str, where: str, length: int | None) -> Ints:
+    """A column that holds one integer for each token."""
+    array = boundaries.to_host(columns[key])
     if array.ndim == 2 and len(array) == 1:  # as a tokenizer returns one text with return_tensors
         array = array[0]
     if key == "attention_mask":
