@@ -7,17 +7,22 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from hf_attn import _checkout  # noqa: F401  (before the patches are imported)
-from hf_attn.attention.config import AttentionConfig
-from hf_attn.attention.dispatch import AttentionContext, run_attention, select_attention_backend
-from hf_attn.attention.mode import ForwardMode
-from hf_attn.attention.seq_info import SeqInfo
-from hf_attn.errors import UnsupportedError
-from hf_attn.integration.attention import register as _register
-from hf_attn.integration.forward_context import ForwardContext, observe
-from hf_attn.packing.collator import PackingCollator
-from hf_attn.parallel.metadata import DPMetadata
-from hf_attn.patches.apply import patch, unpatch
-from hf_attn.patches.logprobs import sequence_logprobs
+from hf_attn._launch import only_asks_for_help as _only_asks_for_help
+
+if not _only_asks_for_help():  # `hf-attn --help` should not wait for torch and transformers.
+    from hf_attn.attention.config import AttentionConfig
+    from hf_attn.attention.dispatch import AttentionContext, run_attention, select_attention_backend
+    from hf_attn.attention.mode import ForwardMode
+    from hf_attn.attention.seq_info import SeqInfo
+    from hf_attn.errors import UnsupportedError
+    from hf_attn.integration.attention import register as _register
+    from hf_attn.integration.forward_context import ForwardContext, observe
+    from hf_attn.packing.collator import PackingCollator
+    from hf_attn.parallel.metadata import DPMetadata
+    from hf_attn.patches.apply import patch, unpatch
+    from hf_attn.patches.logprobs import sequence_logprobs
+
+    _register()
 
 if _TYPE_CHECKING:
     from hf_attn.data.load import load_samples
@@ -69,6 +74,3 @@ def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module 'hf_attn' has no attribute {name!r}")
     return getattr(_import_module(f"hf_attn.{_LAZY[name]}"), name)
-
-
-_register()
