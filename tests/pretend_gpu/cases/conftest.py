@@ -1,0 +1,10 @@
+import pytest
+from accelerate.state import AcceleratorState
+
+from tests.pretend_gpu.device import GPU
+
+
+@pytest.fixture(autouse=True)
+def fresh_h100():
+    GPU.reset()
+    AcceleratorState._reset_state(reset_partial_state=True)
