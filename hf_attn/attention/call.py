@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from hf_attn.attention import merge
+from hf_attn.attention.boundaries import positions_within
 from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.layout import upload
 from hf_attn.attention.seq_info import SeqInfo
 
 HALF = (torch.float16, torch.bfloat16)
@@ -28,15 +32,20 @@ class Call:
     causal: bool = True
     window: bool = False
     softcap: bool = False
-    sinks: bool = False
+    merged: bool = False  # the result is merged with others by its log-sum-exp, as for sinks
     dropout: bool = False
     backward: bool = True
     deterministic: bool = False
 
+    @property
+    def padded_dim(self) -> int:
+        """The head size on a kernel that needs one size for K and V."""
+        return max(self.head_dim, self.v_head_dim)
+
 
 # q [B, T, H, D], k [B, S, Hkv, D], v [B, S, Hkv, Dv] -> [B, T, H, Dv]. With a SeqInfo B is 1, and
-# without one each row is a sample. Every query sees at least one key. The last argument is sinks.
-Attend = Callable[[Tensor, Tensor, Tensor, SeqInfo | None, AttentionConfig, Tensor | None], Tensor]
+# without one each row is a sample. Every query sees at least one key.
+Attend = Callable[[Tensor, Tensor, Tensor, SeqInfo | None, AttentionConfig], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +54,28 @@ class Kernel:
 
     name: str
     unsupported: Callable[[Call], str | None]  # why it cannot run a call, or None
-    attend: Attend
+    differentiable: Attend  # through the library's own autograd
+    passes: merge.Passes  # the same kernel with its log-sum-exp
     import_problem: Callable[[], str | None] = lambda: None  # tried by `doctor`, GPU or not
     traceable: bool = False  # torch.compile can follow it; the others run inside an opaque op
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        seq_info: SeqInfo | None,
+        config: AttentionConfig,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Run one call, with tensors as `Attend` describes them."""
+        if sinks is not None:
+            return merge.attend_whole(self.passes, q, k, v, seq_info, config, sinks)
+        v_dim = v.shape[-1]
+        if self.passes.pads_heads and q.shape[-1] != v_dim:
+            config, q, k, v = merge.pad_heads(config, q, k, v)
+            return self.differentiable(q, k, v, seq_info, config)[..., :v_dim]
+        return self.differentiable(q, k, v, seq_info, config)
 
 
 def capability(device: torch.device) -> tuple[int, int] | None:
@@ -65,6 +93,8 @@ def needs_gpu(call: Call, oldest: tuple[int, int]) -> str | None:
         return "needs compute capability {}.{} or more, got {}.{}".format(*oldest, *call.capability)
     if call.masked:
         return "cannot apply a 4-D mask"
+    if call.merged and call.dropout:
+        return "cannot combine dropout with attention sinks"
     return None
 
 
@@ -78,3 +108,33 @@ def flash_window(config: AttentionConfig) -> tuple[int, int] | None:
 def repeat_heads(states: Tensor, heads: int) -> Tensor:
     """K or V [B, S, Hkv, D] with a head for each query head, for kernels without GQA."""
     return states[:, :, :, None].expand(-1, -1, -1, heads // states.shape[2], -1).flatten(2, 3)
+
+
+def sum_heads(grad: Tensor, kv_heads: int) -> Tensor:
+    """The gradient [S, Hkv, D] of what `repeat_heads` was given, from that of its result."""
+    return grad.unflatten(1, (kv_heads, -1)).sum(dim=2)
+
+
+def unpad_lse(padded: Tensor, seq_info: SeqInfo) -> Tensor:
+    """The log-sum-exp [T, H], from the memory-efficient kernel's [segments, H, longest]."""
+    segment, position = _places(seq_info, padded.device)
+    return padded[segment, :, position]
+
+
+def pad_lse(lse: Tensor, seq_info: SeqInfo) -> Tensor:
+    """The inverse of `unpad_lse`. As that kernel does, it pads to a multiple of 32, with inf."""
+    shape = len(seq_info.lengths), lse.shape[1], -(-seq_info.max_seqlen_q // 32) * 32
+    padded, (segment, position) = lse.new_full(shape, torch.inf), _places(seq_info, lse.device)
+    padded[segment, :, position] = lse
+    return padded
+
+
+def _places(seq_info: SeqInfo, device: torch.device) -> Tensor:
+    """[2, T]: each query's segment, and its position there."""
+
+    def work_out() -> Tensor:
+        lengths = np.array(seq_info.lengths)
+        segments = np.repeat(np.arange(len(lengths)), lengths)
+        return upload(np.stack([segments, positions_within(lengths)]), device)
+
+    return seq_info._once(("places", device), work_out)

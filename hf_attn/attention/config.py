@@ -1,13 +1,13 @@
 """`AttentionConfig`: what one layer's attention computes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 
 import torch
 from torch import Tensor
 
-BACKEND_NAMES = ("flash_dense", "flash_varlen", "torch_varlen", "xformers", "sdpa")
+BACKEND_NAMES = ("flash_dense", "flash_varlen", "torch_varlen", "xformers", "flex", "sdpa")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,7 @@ class AttentionConfig:
     scale: float | None = None
     softcap: float | None = None
     dropout: float = 0.0
+    _seed: int | None = field(default=None, repr=False)  # lets backward draw the same dropout
 
     def __post_init__(self) -> None:
         if self.backend != "auto" and self.backend not in BACKEND_NAMES:

@@ -83,14 +83,15 @@ def select_attention_backend(
     config, context = config or AttentionConfig(), context or AttentionContext()
     q, k, v = _prepared(q, k, v, context)
     layout = _ready_layout(q, k, config, context) or _host_layout(q, k, config, context)
-    return select(q, k, v, layout, _kernel_config(q, k, layout, config), context.sinks)[0]
+    config = _kernel_config(q, k, layout, config)
+    return select(q, k, v, layout.seq_info, config, context.sinks, layout.mask is not None)[0]
 
 
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout, config: AttentionConfig, sinks: Tensor | None
 ) -> Tensor:
     config, seq_info = _kernel_config(q, k, layout, config), layout.seq_info
-    _, kernel = select(q, k, v, layout, config, sinks)
+    _, kernel = select(q, k, v, seq_info, config, sinks, layout.mask is not None)
     if layout.mask is not None:  # Only sdpa accepts one.
         return attend_masked(q, k, v, layout.mask, config, sinks)
     shape = (*q.shape[:-1], v.shape[-1])
@@ -99,7 +100,7 @@ def _attend(
     if q.shape[0] * q.shape[1] == 0:  # Zeros, tied to the inputs so that their gradients exist.
         nothing = sum(x[:0].sum() for x in (q, k, v, sinks) if x is not None)
         return q.new_zeros(shape) + nothing
-    if torch.compiler.is_compiling() and not kernel.traceable:
+    if torch.compiler.is_compiling() and (sinks is not None or not kernel.traceable):
         out = opaque.attend(q, k, v, config, seq_info, None, sinks)
     else:
         out = kernel.attend(q, k, v, seq_info, config, sinks)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from hf_attn.attention import call as calls
-from hf_attn.attention.backends import flash, sdpa, torch_varlen, xformers
+from hf_attn.attention.backends import flash, flex, sdpa, torch_varlen, xformers
 from hf_attn.attention.call import Call, Kernel
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.attention.layout import Layout
+from hf_attn.attention.seq_info import SeqInfo
 
 logger = logging.getLogger("hf_attn")
 
@@ -22,6 +22,7 @@ BACKENDS: dict[str, tuple[Kernel, ...]] = {  # in the order that "auto" tries th
     "flash_varlen": flash.VARLEN_KERNELS,
     "torch_varlen": torch_varlen.KERNELS,
     "xformers": xformers.KERNELS,
+    "flex": flex.KERNELS,
     "sdpa": sdpa.KERNELS,
 }
 
@@ -33,10 +34,20 @@ def requested_backend(backend: str) -> str:
 
 
 def select(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, config: AttentionConfig, sinks: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_info: SeqInfo | None,
+    config: AttentionConfig,
+    sinks: Tensor | None,
+    masked: bool = False,
+    merged: bool = False,
 ) -> tuple[str, Kernel]:
-    """The backend and its kernel, for q, k and v as [B, length, heads, dim]."""
-    seq_info, inputs = layout.seq_info, (q, k, v) if sinks is None else (q, k, v, sinks)
+    """The backend and its kernel, for q, k and v as [B, length, heads, dim].
+
+    `masked` says that a 4-D mask must be applied, and `merged` that the kernel's `passes` are used.
+    """
+    inputs = (q, k, v) if sinks is None else (q, k, v, sinks)
     backend, index = _constant_choice(
         requested_backend(config.backend),
         device=q.device,
@@ -47,11 +58,11 @@ def select(
         packed=seq_info is not None,
         square=seq_info._square if seq_info else _constant(q.shape[1] == k.shape[1]),
         surplus_queries=not seq_info._regular if seq_info else _constant(q.shape[1] > k.shape[1]),
-        masked=layout.mask is not None,
+        masked=masked,
         causal=config.causal,
         window=config.sliding_window is not None,
         softcap=config.softcap is not None,
-        sinks=sinks is not None,
+        merged=merged or sinks is not None,
         dropout=_constant(config.dropout > 0),
         backward=torch.is_grad_enabled() and any(x.requires_grad for x in inputs),
         deterministic=torch.are_deterministic_algorithms_enabled(),

@@ -15,15 +15,13 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils._triton import has_triton
 
+from hf_attn.attention.backends.flex import BLOCK, MOST_GRAPHS, listed_blocks
 from hf_attn.attention.boundaries import Ints
 from hf_attn.attention.call import HALF
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.layout import upload
 from hf_attn.grids import windows
 from hf_attn.grids.windows import Grid
-
-BLOCK = 128  # the size that all of flex attention's own kernel settings divide
-MOST_GRAPHS = 256
 
 
 class BlockPlan(NamedTuple):
@@ -82,21 +80,8 @@ def plan(grids: Sequence[Grid], device: torch.device) -> BlockPlan:
     tokens.append(np.arange(blocks * BLOCK - used) % total)
     bounds.append(np.tile(_NOWHERE, (len(grids[0]), 1, len(tokens[-1]))))
     rows, columns = np.divmod(np.unique(np.concatenate(pairs)), 2**32)
-    key_counts, key_blocks = _lists(rows, columns, blocks, device)
-    query_counts, query_blocks = _lists(columns, rows, blocks, device)
-    # `from_kv_blocks` would go through a table of blocks x blocks.
-    block_mask = BlockMask(
-        seq_lengths=(blocks * BLOCK, blocks * BLOCK),
-        kv_num_blocks=key_counts,
-        kv_indices=key_blocks,
-        full_kv_num_blocks=None,
-        full_kv_indices=None,
-        q_num_blocks=query_counts,
-        q_indices=query_blocks,
-        full_q_num_blocks=None,
-        full_q_indices=None,
-        BLOCK_SIZE=(BLOCK, BLOCK),
-        mask_mod=_rule(np.concatenate(bounds, axis=-1), device),
+    block_mask = listed_blocks(
+        (rows, columns), (blocks, blocks), _rule(np.concatenate(bounds, axis=-1), device), device
     )
     return BlockPlan(upload(np.concatenate(tokens), device), upload(slots, device), block_mask)
 
@@ -141,15 +126,6 @@ def _rule(bounds: Ints, device: torch.device) -> Callable[..., Tensor]:
         return seen
 
     return sees
-
-
-def _lists(rows: Ints, columns: Ints, blocks: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """From pairs of blocks: each row's count [1, 1, blocks] and columns [1, 1, blocks, width]."""
-    counts, order = np.bincount(rows, minlength=blocks), rows.argsort(kind="stable")
-    width = min(blocks, max(32, 2 ** int(counts.max() - 1).bit_length()))
-    table = np.zeros((blocks, width), np.int32)
-    table[np.arange(width) < counts[:, None]] = columns[order]
-    return upload(counts.astype(np.int32), device)[None, None], upload(table, device)[None, None]
 
 
 def _rounded(blocks: int) -> int:

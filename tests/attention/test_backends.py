@@ -1,11 +1,14 @@
 """Every kernel's real Python layer, on stand-in CUDA kernels; and how one is chosen."""
 
 import json
+import random
 import sys
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.attention import flex_attention
 
 from hf_attn import (
     AttentionConfig,
@@ -15,9 +18,9 @@ from hf_attn import (
     select_attention_backend,
 )
 from hf_attn.attention import selection
-from hf_attn.attention.backends import flash, torch_varlen
+from hf_attn.attention.backends import flash, flex, torch_varlen
 from hf_attn.attention.config import BACKEND_NAMES
-from hf_attn.checks.conformance import CASES, TOLERANCES, only_kernel, run_case
+from hf_attn.checks.conformance import CASES, TOLERANCES, Case, only_kernel, run_case
 from hf_attn.cli.main import main
 from tests import stand_ins
 from tests.helpers import (
@@ -33,6 +36,7 @@ from tests.helpers import (
 CPU = torch.device("cpu")
 KERNELS = {f"{b}: {k.name}": (b, k) for b, kernels in selection.BACKENDS.items() for k in kernels}
 PACK = AttentionContext(seq_info=SeqInfo.from_lengths([3, 5]))
+SINKS = AttentionContext(seq_info=PACK.seq_info, sinks=torch.zeros(4))
 SAMPLES = random_samples([7, 1, 12])
 
 
@@ -54,9 +58,8 @@ def may_decline(label, name, case):
     return "sdpa" not in label and any(
         [
             "dense" in label and (not name.startswith("plain") or config.chunk_size),
-            config.softcap and not flash_attn,
-            case.sinks and "flash-attn 4" not in label,
-            case.head_dims[0] != case.head_dims[1] and not cutlass,
+            config.softcap and not (flash_attn or "flex" in label),
+            "flex" in label and not config.softcap,
             name == "more queries, bidirectional window",
             config.sliding_window and not config.causal and (cutlass or "xformers" in label),
             config.sliding_window and case.kv_lengths and case.backward and cutlass,
@@ -81,7 +84,8 @@ def test_conformance(label, gpu):
                     assert may_decline(label, name, case), name
                 else:
                     assert error < TOLERANCES[dtype], (name, dtype)
-                    assert len(calls) == (backend != "sdpa"), name
+                    repeated = backend == "flex" and case.sinks and case.backward
+                    assert len(calls) == (backend != "sdpa") + repeated, name
 
 
 def test_the_suite_catches_the_efficient_ops_own_backward(gpu, monkeypatch):
@@ -112,7 +116,9 @@ def test_the_config_knows_every_backend():
         ((8, 0), {"dtype": torch.float32}, {}, "torch memory-efficient"),
         ((8, 0), {"dtype": torch.float32}, {"dropout": 0.1}, "sdpa"),
         ((8, 0), {"dtype": torch.float64}, {}, "sdpa"),
-        ((8, 0), {"v_dim": 32}, {}, "torch memory-efficient"),
+        ((8, 0), {"v_dim": 32}, {}, "flash-attn 2"),
+        ((8, 0), {"v_dim": 32}, {"backend": "torch_varlen"}, "torch flash"),
+        ((8, 0), {"dtype": torch.float32}, {"softcap": 5.0}, "flex attention"),
         ((8, 0), {"dim": 512}, {}, "torch memory-efficient"),
         ((7, 5), {}, {"sliding_window": 2}, "torch memory-efficient"),
         ((7, 0), {"dtype": torch.bfloat16}, {}, "sdpa"),
@@ -143,12 +149,73 @@ def test_dropout_and_determinism_reach_the_kernel(gpu, monkeypatch):
     assert (seen[0][14], seen[0][21]) == (0.25, True)
 
 
-def test_an_early_flash_attn_4_does_not_train_sinks(gpu, monkeypatch):
-    calls = gpu()
+def test_an_early_flash_attn_4_trains_neither_sinks_nor_softcap(gpu, monkeypatch):
+    calls = gpu((10, 0))
+    assert kernel_used(calls, qkv(), SINKS) == "flash-attn 4"
+    selection.choose.cache_clear()
     monkeypatch.setattr(sys.modules["flash_attn.cute"], "_flash_attn_bwd", lambda q, k, v: None)
-    context = AttentionContext(sinks=torch.zeros(4))
-    assert kernel_used(calls, qkv(grad=False), context) == "flash-attn 4"
-    assert kernel_used(calls, qkv(), context) == "sdpa"
+    assert kernel_used(calls, qkv(grad=False), softcap=5.0) == "flash-attn 4"
+    assert kernel_used(calls, qkv(), softcap=5.0) == "flash-attn 2"
+    assert kernel_used(calls, qkv(), SINKS) == "flash-attn 2"
+
+
+def test_sinks_run_on_the_later_flash_attn_3_whose_keywords_differ(gpu, monkeypatch):
+    gpu()
+    library = sys.modules["flash_attn_interface"]
+    earlier = library._flash_attn_backward
+
+    def later(
+        *tensors, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dq, dk, dv,
+        softmax_scale, is_causal=False, window_size_left=-1, window_size_right=-1, softcap=0.0,
+        deterministic=False,
+    ):  # fmt: skip
+        bounds = cu_seqlens_q, cu_seqlens_k, None, None, max_seqlen_q, max_seqlen_k
+        window = window_size_left, window_size_right
+        return earlier(*tensors, *bounds, dq, dk, dv, softmax_scale, is_causal, window, softcap)
+
+    monkeypatch.setattr(library, "_flash_attn_backward", later)
+    assert run_case(CASES["sinks"], "auto", CPU, torch.float16) < TOLERANCES[torch.float16]
+    assert [("flash-attn 3", torch.float16)] == stand_ins.CALLS
+
+
+def test_without_flash_attn_sinks_and_softcap_take_one_kernel_call(broken_flash, gpu):
+    calls = gpu()
+    assert kernel_used(calls, qkv(), SINKS) == "torch flash" and len(calls) == 1
+    assert kernel_used(calls, qkv(), softcap=5.0) == "flex attention" and len(calls) == 1
+    assert kernel_used(calls, qkv(), SINKS, dropout=0.1) == "sdpa"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_flex_lists_every_block_that_its_rule_touches(seed):
+    rng = random.Random(seed)
+    lengths = [rng.randint(1, 300) for _ in range(rng.randint(1, 5))]
+    seq_info = SeqInfo.from_lengths(lengths, [n + rng.choice([0, 0, 200]) for n in lengths])
+    config = AttentionConfig(causal=seed % 2 == 0, sliding_window=rng.choice([None, 3, 150]))
+    mask = flex._block_mask(seq_info, config, CPU)
+    queries, keys = (torch.arange(length) for length in mask.seq_lengths)
+    rule = mask.mask_mod(0, 0, queries[:, None], keys)
+    touched = rule.view(-1, flex.BLOCK, len(keys) // flex.BLOCK, flex.BLOCK).any(dim=(1, 3))
+    assert torch.equal(listed(mask.kv_num_blocks, mask.kv_indices, touched.shape), touched)
+    assert torch.equal(listed(mask.q_num_blocks, mask.q_indices, touched.T.shape), touched.T)
+
+
+def listed(counts, columns, shape):
+    table = torch.zeros(shape, dtype=torch.bool)
+    for row, count in enumerate(counts[0, 0]):
+        table[row, columns[0, 0, row, :count]] = True
+    return table
+
+
+def test_flex_compiles_once_for_packs_of_a_similar_size(gpu, monkeypatch):
+    gpu()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(flex._capped, fullgraph=True, dynamic=False, backend=counter)
+    monkeypatch.setattr(flex, "_compiled", lambda: compiled)
+    monkeypatch.setattr(flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", False)
+    for lengths in ((150, 20), (7, 100, 140)):
+        case = Case(lengths=lengths, config=AttentionConfig(softcap=1.5))
+        assert run_case(case, "flex", CPU, torch.float32) < TOLERANCES[torch.float32]
+    assert counter.frame_count == 1
 
 
 def test_the_cute_folder_of_flash_attn_2_is_not_taken_for_version_4(gpu, monkeypatch):

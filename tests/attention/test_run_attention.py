@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from hf_attn import AttentionConfig, AttentionContext, SeqInfo, run_attention
-from hf_attn.attention.backends import sdpa_blocks
+from hf_attn.attention.backends import sdpa_blocks, sdpa_tiles
 from hf_attn.checks.conformance import Case, run_case
 from hf_attn.checks.reference import reference_attention
 from tests.helpers import assert_same, tensor_sizes
@@ -47,6 +47,8 @@ def test_random_calls_match_the_float64_reference(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(sdpa_blocks, "BLOCK", rng.choice([3, 8, 256]))
     monkeypatch.setattr(sdpa_blocks, "_fuses_gqa", lambda *_: seed % 3 > 0)  # as on some GPUs
+    monkeypatch.setattr(sdpa_tiles, "has_fused_passes", lambda q: seed % 4 > 0)
+    monkeypatch.setattr(sdpa_tiles, "MOST_KEYS", rng.choice([7, 8192]))
     longest, rows = rng.choice([3, 30, 90]), rng.random() < 0.3
     lengths = tuple(rng.randint(0, longest) for _ in range(rng.randint(1, 9)))
     config = AttentionConfig(
@@ -167,6 +169,27 @@ def test_memory_is_linear_in_the_tokens(config, sinks, samples):
 
     for small, large in zip(cost(512), cost(2048), strict=True):
         assert large <= 4.1 * small
+
+
+def test_a_slice_with_a_long_past_needs_no_mask_and_no_second_forward():
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run_attention(*qkv(queries=512, keys=4096)).sum().backward()
+    fused = [event for event in profile.events() if "flash_attention_for_cpu" in event.name]
+    keys = [event.input_shapes[2][2] for event in fused]
+    assert keys == [3584, 512] * 2
+    assert not any("masked_fill" in event.name for event in profile.events())
+
+
+@pytest.mark.parametrize("queries", [5, 300])
+def test_dropout_with_sinks_and_softcap_has_the_gradient_of_the_weights_that_it_drew(queries):
+    (q, k, v), sinks = qkv(queries=queries), torch.randn(4).double().requires_grad_()
+    config = AttentionConfig(dropout=0.3, softcap=2.0)
+
+    def attend(q, k, v, sinks):
+        torch.manual_seed(0)
+        return run_attention(q, k, v, config=config, context=AttentionContext(sinks=sinks))
+
+    assert torch.autograd.gradcheck(attend, (q, k, v, sinks), fast_mode=True)
 
 
 def test_a_window_costs_length_times_window():

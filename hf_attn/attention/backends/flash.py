@@ -3,7 +3,8 @@
 import importlib.metadata
 import inspect
 import sys
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -13,12 +14,19 @@ from torch import Tensor
 from hf_attn.attention.backends.libraries import load
 from hf_attn.attention.call import HALF, Call, Kernel, flash_window, needs_gpu
 from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.merge import Gradients, Passes, scale_of
 from hf_attn.attention.seq_info import SeqInfo
 
 SOURCES = {  # version: its module, and how to get it
     4: ("flash_attn.cute", "pip install --pre flash-attn-4"),
     3: ("flash_attn_interface", "build the hopper folder of the flash-attention repository"),
     2: ("flash_attn.flash_attn_interface", "pip install --no-build-isolation flash-attn"),
+}
+BOUNDS = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+PASSES = {  # The functions below the public ones. Only they take a log-sum-exp back.
+    4: ("_flash_attn_fwd", "_flash_attn_bwd"),
+    3: ("_flash_attn_forward", "_flash_attn_backward"),
+    2: ("_flash_attn_varlen_forward", "_flash_attn_varlen_backward"),
 }
 _loaded: dict[int, ModuleType] = {}  # filled by selection, so that compiled code imports nothing
 
@@ -52,22 +60,21 @@ def _unsupported(version: int, dense: bool, call: Call) -> str | None:
         return "runs only batches without packing or padding (flash_varlen runs those)"
     if call.dtype not in HALF:
         return f"needs fp16 or bf16, got {call.dtype}"
-    if call.head_dim != call.v_head_dim:
-        return f"needs equal head sizes for K and V, got {call.head_dim} and {call.v_head_dim}"
-    if call.head_dim > 256 or (version > 2 and call.head_dim % 8):
-        return f"needs a head size that is a multiple of 8, up to 256, got {call.head_dim}"
+    # Version 2 pads other sizes by itself, but only in its public functions.
+    if call.padded_dim > 256 or ((version > 2 or call.merged) and call.padded_dim % 8):
+        return f"needs a head size that is a multiple of 8, up to 256, got {call.padded_dim}"
+    if call.merged and (missing := _missing_arguments(version)):
+        return f"gives no log-sum-exp in this release (its passes lack {', '.join(missing)})"
     if call.window and call.surplus_queries:
         return "cannot place a window when there are more queries than keys"
     return {2: _limits_of_2, 3: _limits_of_3, 4: _limits_of_4}[version](call)
 
 
 def _limits_of_2(call: Call) -> str | None:
-    if call.sinks:  # They could be built on its log-sum-exp, but that passes no gradient.
-        return "has no attention sinks"
     if call.dropout and call.softcap:
         return "cannot combine dropout with softcap"
     big_gpu = call.capability in ((8, 0), (9, 0))
-    if call.backward and call.dropout and call.head_dim > 192 and not big_gpu:
+    if call.backward and call.dropout and call.padded_dim > 192 and not big_gpu:
         return "trains head sizes above 192 with dropout only on A100 and H100"
     return None
 
@@ -75,11 +82,9 @@ def _limits_of_2(call: Call) -> str | None:
 def _limits_of_3(call: Call) -> str | None:
     if call.capability != (9, 0):
         return "needs a Hopper GPU (compute capability 9.0)"
-    if call.sinks:
-        return "has no attention sinks"
     if call.dropout:
         return "has no dropout"
-    if call.backward and call.deterministic and call.head_dim > 192:
+    if call.backward and call.deterministic and call.padded_dim > 192:
         return "has no deterministic backward for head sizes above 192"
     return None
 
@@ -90,15 +95,13 @@ def _limits_of_4(call: Call) -> str | None:
         return "needs a Hopper or data-centre Blackwell GPU"
     if call.dropout:
         return "has no dropout"
-    if not hopper and call.head_dim > 128:
-        return f"needs a head size up to 128 on Blackwell, got {call.head_dim}"
-    if call.backward and (call.sinks or call.softcap or call.deterministic):
-        # Early releases take these options and then leave them out of the backward pass.
-        backward = getattr(
-            sys.modules[_loaded[4].flash_attn_func.__module__], "_flash_attn_bwd", None
-        )
-        if backward is None or "learnable_sink" not in inspect.signature(backward).parameters:
-            return "is too old to train with sinks, softcap or determinism (upgrade flash-attn-4)"
+    if not hopper and call.padded_dim > 128:
+        return f"needs a head size up to 128 on Blackwell, got {call.padded_dim}"
+    # Early releases take these options and then leave them out of the backward pass. Those whose
+    # backward pass knows of sinks have both.
+    early = "learnable_sink" not in _parameters(_passes(4)[1])
+    if early and call.backward and (call.softcap or call.deterministic):
+        return "is too old to train with softcap or determinism (upgrade flash-attn-4)"
     return None
 
 
@@ -110,7 +113,6 @@ def _attend(
     v: Tensor,
     seq_info: SeqInfo | None,
     config: AttentionConfig,
-    sinks: Tensor | None,
 ) -> Tensor:
     # All by keyword: the versions order their arguments differently.
     options: dict[str, Any] = {
@@ -123,18 +125,96 @@ def _attend(
         options["window_size"] = window
     if config.dropout:
         options["dropout_p"] = config.dropout
-    if sinks is not None:
-        options["learnable_sink"] = sinks.to(q.dtype)
     if dense:
         result = _loaded[version].flash_attn_func(q, k, v, **options)
     else:
-        names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
         bounds = _row_bounds(q, k) if seq_info is None else seq_info._kernel_arguments()
-        options.update(zip(names, bounds, strict=True))
+        options.update(zip(BOUNDS, bounds, strict=True))
         tokens = (x.flatten(0, 1) for x in (q, k, v))
         result = _loaded[version].flash_attn_varlen_func(*tokens, **options)
     out: Tensor = result[0] if isinstance(result, tuple) else result
     return out.reshape(q.shape)
+
+
+def _forward(
+    version: int, q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo, config: AttentionConfig
+) -> tuple[Tensor, Tensor]:
+    options = {"return_lse": True} if version == 4 else {}
+    out, lse, *_ = _run_pass(_passes(version)[0], (q, k, v), seq_info, config, **options)
+    return out, lse.T
+
+
+def _backward(
+    version: int,
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    seq_info: SeqInfo,
+    config: AttentionConfig,
+) -> Gradients:
+    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+    _run_pass(
+        _passes(version)[1],
+        # Version 4 takes the output before its gradient, and the others take it after.
+        (*((q, k, v, out, grad) if version == 4 else (grad, q, k, v, out)), lse.T.contiguous()),
+        seq_info,
+        config,
+        dq=dq,
+        dk=dk,
+        dv=dv,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+    )
+    return dq, dk, dv
+
+
+def _run_pass(
+    function: Callable[..., tuple[Tensor, ...]],
+    tensors: tuple[Tensor, ...],
+    seq_info: SeqInfo,
+    config: AttentionConfig,
+    **options: object,
+) -> tuple[Tensor, ...]:
+    """Call a pass with the keywords that its release spells. Others that it requires are None."""
+    parameters = _parameters(function)
+    options.update(zip(BOUNDS, seq_info._kernel_arguments(), strict=True))
+    options.update(softmax_scale=scale_of(config, tensors[1]), softcap=config.softcap or 0.0)
+    options["causal" if "causal" in parameters else "is_causal"] = config.causal
+    if "dropout_p" in parameters:
+        options["dropout_p"] = 0.0
+    window = flash_window(config)
+    if "window_size" in parameters:
+        options["window_size"] = window or (-1, -1)
+    else:
+        no_limit = None if parameters["window_size_left"].default is None else -1
+        options["window_size_left"], options["window_size_right"] = window or (no_limit, no_limit)
+    further = list(parameters.values())[len(tensors) :]
+    unused = {each.name: None for each in further if each.default is each.empty}
+    return function(*tensors, **{**unused, **options})
+
+
+def _passes(version: int) -> list[Any]:
+    """The forward and the backward pass, or None for one that this release does not have."""
+    module = sys.modules[_loaded[version].flash_attn_func.__module__]
+    return [getattr(module, name, None) for name in PASSES[version]]
+
+
+@cache
+def _parameters(function: Callable[..., object] | None) -> Mapping[str, inspect.Parameter]:
+    """The parameters of a pass, which may be wrapped as a custom op."""
+    if function is None:
+        return {}
+    return inspect.signature(getattr(function, "_init_fn", function)).parameters
+
+
+def _missing_arguments(version: int) -> list[str]:
+    """The arguments that `_forward` and `_backward` pass, and this release does not take."""
+    forward, backward = map(_parameters, _passes(version))
+    both = (*BOUNDS, "softmax_scale", "softcap")
+    missing = [name for name in both if name not in forward or name not in backward]
+    return missing + [name for name in ("dq", "deterministic") if name not in backward]
 
 
 def _row_bounds(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, int, int]:
@@ -147,7 +227,12 @@ def _kernels(dense: bool) -> tuple[Kernel, ...]:
         Kernel(
             name=f"flash-attn {version}",
             unsupported=partial(_unsupported, version, dense),
-            attend=partial(_attend, version, dense),
+            differentiable=partial(_attend, version, dense),
+            passes=Passes(
+                forward=partial(_forward, version),
+                backward=partial(_backward, version),
+                pads_heads=True,
+            ),
             import_problem=partial(_import_problem, version),
             traceable=version == 2,
         )

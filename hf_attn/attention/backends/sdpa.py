@@ -1,7 +1,7 @@
 """The backend that runs everywhere: torch's fused kernel, one batch of equal segments at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_attn.attention.backends.sdpa_blocks import attend_rows
+from hf_attn.attention import merge
+from hf_attn.attention.backends import sdpa_blocks, sdpa_tiles
 from hf_attn.attention.call import Kernel
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.layout import upload
@@ -21,42 +22,93 @@ BATCH_BELOW = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Batches:
+    """The segments of a pack, grouped into batches of equal shape."""
+
     groups: list[tuple[int, int, int]]  # how many segments, their query length, their key length
     q_order: tuple[Tensor, Tensor] | None  # puts equal segments side by side; and its inverse
     kv_order: tuple[Tensor, Tensor] | None
 
 
-def attend(
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo | None, config: AttentionConfig
+) -> Tensor:
+    one_block = seq_info is None and q.shape[1] <= sdpa_blocks.BLOCK
+    if not one_block and (sdpa_tiles.has_fused_passes(q) or sdpa_blocks.needs_scores(config)):
+        return merge.attend_whole(PASSES, q, k, v, seq_info, config, None)
+    if seq_info is None:
+        return sdpa_blocks.attend_rows(q, k, v, config)
+    outputs = [
+        sdpa_blocks.attend_rows(q_rows, k_rows, v_rows, config)
+        for q_rows, k_rows, v_rows in _split(seq_info, [q.squeeze(0)], [k.squeeze(0), v.squeeze(0)])
+    ]
+    return _join(outputs, _batches_of(seq_info, q.device).q_order).unsqueeze(0)
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo, config: AttentionConfig
+) -> tuple[Tensor, Tensor]:
+    generator, order = _generator(config, q.device), _batches_of(seq_info, q.device).q_order
+    results = [
+        sdpa_tiles.forward(q_rows, k_rows, v_rows, config, generator)
+        for q_rows, k_rows, v_rows in _split(seq_info, [q], [k, v])
+    ]
+    outputs, lses = zip(*results, strict=True)
+    return _join(outputs, order), _join(lses, order)
+
+
+def _backward(
+    grad: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    seq_info: SeqInfo | None,
+    out: Tensor,
+    lse: Tensor,
+    seq_info: SeqInfo,
     config: AttentionConfig,
-    sinks: Tensor | None,
-) -> Tensor:
-    if seq_info is None:
-        return attend_rows(q, k, v, config, sinks)
-    plan = seq_info._once(("sdpa", q.device), lambda: _plan(seq_info, q.device))
-    q, k, v = q.squeeze(0), k.squeeze(0), v.squeeze(0)
-    if plan.q_order and plan.kv_order:
-        q = _reorder(q, *plan.q_order)
-        k, v = _reorder(k, *plan.kv_order), _reorder(v, *plan.kv_order)
+) -> merge.Gradients:
+    generator, batches = _generator(config, q.device), _batches_of(seq_info, q.device)
+    rows = _split(seq_info, [grad, q, out, lse], [k, v])
+    results = [
+        sdpa_tiles.backward(grad, q, k, v, out, lse, config, generator)
+        for grad, q, out, lse, k, v in rows
+    ]
+    dq, dk, dv = zip(*results, strict=True)
+    return _join(dq, batches.q_order), _join(dk, batches.kv_order), _join(dv, batches.kv_order)
+
+
+def _generator(config: AttentionConfig, device: torch.device) -> torch.Generator | None:
+    """Dropout's own random stream, which both passes draw from its start."""
+    return None if config._seed is None else torch.Generator(device).manual_seed(config._seed)
+
+
+def _split(
+    seq_info: SeqInfo, by_query: Sequence[Tensor], by_key: Sequence[Tensor]
+) -> Iterator[list[Tensor]]:
+    """Each batch's share of the packed tensors, as [segments, length, ...]."""
+    batches = _batches_of(seq_info, by_query[0].device)
+    if batches.q_order and batches.kv_order:
+        by_query = [_reorder(x, *batches.q_order) for x in by_query]
+        by_key = [_reorder(x, *batches.kv_order) for x in by_key]
     # One split, not a slice for each segment: a slice's backward fills a tensor as big as the pack.
-    q_sizes = [count * length for count, length, _ in plan.groups]
-    kv_sizes = [count * length for count, _, length in plan.groups]
-    parts = zip(plan.groups, q.split(q_sizes), k.split(kv_sizes), v.split(kv_sizes), strict=True)
-    outputs = []
-    for (count, _, _), *tensors in parts:
-        q_rows, k_rows, v_rows = (tensor.unflatten(0, (count, -1)) for tensor in tensors)
-        outputs.append(attend_rows(q_rows, k_rows, v_rows, config, sinks).flatten(0, 1))
-    out = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-    if plan.q_order:
-        out = _reorder(out, *reversed(plan.q_order))
-    return out.unsqueeze(0)
+    q_sizes = [count * length for count, length, _ in batches.groups]
+    kv_sizes = [count * length for count, _, length in batches.groups]
+    pieces = [x.split(q_sizes) for x in by_query] + [x.split(kv_sizes) for x in by_key]
+    for (count, _, _), *tensors in zip(batches.groups, *pieces, strict=True):
+        yield [tensor.unflatten(0, (count, -1)) for tensor in tensors]
 
 
-def _plan(seq_info: SeqInfo, device: torch.device) -> Plan:
+def _join(rows: Sequence[Tensor], order: tuple[Tensor, Tensor] | None) -> Tensor:
+    """The inverse of `_split`, for one tensor."""
+    tokens = torch.cat([x.flatten(0, 1) for x in rows]) if len(rows) > 1 else rows[0].flatten(0, 1)
+    return _reorder(tokens, *reversed(order)) if order else tokens
+
+
+def _batches_of(seq_info: SeqInfo, device: torch.device) -> Batches:
+    return seq_info._once(("sdpa", device), lambda: _batches(seq_info, device))
+
+
+def _batches(seq_info: SeqInfo, device: torch.device) -> Batches:
     shapes = list(zip(seq_info.lengths, seq_info.kv_lengths, strict=True))
     members = defaultdict(list)
     for index, shape in enumerate(shapes):
@@ -67,7 +119,7 @@ def _plan(seq_info: SeqInfo, device: torch.device) -> Plan:
         for shape in shapes:  # equal neighbours are batched for free
             count = groups.pop()[0] if groups and groups[-1][1:] == shape else 0
             groups.append((count + 1, *shape))
-        return Plan(groups=groups, q_order=None, kv_order=None)
+        return Batches(groups=groups, q_order=None, kv_order=None)
 
     group_of = {shape: number for number, shape in enumerate(members)}
 
@@ -75,7 +127,7 @@ def _plan(seq_info: SeqInfo, device: torch.device) -> Plan:
         forward = np.repeat([group_of[shape] for shape in shapes], lengths).argsort(kind="stable")
         return upload(forward, device), upload(forward.argsort(), device)
 
-    return Plan(
+    return Batches(
         groups=[(len(indices), *shape) for shape, indices in members.items()],
         q_order=order(seq_info.lengths),
         kv_order=order(seq_info.kv_lengths),
@@ -97,4 +149,12 @@ class _Reorder(torch.autograd.Function):
 
 _reorder: Callable[..., Tensor] = _Reorder.apply
 
-KERNELS = (Kernel(name="scaled_dot_product_attention", unsupported=lambda _: None, attend=attend),)
+PASSES = merge.Passes(forward=_forward, backward=_backward, pads_heads=True)
+KERNELS = (
+    Kernel(
+        name="scaled_dot_product_attention",
+        unsupported=lambda _: None,
+        differentiable=_attend,
+        passes=PASSES,
+    ),
+)

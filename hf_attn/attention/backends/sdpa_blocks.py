@@ -1,4 +1,4 @@
-"""The `sdpa` backend on rows of equal length: whole, in blocks of queries, or under a mask.
+"""The `sdpa` backend under autograd: whole rows, blocks of queries, or a given mask.
 
 Tensors are [B, length, heads, dim] unless stated.
 """
@@ -13,64 +13,82 @@ from torch import Tensor
 from hf_attn.attention.call import HALF
 from hf_attn.attention.config import AttentionConfig, visible
 from hf_attn.attention.layout import restrict
+from hf_attn.attention.merge import pad_heads, scale_of
 
 BLOCK = 256  # queries in one block
 
 
-def attend_rows(
-    q: Tensor, k: Tensor, v: Tensor, config: AttentionConfig, sinks: Tensor | None
-) -> Tensor:
-    """Each row is one sample."""
+def attend_rows(q: Tensor, k: Tensor, v: Tensor, config: AttentionConfig) -> Tensor:
+    """Attention for one sample a row. Above one block of queries, `needs_scores` must be false."""
     queries, keys = q.shape[1], k.shape[1]
-    windowed = config.sliding_window is not None and config.sliding_window < max(queries, keys)
+    windowed = window_hides_keys(queries, keys, config)
     # SDPA's own causal mask aligns top-left, which is ours only on a square.
     unmasked = not windowed and (not config.causal or queries in (1, keys))
-    if unmasked and not _needs_scores(config, sinks):
-        return _fused(q, k, v, None, config.scale, causal=config.causal and queries > 1)
+    if unmasked and not needs_scores(config):
+        return _fused(q, k, v, None, config, causal=config.causal and queries > 1)
     if queries <= BLOCK:
-        _, seen, mask = next(_blocks(queries, keys, config, q.device))
-        return attend_masked(q, k[:, seen], v[:, seen], mask, config, sinks)
-    if queries < keys < 2 * queries and not (windowed or _needs_scores(config, sinks)):
+        _, seen, mask = next(blocks(queries, keys, config, q.device))
+        return attend_masked(q, k[:, seen], v[:, seen], mask, config, None)
+    if queries < keys < 2 * queries and not windowed:
         # A short past: idle queries in front make it square, which beats working in blocks.
         square = F.pad(q, (0, 0, 0, 0, keys - queries, 0))
-        return _fused(square, k, v, None, config.scale, causal=True)[:, keys - queries :]
-    out: Tensor = _Blockwise.apply(q, k, v, sinks, config)
+        return _fused(square, k, v, None, config, causal=True)[:, keys - queries :]
+    out: Tensor = _Blockwise.apply(q, k, v, config)
     return out
 
 
 def attend_masked(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor,
-    config: AttentionConfig,
-    sinks: Tensor | None,
-    generator: torch.Generator | None = None,
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, config: AttentionConfig, sinks: Tensor | None
 ) -> Tensor:
     """`mask` [1 or B, 1 or H, T, S] alone says what is seen. A query that sees nothing gives 0."""
-    if not _needs_scores(config, sinks):
-        return _fused(q, k, v, mask, config.scale, causal=False)
-    (batch, queries, heads, dim), kv_heads = q.shape, k.shape[2]
-    exact = torch.promote_types(q.dtype, torch.float32)
-    # The query heads that share a KV head are stacked along the length: K and V stay as they are.
-    stacked = q.transpose(1, 2).reshape(batch, kv_heads, -1, dim).to(exact)
-    stacked = stacked * (dim**-0.5 if config.scale is None else config.scale)
-    scores = (stacked @ k.permute(0, 2, 3, 1).to(exact)).view(batch, heads, queries, -1)
-    if config.softcap is not None:
-        scores = torch.tanh(scores / config.softcap) * config.softcap
+    if sinks is None and not needs_scores(config):
+        return _fused(q, k, v, mask, config, causal=False)
+    scores = scores_of(q, k, config)
     scores = restrict(scores, mask) if mask.dtype == torch.bool else scores + mask
     # A sink is one more key, whose value is 0. Without sinks it only catches rows that see nothing.
     if sinks is None:
         blind = scores.amax(dim=-1, keepdim=True) == -torch.inf
-        sink = torch.where(blind, 0.0, -torch.inf).to(exact)
+        sink = torch.where(blind, 0.0, -torch.inf).to(scores.dtype)
     else:
-        sink = sinks.to(exact).view(1, heads, 1, 1).expand(batch, heads, queries, 1)
+        sink = sinks.to(scores.dtype).view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
     weights = torch.cat([scores, sink], dim=-1).softmax(dim=-1)[..., :-1]
     if config.dropout:
-        kept = torch.rand(weights.shape, device=q.device, generator=generator) >= config.dropout
-        weights = weights * kept / (1 - config.dropout)
-    out = weights.reshape(batch, kv_heads, -1, k.shape[1]) @ v.transpose(1, 2).to(exact)
-    return out.view(batch, heads, queries, -1).transpose(1, 2).to(q.dtype)
+        weights = weights * dropout_factors(weights, config, None)
+    return weighted_values(weights, v).to(q.dtype)
+
+
+def scores_of(q: Tensor, k: Tensor, config: AttentionConfig) -> Tensor:
+    """The scaled and capped scores [B, H, T, S], in at least fp32."""
+    exact = torch.promote_types(q.dtype, torch.float32)
+    grouped = to_groups(q, k.shape[2]).to(exact) * scale_of(config, q)
+    scores = (grouped @ k.permute(0, 2, 3, 1).to(exact)).view(len(q), q.shape[2], q.shape[1], -1)
+    if config.softcap is not None:
+        scores = torch.tanh(scores / config.softcap) * config.softcap
+    return scores
+
+
+def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
+    """The output [B, T, H, Dv] for the weights [B, H, T, S], in the weights' dtype."""
+    grouped = weights.reshape(len(v), v.shape[2], -1, v.shape[1])
+    return from_groups(grouped @ v.transpose(1, 2).to(weights.dtype), weights.shape[1])
+
+
+def dropout_factors(
+    weights: Tensor, config: AttentionConfig, generator: torch.Generator | None
+) -> Tensor:
+    """What dropout multiplies each weight by."""
+    kept = torch.rand(weights.shape, device=weights.device, generator=generator) >= config.dropout
+    return kept.to(weights.dtype) / (1 - config.dropout)
+
+
+def to_groups(x: Tensor, kv_heads: int) -> Tensor:
+    """[B, Hkv, group * T, D]: the heads that share a KV head, stacked so that K is not copied."""
+    return x.transpose(1, 2).reshape(len(x), kv_heads, -1, x.shape[-1])
+
+
+def from_groups(x: Tensor, heads: int) -> Tensor:
+    """The inverse of `to_groups`."""
+    return x.view(len(x), heads, -1, x.shape[-1]).transpose(1, 2)
 
 
 def attend_one_query(
@@ -87,19 +105,22 @@ def attend_one_query(
     return out.reshape(batch, 1, -1, v.shape[-1])
 
 
-def _needs_scores(config: AttentionConfig, sinks: Tensor | None) -> bool:
+def needs_scores(config: AttentionConfig) -> bool:
     """Whether the fused kernel lacks an option. With dropout it would keep all its scores."""
-    return config.softcap is not None or sinks is not None or config.dropout > 0
+    return config.softcap is not None or config.dropout > 0
+
+
+def window_hides_keys(queries: int, keys: int, config: AttentionConfig) -> bool:
+    return config.sliding_window is not None and config.sliding_window < max(queries, keys)
 
 
 def _fused(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, *, causal: bool
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, config: AttentionConfig, *, causal: bool
 ) -> Tensor:
-    (_, queries, heads, dim), (_, _, kv_heads, v_dim) = q.shape, v.shape
-    if dim != v_dim:  # Unequal sizes would fall to the math kernel. Zeros change no score.
-        q, k, v = (F.pad(x, (0, max(dim, v_dim) - x.shape[-1])) for x in (q, k, v))
-        scale = dim**-0.5 if scale is None else scale
-        return _fused(q, k, v, mask, scale, causal=causal)[..., :v_dim]
+    (_, queries, heads, dim), (_, _, kv_heads, v_dim), scale = q.shape, v.shape, config.scale
+    if dim != v_dim:  # Unequal sizes would fall to the math kernel.
+        config, q, k, v = pad_heads(config, q, k, v)
+        return _fused(q, k, v, mask, config, causal=causal)[..., :v_dim]
     if mask is not None and mask.dtype not in (torch.bool, q.dtype):
         mask = mask.to(q.dtype)
     k, v = k.transpose(1, 2), v.transpose(1, 2)
@@ -128,7 +149,7 @@ def _fuses_gqa(q: Tensor, mask: Tensor | None) -> bool:
     return mask is None and q.dtype in HALF and torch.cuda.get_device_capability(q.device) >= (8, 0)
 
 
-def _blocks(
+def blocks(
     queries: int, keys: int, config: AttentionConfig, device: torch.device
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Each block of queries, the keys within its reach, and the mask between them."""
@@ -148,43 +169,31 @@ def _blocks(
 
 
 class _Blockwise(torch.autograd.Function):
-    """Attention a block of queries at a time. Backward redoes each block, so no score is kept."""
+    """The fused kernel on one block of queries at a time, where it gives no log-sum-exp.
+
+    Backward runs each block again, so that no mask is kept.
+    """
 
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, config: AttentionConfig
-    ) -> Tensor:
-        ctx.save_for_backward(q, k, v, sinks)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, config: AttentionConfig) -> Tensor:
+        ctx.save_for_backward(q, k, v)
         ctx.config = config
-        ctx.seed = int(torch.randint(2**62, (), device="cpu")) if config.dropout else None
-        generator = _generator(ctx.seed, q.device)
         out = q.new_empty(*q.shape[:-1], v.shape[-1])
-        for rows, seen, mask in _blocks(q.shape[1], k.shape[1], config, q.device):
-            block = q[:, rows], k[:, seen], v[:, seen]
-            out[:, rows] = attend_masked(*block, mask, config, sinks, generator)
+        for rows, seen, mask in blocks(q.shape[1], k.shape[1], config, q.device):
+            out[:, rows] = _fused(q[:, rows], k[:, seen], v[:, seen], mask, config, causal=False)
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks = ctx.saved_tensors
+        q, k, v = ctx.saved_tensors
         exact = torch.promote_types(q.dtype, torch.float32)
-        inputs = [q, k, v] if sinks is None else [q, k, v, sinks]
-        totals = [torch.zeros_like(x, dtype=exact) for x in inputs]
-        generator = _generator(ctx.seed, q.device)
-        for rows, seen, mask in _blocks(q.shape[1], k.shape[1], ctx.config, q.device):
-            places = [(slice(None), rows), (slice(None), seen), (slice(None), seen), ()]
-            block = [x[at].detach().requires_grad_() for x, at in zip(inputs, places, strict=False)]
+        totals = [torch.zeros_like(x, dtype=exact) for x in (q, k, v)]
+        for rows, seen, mask in blocks(q.shape[1], k.shape[1], ctx.config, q.device):
+            block = [x.detach().requires_grad_() for x in (q[:, rows], k[:, seen], v[:, seen])]
             with torch.enable_grad(), torch.autocast(q.device.type, enabled=False):
-                sink = None if sinks is None else block[3]
-                out = attend_masked(block[0], block[1], block[2], mask, ctx.config, sink, generator)
+                out = _fused(block[0], block[1], block[2], mask, ctx.config, causal=False)
                 grads = torch.autograd.grad(out, block, grad[:, rows])
-            for total, at, part in zip(totals, places, grads, strict=False):
-                total[at] += part
-        results = [total.to(x.dtype) for total, x in zip(totals, inputs, strict=True)]
-        return *results[:3], None if sinks is None else results[3], None
-
-
-def _generator(seed: int | None, device: torch.device) -> torch.Generator | None:
-    """Dropout's own random stream, which backward can replay."""
-    return None if seed is None else torch.Generator(device).manual_seed(seed)
+            for total, at, own in zip(totals, (rows, seen, seen), grads, strict=True):
+                total[:, at].add_(own)
+        return *(total.to(q.dtype) for total in totals), None

@@ -4,24 +4,33 @@ Both are called as aten ops. The public `varlen_attn` wraps the same flash op, b
 and its GQA argument differs between torch 2.11 and 2.13.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_attn.attention.call import HALF, Call, Kernel, flash_window, needs_gpu, repeat_heads
+from hf_attn.attention.call import (
+    HALF,
+    Call,
+    Kernel,
+    flash_window,
+    needs_gpu,
+    pad_lse,
+    repeat_heads,
+    sum_heads,
+    unpad_lse,
+)
 from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.merge import Gradients, Passes
 from hf_attn.attention.seq_info import SeqInfo
 
 NO_MASK, CAUSAL_BOTTOM_RIGHT = 0, 2  # the memory-efficient op's custom_mask_type
+Bounds = tuple[Tensor | None, Tensor | None, int, int]  # cumulative lengths, and the longest
 
 
 def _lacks_option(call: Call) -> str | None:
-    if call.softcap:
-        return "has no softcap"
-    if call.sinks:
-        return "has no attention sinks"
-    return None
+    return "has no softcap" if call.softcap else None
 
 
 def _flash_unsupported(call: Call) -> str | None:
@@ -31,36 +40,61 @@ def _flash_unsupported(call: Call) -> str | None:
         return "is not part of this build of torch"
     if call.dtype not in HALF:
         return f"needs fp16 or bf16, got {call.dtype}"
-    if call.head_dim != call.v_head_dim:
-        return f"needs equal head sizes for K and V, got {call.head_dim} and {call.v_head_dim}"
-    if call.head_dim > 256 or call.head_dim % 8:
-        return f"needs a head size that is a multiple of 8, up to 256, got {call.head_dim}"
-    if call.backward and call.head_dim > 192 and call.capability not in ((8, 0), (9, 0)):
-        return f"trains head sizes above 192 only on A100 and H100, got {call.head_dim}"
+    if call.padded_dim > 256 or call.padded_dim % 8:
+        return f"needs a head size that is a multiple of 8, up to 256, got {call.padded_dim}"
+    if call.backward and call.padded_dim > 192 and call.capability not in ((8, 0), (9, 0)):
+        return f"trains head sizes above 192 only on A100 and H100, got {call.padded_dim}"
     if call.window and call.surplus_queries:
         return "cannot place a window when there are more queries than keys"
     return None
 
 
 def _flash(
+    q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo | None, config: AttentionConfig
+) -> Tensor:
+    if seq_info is not None:
+        out, _ = _flash_forward(q.squeeze(0), k.squeeze(0), v.squeeze(0), seq_info, config)
+        return out.unsqueeze(0)
+    rows: Tensor = torch.ops.aten._flash_attention_forward(
+        *(q, k, v, None, None, q.shape[1], k.shape[1], config.dropout, config.causal, False),
+        **_flash_options(config),
+    )[0]
+    return rows
+
+
+def _flash_forward(
+    q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo, config: AttentionConfig
+) -> tuple[Tensor, Tensor]:
+    out, lse, *_ = torch.ops.aten._flash_attention_forward(
+        *(q, k, v, *seq_info._kernel_arguments(), config.dropout, config.causal, False),
+        **_flash_options(config),
+    )
+    return out, lse.T
+
+
+def _flash_backward(
+    grad: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    seq_info: SeqInfo | None,
+    out: Tensor,
+    lse: Tensor,
+    seq_info: SeqInfo,
     config: AttentionConfig,
-    sinks: Tensor | None,
-) -> Tensor:
-    bounds: tuple[Any, ...] = (None, None, q.shape[1], k.shape[1])
-    if seq_info is not None:
-        q, k, v, bounds = q.squeeze(0), k.squeeze(0), v.squeeze(0), seq_info._kernel_arguments()
+) -> Gradients:
+    # Without dropout the random state is not read, so it can stay uninitialised.
+    state = q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64)
+    grads: Gradients = torch.ops.aten._flash_attention_backward(
+        *(grad, q, k, v, out, lse.T.contiguous(), *seq_info._kernel_arguments()),
+        *(0.0, config.causal, *state),
+        **_flash_options(config),
+    )
+    return grads
+
+
+def _flash_options(config: AttentionConfig) -> dict[str, float | None]:
     left, right = flash_window(config) or (None, None)
-    out: Tensor = torch.ops.aten._flash_attention_forward(
-        *(q, k, v, *bounds, config.dropout, config.causal, False),
-        scale=config.scale,
-        window_size_left=left,
-        window_size_right=right,
-    )[0]
-    return out if seq_info is None else out.unsqueeze(0)
+    return {"scale": config.scale, "window_size_left": left, "window_size_right": right}
 
 
 def _efficient_unsupported(call: Call) -> str | None:
@@ -83,42 +117,54 @@ def _efficient_unsupported(call: Call) -> str | None:
     return None
 
 
+def _efficient_op(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Bounds, config: AttentionConfig, with_lse: bool
+) -> tuple[Tensor, ...]:
+    """The output, the padded log-sum-exp, and dropout's seed and offset."""
+    mask_type = CAUSAL_BOTTOM_RIGHT if config.causal else NO_MASK
+    results: tuple[Tensor, ...] = torch.ops.aten._efficient_attention_forward(
+        *(q, k, v, None, *bounds, config.dropout, mask_type, with_lse),
+        scale=config.scale,
+        window_size=config.sliding_window,
+    )
+    return results[:4]
+
+
+def _efficient_backward_op(
+    grad: Tensor, saved: Sequence[Tensor], bounds: Bounds, config: AttentionConfig
+) -> tuple[Tensor, ...]:
+    """The gradients, given q, k, v and the results of `_efficient_op`."""
+    q, k, v, out, lse, seed, offset = saved
+    mask_type = CAUSAL_BOTTOM_RIGHT if config.causal else NO_MASK
+    grads: tuple[Tensor, ...] = torch.ops.aten._efficient_attention_backward(
+        *(grad.contiguous(), q, k, v, None, out, *bounds, lse),
+        *(config.dropout, seed, offset, mask_type, False),
+        scale=config.scale,
+        window_size=config.sliding_window,
+    )
+    return grads[:3]
+
+
 class _Efficient(torch.autograd.Function):
     """The op's own autograd formula forgets the window, and so gives wrong gradients."""
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[Any, ...], config: AttentionConfig
-    ) -> Any:
-        ctx.mask_type = CAUSAL_BOTTOM_RIGHT if config.causal else NO_MASK
-        ctx.bounds, ctx.dropout = bounds, config.dropout
-        ctx.options = {"scale": config.scale, "window_size": config.sliding_window}
-        out, lse, seed, offset, _, _ = torch.ops.aten._efficient_attention_forward(
-            *(q, k, v, None, *bounds, ctx.dropout, ctx.mask_type, any(ctx.needs_input_grad)),
-            **ctx.options,
-        )
-        ctx.save_for_backward(q, k, v, out, lse, seed, offset)
-        return out
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Bounds, config: AttentionConfig
+    ) -> Tensor:
+        results = _efficient_op(q, k, v, bounds, config, any(ctx.needs_input_grad))
+        ctx.save_for_backward(q, k, v, *results)
+        ctx.bounds, ctx.config = bounds, config
+        return results[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, seed, offset = ctx.saved_tensors
-        grads = torch.ops.aten._efficient_attention_backward(
-            *(grad.contiguous(), q, k, v, None, out, *ctx.bounds, lse),
-            *(ctx.dropout, seed, offset, ctx.mask_type, False),
-            **ctx.options,
-        )
-        return *grads[:3], None, None
+        return *_efficient_backward_op(grad, ctx.saved_tensors, ctx.bounds, ctx.config), None, None
 
 
 def _efficient(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    seq_info: SeqInfo | None,
-    config: AttentionConfig,
-    sinks: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo | None, config: AttentionConfig
 ) -> Tensor:
     rows = (None, None, q.shape[1], k.shape[1])
     bounds = rows if seq_info is None else seq_info._kernel_arguments()
@@ -127,7 +173,44 @@ def _efficient(
     return out
 
 
+def _efficient_forward(
+    q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo, config: AttentionConfig
+) -> tuple[Tensor, Tensor]:
+    k, v = repeat_heads(k[None], q.shape[1]), repeat_heads(v[None], q.shape[1])
+    out, lse, _, _ = _efficient_op(q[None], k, v, seq_info._kernel_arguments(), config, True)
+    return out[0], unpad_lse(lse, seq_info)
+
+
+def _efficient_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    seq_info: SeqInfo,
+    config: AttentionConfig,
+) -> Gradients:
+    heads, kv_heads = q.shape[1], k.shape[1]
+    inputs = q[None], repeat_heads(k[None], heads), repeat_heads(v[None], heads)
+    no_dropout = torch.zeros((), dtype=torch.int64, device="cpu")
+    saved = *inputs, out[None], pad_lse(lse, seq_info), no_dropout, no_dropout
+    dq, dk, dv = _efficient_backward_op(grad[None], saved, seq_info._kernel_arguments(), config)
+    return dq[0], sum_heads(dk[0], kv_heads), sum_heads(dv[0], kv_heads)
+
+
 KERNELS = (
-    Kernel(name="torch flash", unsupported=_flash_unsupported, attend=_flash, traceable=True),
-    Kernel(name="torch memory-efficient", unsupported=_efficient_unsupported, attend=_efficient),
+    Kernel(
+        name="torch flash",
+        unsupported=_flash_unsupported,
+        differentiable=_flash,
+        passes=Passes(forward=_flash_forward, backward=_flash_backward, pads_heads=True),
+        traceable=True,
+    ),
+    Kernel(
+        name="torch memory-efficient",
+        unsupported=_efficient_unsupported,
+        differentiable=_efficient,
+        passes=Passes(forward=_efficient_forward, backward=_efficient_backward),
+    ),
 )

@@ -1,0 +1,187 @@
+"""The `flex` backend: a softcap on a GPU without flash-attn, through torch's flex attention.
+
+Flex attention compiles a kernel for each size, so packs are padded to a power of two. The blocks of
+padding are in no list, and the kernel skips them.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.utils._triton import has_triton
+
+from hf_attn.attention.boundaries import Ints, positions_within
+from hf_attn.attention.call import HALF, Call, Kernel, needs_gpu
+from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.layout import upload
+from hf_attn.attention.merge import Gradients, Passes, whole_rows
+from hf_attn.attention.seq_info import SeqInfo
+
+BLOCK = 128  # the size that all of flex attention's own kernel settings divide
+FEWEST_BLOCKS = 8  # in a padded pack
+MOST_GRAPHS = 256  # Each size, head count, dtype and mode is a graph. The default allows eight.
+
+
+def _import_problem() -> str | None:
+    return None if has_triton() else "needs Triton and a GPU that it supports"
+
+
+def _unsupported(call: Call) -> str | None:
+    if reason := needs_gpu(call, (8, 0)) or _import_problem():
+        return reason
+    if not call.softcap:
+        return "is used only for a softcap"
+    if call.dropout:
+        return "has no dropout"
+    if call.dtype not in (*HALF, torch.float32):
+        return f"needs fp32, fp16 or bf16, got {call.dtype}"
+    if not 16 <= call.padded_dim <= (256 if call.dtype in HALF else 128):
+        return f"needs a head size from 16 to 256, or to 128 in fp32, got {call.padded_dim}"
+    if not (call.square or call.backward or call.merged):
+        return "is not used on a cache, whose growing length would compile it again and again"
+    return None
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo | None, config: AttentionConfig
+) -> Tensor:
+    seq_info = seq_info or whole_rows(len(q), q.shape[1], k.shape[1], q.device)
+    out, _ = _forward(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), seq_info, config)
+    return out.unflatten(0, q.shape[:2])
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo, config: AttentionConfig
+) -> tuple[Tensor, Tensor]:
+    key = ("flex", config.causal, config.sliding_window, q.device)
+    block_mask = seq_info._once(key, lambda: _block_mask(seq_info, config, q.device))
+    queries, keys = block_mask.seq_lengths
+    padded = (
+        F.pad(x, (0, 0, 0, 0, 0, length - len(x)))[None].transpose(1, 2)
+        for x, length in ((q, queries), (k, keys), (v, keys))
+    )
+    with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
+        out, lse = _compiled()(*padded, block_mask, config.scale, config.softcap)
+    return out.squeeze(0).transpose(0, 1)[: len(q)], lse.squeeze(0).T[: len(q)]
+
+
+def _backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    seq_info: SeqInfo,
+    config: AttentionConfig,
+) -> Gradients:
+    """Flex attention's backward pass is reached only through autograd, so forward runs again."""
+    with torch.inference_mode(False), torch.enable_grad():  # Both are needed inside a custom op.
+        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+        own_out, own_lse = _forward(q, k, v, seq_info, config)
+        own_grad = grad * (own_lse.detach() - lse).exp().unsqueeze(-1)
+        lse_grad = (own_grad * (own_out.detach().to(lse.dtype) - out)).sum(dim=-1)
+        dq, dk, dv = torch.autograd.grad(
+            (own_out, own_lse), (q, k, v), (own_grad.to(q.dtype), lse_grad)
+        )
+    return dq, dk, dv
+
+
+@cache
+def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
+    """Uncompiled, flex attention builds all scores. `fullgraph` makes that an error."""
+    return torch.compile(_capped, fullgraph=True, dynamic=False)
+
+
+def _capped(
+    q: Tensor, k: Tensor, v: Tensor, block_mask: BlockMask, scale: float | None, softcap: float
+) -> tuple[Tensor, Tensor]:
+    def cap(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return torch.tanh(score / softcap) * softcap
+
+    grouped = q.shape[1] != k.shape[1]
+    out, more = flex_attention(
+        q, k, v, cap, block_mask, scale, enable_gqa=grouped, return_aux=AuxRequest(lse=True)
+    )
+    assert more.lse is not None
+    return out, more.lse
+
+
+def _block_mask(seq_info: SeqInfo, config: AttentionConfig, device: torch.device) -> BlockMask:
+    """Each query sees one run of keys, so its first and last key describe the whole mask."""
+    lengths, kv_lengths = np.array(seq_info.lengths), np.array(seq_info.kv_lengths)
+    ends = np.repeat(kv_lengths.cumsum(), lengths)
+    own = ends - np.repeat(lengths, lengths) + positions_within(lengths)
+    first, last = ends - np.repeat(kv_lengths, lengths), own if config.causal else ends - 1
+    if (window := config.sliding_window) is not None:
+        first, last = np.maximum(first, own - window + 1), np.minimum(last, own + window - 1)
+
+    rows, lowest, highest = np.unique(np.stack([np.arange(len(own)), first, last]) // BLOCK, axis=1)
+    counts = highest - lowest + 1
+    pairs = np.repeat((rows << 32) + lowest, counts) + positions_within(counts)
+    q_blocks, kv_blocks = (
+        max(FEWEST_BLOCKS, 2 ** ((total - 1) // BLOCK).bit_length()) for total in seq_info._totals
+    )
+    padding = 0, q_blocks * BLOCK - len(own)
+    first_key, last_key = (
+        upload(np.pad(keys, padding, constant_values=-1).astype(np.int32), device)
+        for keys in (first, last)
+    )
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (first_key[query] <= key) & (key <= last_key[query])
+
+    return listed_blocks(np.divmod(np.unique(pairs), 2**32), (q_blocks, kv_blocks), sees, device)
+
+
+def listed_blocks(
+    pairs: tuple[Ints, Ints],
+    shape: tuple[int, int],
+    sees: Callable[..., Tensor],
+    device: torch.device,
+) -> BlockMask:
+    """The mask that applies `sees` within the given pairs of a query block and a key block.
+
+    `BlockMask.from_kv_blocks` would go through a table with `shape`, of all blocks by all blocks.
+    """
+    key_counts, key_blocks = _lists(*pairs, *shape, device)
+    query_counts, query_blocks = _lists(*pairs[::-1], *shape[::-1], device)
+    return BlockMask(
+        seq_lengths=(shape[0] * BLOCK, shape[1] * BLOCK),
+        kv_num_blocks=key_counts,
+        kv_indices=key_blocks,
+        full_kv_num_blocks=None,
+        full_kv_indices=None,
+        q_num_blocks=query_counts,
+        q_indices=query_blocks,
+        full_q_num_blocks=None,
+        full_q_indices=None,
+        BLOCK_SIZE=(BLOCK, BLOCK),
+        mask_mod=sees,
+    )
+
+
+def _lists(
+    rows: Ints, columns: Ints, row_count: int, column_count: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """From pairs of blocks: each row's count [1, 1, rows] and its columns [1, 1, rows, width]."""
+    counts, order = np.bincount(rows, minlength=row_count), rows.argsort(kind="stable")
+    width = min(column_count, max(32, 2 ** int(counts.max() - 1).bit_length()))
+    table = np.zeros((row_count, width), np.int32)
+    table[np.arange(width) < counts[:, None]] = columns[order]
+    return upload(counts.astype(np.int32), device)[None, None], upload(table, device)[None, None]
+
+
+KERNELS = (
+    Kernel(
+        name="flex attention",
+        unsupported=_unsupported,
+        differentiable=_attend,
+        passes=Passes(forward=_forward, backward=_backward, pads_heads=True),
+        import_problem=_import_problem,
+    ),
+)
