@@ -4,16 +4,19 @@ Both are pure functions, so every rank works out the same plan without asking th
 """
 
 import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hf_attn.attention.boundaries import Ints
 
-Split = list[list[list[int]]]  # for each rank and each of its forwards, places in the step
+Costs = NDArray[np.float64]  # in tokens: what one token costs without its attention
+Split = list[list[list[int]]]  # for each rank and each of its forwards, indices into the step
 FORWARD_OVERHEAD = 64  # what one more forward costs, in tokens
-# A forward with shared prefixes still gathers K and V for every copy, so those are capped too.
+# Shared tokens are computed once, but each copy gets its own logits or loss. A forward has at most
+# this many such rows for each token of `max_tokens`.
 COPIES_PER_TOKEN = 8
 
 
@@ -27,12 +30,14 @@ class StepSize:
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
+    """The ranks that a step is divided over, and what a forward may hold and costs."""
+
     ranks: int
     max_tokens: int
     attention: float = 0.0  # a sample of n tokens costs n + attention * n**2
 
-    def cost(self, lengths: Ints) -> Any:
-        return lengths + self.attention * lengths.astype(float) ** 2
+    def cost(self, lengths: Ints) -> Costs:
+        return lengths + self.attention * lengths.astype(np.float64) ** 2
 
 
 def plan_epoch(
@@ -78,17 +83,17 @@ def split_step(lengths: Ints, budget: Budget) -> Split:
     """
     longest_first = np.argsort(-lengths, kind="stable").tolist()
     sizes, cap = lengths.tolist(), budget.max_tokens
-    shares = _fill(longest_first, budget.cost(lengths).tolist(), budget.ranks, np.inf)
+    shares = fill_bins(longest_first, budget.cost(lengths).tolist(), budget.ranks, np.inf)
     needed = max(sum(min(sizes[index], cap) for index in share) for share in shares)
     forwards = -(-needed // cap)
     while True:
-        split = [_fill(share, sizes, forwards, cap) for share in shares]
+        split = [fill_bins(share, sizes, forwards, cap) for share in shares]
         if max(map(len, split)) == forwards:
             return split
         forwards = max(map(len, split))
 
 
-def _fill(items: list[int], sizes: list[Any], count: int, cap: float) -> list[list[int]]:
+def fill_bins(items: list[int], sizes: Sequence[float], count: int, cap: float) -> list[list[int]]:
     """Put each item in the emptiest of `count` bins, or in a new one if it does not fit there."""
     bins: list[list[int]] = [[] for _ in range(count)]
     loads = [(0.0, number) for number in range(count)]
@@ -103,26 +108,27 @@ def _fill(items: list[int], sizes: list[Any], count: int, cap: float) -> list[li
     return bins
 
 
-def split_sorted_step(lengths: Ints, shared: Ints, budget: Budget) -> Split:
+def split_sorted_step(
+    lengths: Ints, shared: Ints, budget: Budget, copies: Ints | None = None
+) -> Split:
     """`split_step` for samples that each share their first `shared` tokens with the one before.
 
-    Ranks and forwards get runs of neighbours. A run pays for a shared prefix once.
+    Ranks and forwards get runs of neighbours. A run pays for a shared prefix once. `copies` counts
+    the rows of logits or loss that each sample needs whatever it shares: by default, its length.
     """
-    repeated = budget.cost(shared)
+    repeated, copies = budget.cost(shared), lengths if copies is None else copies
     starts = _balanced_runs(budget.cost(lengths) - repeated, repeated, budget.ranks)
-    split = [
-        [
-            list(range(start + low, start + high))
-            for low, high in _cheapest_runs(lengths[start:stop], shared[start:stop], budget)
-        ]
-        for start, stop in zip(starts, [*starts[1:], len(lengths)], strict=True)
-    ]
+    split = []
+    for start, stop in zip(starts, [*starts[1:], len(lengths)], strict=True):
+        own = slice(start, stop)
+        runs = cheapest_runs(lengths[own], shared[own], copies[own], budget.max_tokens)
+        split.append([list(range(start + low, start + high)) for low, high in runs])
     forwards = max(map(len, split))
     split += [[] for _ in range(budget.ranks - len(split))]
     return [share + [[] for _ in range(forwards - len(share))] for share in split]
 
 
-def _balanced_runs(new: Any, repeated: Any, count: int) -> list[int]:
+def _balanced_runs(new: Costs, repeated: Costs, count: int) -> list[int]:
     """The starts of at most `count` runs, with the costliest as cheap as can be."""
     before = np.concatenate([[0], new.cumsum()])
 
@@ -143,18 +149,20 @@ def _balanced_runs(new: Any, repeated: Any, count: int) -> list[int]:
     return starts(high)
 
 
-def _cheapest_runs(lengths: Ints, shared: Ints, budget: Budget) -> list[tuple[int, int]]:
+def cheapest_runs(
+    lengths: Ints, shared: Ints, copies: Ints, max_tokens: int
+) -> list[tuple[int, int]]:
     """Runs of at most `max_tokens` distinct tokens, cut where the least has to be repeated."""
     before = np.concatenate([[0], (lengths - shared).cumsum()])
-    copies, most = np.concatenate([[0], lengths.cumsum()]), COPIES_PER_TOKEN * budget.max_tokens
+    copies, most = np.concatenate([[0], copies.cumsum()]), COPIES_PER_TOKEN * max_tokens
     best, start_of = np.zeros(len(before)), np.zeros(len(before), np.int64)
     for stop in range(1, len(before)):
-        fits = before.searchsorted(before[stop] - budget.max_tokens)
+        fits = before.searchsorted(before[stop] - max_tokens)
         first = min(stop - 1, int(max(fits, copies.searchsorted(copies[stop] - most))))
         tokens = before[stop] - before[first:stop] + shared[first:stop]
         # The square only breaks ties, in favour of runs of equal size.
-        cost = best[first:stop] + tokens + FORWARD_OVERHEAD + (tokens / budget.max_tokens) ** 2
-        cost[:-1][tokens[:-1] > budget.max_tokens] = np.inf
+        cost = best[first:stop] + tokens + FORWARD_OVERHEAD + (tokens / max_tokens) ** 2
+        cost[:-1][tokens[:-1] > max_tokens] = np.inf
         best[stop], start_of[stop] = cost.min(), first + cost.argmin()
     runs, stop = [], len(lengths)
     while stop:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_attn.attention.mode import ForwardMode
 from hf_attn.errors import InputError
-from hf_attn.parallel.collectives import AllGather, Counts, ReduceScatter
+from hf_attn.parallel.collectives import AllGather, Counts, Group, ReduceScatter
 from hf_attn.parallel.ranks import Ranks
 
 MODES = list(ForwardMode)
@@ -25,13 +25,14 @@ class Splits(NamedTuple):
 class Work(NamedTuple):
     """One rank's part of a step."""
 
-    lengths: Sequence[int]
+    lengths: Sequence[int]  # of its samples, and of its slices of samples
     targets: int
     computed: int  # the tokens that are left once shared prefixes are merged
     cost: int  # as the planner reckons it
     memory: int  # its peak so far, in bytes
     mode: ForwardMode
     stop: bool = False  # This rank was asked to stop, and all must do so after the same step.
+    samples: int | None = None  # if that is not the number of its lengths
 
 
 class DPMetadata:
@@ -39,16 +40,17 @@ class DPMetadata:
 
     Attributes:
         rank: This rank's place.
-        seq_lengths: The lengths of each rank's samples.
+        seq_lengths: The lengths of each rank's samples. With `context_parallel`, each slice of a
+            sample has its own entry, and the sample counts in `samples` on one rank only.
         tokens, targets, samples, modes: Each rank's counts, and its `ForwardMode`.
     """
 
     # Not a dataclass: FSDP copies those among a model's inputs, and a process group cannot be.
-    def __init__(self, work: Sequence[Work], rank: int = 0, group: Any = None) -> None:
+    def __init__(self, work: Sequence[Work], rank: int = 0, group: Group = None) -> None:
         self.rank, self._work, self._group = rank, work, group
         self.seq_lengths = tuple(tuple(own.lengths) for own in work)
         self.tokens = tuple(map(sum, self.seq_lengths))
-        self.samples = tuple(map(len, self.seq_lengths))
+        self.samples = tuple(map(_samples, work))
         self.targets = tuple(own.targets for own in work)
         self.modes = tuple(own.mode for own in work)
         self._counts = self.tokens
@@ -108,7 +110,15 @@ class DPMetadata:
         """From the rows of all ranks to this rank's, summed over the ranks. Differentiable."""
         return self._run(ReduceScatter, rows, sum(self._counts))
 
-    def _run(self, collective: Any, rows: Tensor, expected: int) -> Tensor:
+    def _all_to_all(self, rows: Tensor, sent: Counts, received: Counts) -> Tensor:
+        """Send each rank its count of `rows`, and return what they all send here, in rank order."""
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows, list(received), list(sent), group=self._group)
+        return arrived
+
+    def _run(
+        self, collective: type[AllGather | ReduceScatter], rows: Tensor, expected: int
+    ) -> Tensor:
         if len(rows) != expected:
             raise InputError(
                 f"expected {expected} rows on rank {self.rank}, got {len(rows)}. For rows that are "
@@ -126,19 +136,23 @@ class DPMetadata:
         )
 
 
-def exchange(own: Work, capacity: int, ranks: Ranks, device: Any) -> DPMetadata:
-    """One collective over all processes. No rank has more than `capacity` samples."""
+def exchange(own: Work, capacity: int, ranks: Ranks, device: torch.device) -> DPMetadata:
+    """One collective over all processes. No rank has more than `capacity` lengths."""
     if ranks.count * ranks.tp_size == 1:
         return DPMetadata([own])
-    head = [own.stop, MODES.index(own.mode), own.targets, own.computed, own.cost, own.memory]
+    counts = [_samples(own), own.targets, own.computed, own.cost, own.memory]
     lengths = [len(own.lengths), *own.lengths, *[0] * (capacity - len(own.lengths))]
-    row = torch.tensor(head + lengths, device=device)
+    row = torch.tensor([own.stop, MODES.index(own.mode), *counts, *lengths], device=device)
     table = row.new_empty(dist.get_world_size(), len(row))
     dist.all_gather(list(table), row)
     rows = table.tolist()
-    stop = any(row[0] for row in rows)
+    stop, rows = any(row[0] for row in rows), rows[:: ranks.tp_size]
     work = [
-        Work(lengths[:samples], targets, computed, cost, memory, MODES[mode], stop)
-        for _, mode, targets, computed, cost, memory, samples, *lengths in rows[:: ranks.tp_size]
+        Work(lengths[:count], targets, computed, cost, memory, MODES[mode], stop, samples)
+        for _, mode, samples, targets, computed, cost, memory, count, *lengths in rows
     ]
     return DPMetadata(work, ranks.index, ranks.group)
+
+
+def _samples(work: Work) -> int:
+    return len(work.lengths) if work.samples is None else work.samples

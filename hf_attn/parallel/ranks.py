@@ -2,15 +2,21 @@
 
 import os
 from functools import cache
-from typing import Any
+from typing import TypeVar, cast
 
 import torch.distributed as dist
+from torch import nn
 
 from hf_attn.errors import InputError
 
+T = TypeVar("T")
+
 
 class Ranks:
-    """Neighbouring processes form a tensor-parallel group, which shares its batch."""
+    """The data-parallel ranks: `count` of them, of which this process is number `index`.
+
+    Neighbouring processes form a tensor-parallel group, which shares its batch and is one rank.
+    """
 
     def __init__(self, processes: int, tp_size: int) -> None:
         launched = int(os.environ.get("WORLD_SIZE", 1))
@@ -23,24 +29,34 @@ class Ranks:
             )
         self.tp_size, self.count = tp_size, processes // tp_size
         self.index = dist.get_rank() // tp_size if processes > 1 else 0
-        self.group = _data_parallel_group(dist.group.WORLD, tp_size) if tp_size > 1 else None
+        self.group = _new_group(dist.group.WORLD, tp_size, "data") if tp_size > 1 else None
+
+    def exchange_group(self) -> dist.ProcessGroup:
+        """A second group of the same ranks. All processes must make their first call together.
+
+        DDP reduces a bucket as soon as its gradients are ready, which can be at another point of
+        the backward on each rank. Collectives of ours in the same group would not pair up.
+        """
+        return _new_group(dist.group.WORLD, self.tp_size, "exchange")
 
 
-def tensor_parallel_size(model: Any, accelerator: Any) -> int:
+def tensor_parallel_size(model: nn.Module, accelerator: object) -> int:
     layout = getattr(accelerator, "parallelism_config", None)
-    return getattr(model, "_tp_size", None) or getattr(layout, "tp_size", 1)
+    size: int = getattr(model, "_tp_size", None) or getattr(layout, "tp_size", 1)
+    return size
 
 
 @cache
-def _data_parallel_group(world: Any, tp_size: int) -> Any:
-    groups = [list(range(first, world.size(), tp_size)) for first in range(tp_size)]
-    return dist.new_subgroups_by_enumeration(groups)[0]
+def _new_group(world: dist.ProcessGroup, tp_size: int, purpose: str) -> dist.ProcessGroup:
+    members = [list(range(first, world.size(), tp_size)) for first in range(tp_size)]
+    group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(members, group_desc=purpose)[0]
+    return group
 
 
-def from_all(value: Any) -> list[Any]:
+def from_all(value: T) -> list[T]:
     """Every process's `value`. For use at the start of a run, not in each step."""
     if not dist.is_initialized():
         return [value]
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
-    return values
+    return cast(list[T], values)

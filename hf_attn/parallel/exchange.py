@@ -1,0 +1,187 @@
+"""Context parallelism: in each layer, a rank fetches the keys and values that its slices see.
+
+Tokens are named by their place in the round's sliced samples, laid end to end.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hf_attn.attention.boundaries import Ints, positions_within
+from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.dispatch import AttentionContext
+from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.parallel.collectives import Counts
+from hf_attn.parallel.metadata import DPMetadata
+from hf_attn.parallel.remote import RemoteKeys, attend_to, fetch, summing_dtype
+
+Ranges = tuple[Ints, Ints]  # starts and stops
+
+
+class KeyExchange(RemoteKeys):
+    """One rank's part in a round with sliced samples. Every rank must run that round.
+
+    The rank's row holds its whole samples, and then its slices in the order of their tokens.
+
+    Args:
+        metadata: The lengths of every rank's slices, and the process group for the exchange.
+        starts: Where each of those slices starts, rank after rank.
+        origins: Where each sliced sample starts.
+        reported: For each rank in turn, how many of these samples it gets from `sum_slices`.
+        whole: The lengths of this rank's whole samples.
+        filler: The tokens that an idle rank runs instead.
+    """
+
+    def __init__(
+        self,
+        metadata: DPMetadata,
+        *,
+        starts: Ints,
+        origins: Ints,
+        reported: Sequence[int],
+        whole: Sequence[int],
+        filler: int = 0,
+    ) -> None:
+        self._metadata, self._reported, self._whole = metadata, reported, len(whole)
+        holders = np.repeat(np.arange(len(reported)), [len(x) for x in metadata.seq_lengths])
+        lengths = np.array([length for own in metadata.seq_lengths for length in own])
+        samples = origins.searchsorted(starts, side="right") - 1
+        self._samples = samples[holders == metadata.rank]
+        # Whole samples are slices that no other rank sees. They get the places below 0.
+        local = np.array([filler] if filler else whole, dtype=np.int64)
+        below, at = local.cumsum() - local - local.sum(), holders.searchsorted(metadata.rank)
+        self._holders = np.insert(holders, at, np.full_like(local, metadata.rank))
+        self._origins = np.insert(origins[samples], at, below)
+        self._starts = np.insert(starts, at, below)
+        self._stops = self._starts + np.insert(lengths, at, local)
+        self._routes: dict[tuple[int | None, int | None, torch.device], _KeyRoute] = {}
+
+    def _attend(
+        self,
+        module: nn.Module,
+        q: Tensor,
+        own: Tensor,
+        config: AttentionConfig,
+        context: AttentionContext,
+    ) -> Tensor:
+        kind = config.sliding_window, config.chunk_size, q.device
+        if kind not in self._routes:
+            self._routes[kind] = self._route(config, q.device)
+        route = self._routes[kind]
+        context = AttentionContext(seq_info=route.seq_info, sinks=context.sinks)
+        attend, states = partial(attend_to, q, config=config, context=context), fetch(route, own)
+        if not torch.is_grad_enabled() or _is_checkpointed():
+            return attend(states)
+        return _without_keeping(attend, states, partial(route.fetch, own.detach()))
+
+    def sum_slices(self, sums: Tensor) -> Tensor:
+        """This rank's whole samples, and then its share of the sliced ones. All ranks call it."""
+        samples = torch.from_numpy(self._samples).to(sums.device)
+        sliced = sums[len(sums) - len(samples) :]
+        partial_sums = sums.new_zeros(sum(self._reported)).index_add(0, samples, sliced)
+        with self._metadata.sized(self._reported):
+            return torch.cat([sums[: self._whole], self._metadata.reduce_scatter(partial_sums)])
+
+    def _route(self, config: AttentionConfig, device: torch.device) -> "_KeyRoute":
+        starts, stops, holders = self._starts, self._stops, self._holders
+        mine = holders == self._metadata.rank
+        first = self._origins + first_key(starts - self._origins, config)
+        # A rank fetches a token once, even if two of its slices see it.
+        follows = np.diff(holders, prepend=-1) == 0
+        needed = np.where(follows, np.maximum(first, np.roll(stops, 1)), first)
+        outgoing, sent = self._overlaps((needed, stops), (starts[mine], stops[mine]))
+        incoming, received = self._overlaps((starts, stops), (needed[mine], stops[mine]))
+        order = incoming.argsort(kind="stable")
+        seen = order[incoming[order].searchsorted(_places(first[mine], stops[mine]))]
+        own = _places(starts[mine], stops[mine])
+        return _KeyRoute(
+            metadata=self._metadata,
+            tokens=len(own),
+            outgoing=torch.from_numpy(own.searchsorted(outgoing)).to(device),
+            sent=sent,
+            received=received,
+            seen=torch.from_numpy(seen).to(device),
+            seq_info=SeqInfo.from_lengths((stops - starts)[mine], (stops - first)[mine]).to(device),
+        )
+
+    def _overlaps(self, theirs: Ranges, mine: Ranges) -> tuple[Ints, Counts]:
+        """The tokens of each rank's ranges that lie in this rank's, and how many they are."""
+        starts = np.maximum(theirs[0][:, None], mine[0])
+        stops = np.maximum(starts, np.minimum(theirs[1][:, None], mine[1]))
+        counts = np.bincount(self._holders, (stops - starts).sum(axis=1), len(self._reported))
+        return _places(starts.ravel(), stops.ravel()), tuple(map(int, counts))
+
+
+def first_key(positions: Ints, config: AttentionConfig) -> Ints:
+    """Where in its sample the keys of a slice must begin, given its first query's position."""
+    if config.chunk_size is not None:  # Chunks are counted from the first key that is given.
+        return positions - positions % config.chunk_size
+    if config.sliding_window is not None:
+        return (positions - config.sliding_window + 1).clip(min=0)
+    return np.zeros_like(positions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _KeyRoute:
+    """The exchange for one kind of layer. A rank sends to itself as it does to the others."""
+
+    metadata: DPMetadata
+    tokens: int  # in this rank's row
+    outgoing: Tensor  # those to send, rank after rank
+    sent: Counts
+    received: Counts
+    seen: Tensor  # of the received, the keys of each segment in turn
+    seq_info: SeqInfo
+
+    def fetch(self, own: Tensor) -> Tensor:
+        outgoing = own.index_select(0, self.outgoing)
+        incoming = self.metadata._all_to_all(outgoing, self.sent, self.received)
+        return incoming.index_select(0, self.seen)
+
+    def give_back(self, grad: Tensor) -> Tensor:
+        incoming = _sum_rows(grad, self.seen, sum(self.received))
+        outgoing = self.metadata._all_to_all(incoming, self.received, self.sent)
+        return _sum_rows(outgoing, self.outgoing, self.tokens)
+
+
+def _places(starts: Ints, stops: Ints) -> Ints:
+    return np.repeat(starts, stops - starts) + positions_within(stops - starts)
+
+
+def _sum_rows(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    total = rows.new_zeros(count, *rows.shape[1:], dtype=summing_dtype(rows))
+    return total.index_add_(0, index, rows.to(total.dtype)).to(rows.dtype)
+
+
+def _is_checkpointed() -> bool:
+    """Whether checkpointing drops what this layer saves, or is now computing it again."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None or torch._C._current_graph_task_id() != -1
+
+
+def _without_keeping(
+    attend: Callable[[Tensor], Tensor], states: Tensor, fetch_again: Callable[[], Tensor]
+) -> Tensor:
+    """`attend(states)`, whose backward fetches the states again.
+
+    Kept, they would put a whole sample's keys and values on every rank, for all layers at once.
+    """
+    address, fetched = states.untyped_storage().data_ptr(), []
+
+    def pack(saved: Tensor) -> Callable[[], Tensor]:
+        if saved.untyped_storage().data_ptr() != address:
+            return saved.detach().detach
+        view = saved.shape, saved.stride(), saved.storage_offset()
+        return lambda: fetched[-1].as_strided(*view)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
+        out = attend(states)
+    if out.requires_grad:
+        out.register_hook(lambda _: fetched.append(fetch_again()))
+    if states.requires_grad:
+        states.register_hook(lambda _: fetched.clear())
+    return out
