@@ -12,187 +12,207 @@ marks that a second rendering carries at the end of every message and function n
 Nothing searches the messages for special tokens, so their text cannot move a target.
 """
 
-import json
 import re
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
-from hf_attn.data.messages import Message
+from hf_attn.data.messages import Message, Tool, reasoning_of, with_calls
+from hf_attn.data.report import Note
+from hf_attn.data.template import TAG, ChatTemplate
 from hf_attn.errors import InputError
 
 Span = tuple[int, int]  # characters of the text that the model sees
 Mark = tuple[int, int]  # a message, and its content (0) or one of its calls
-Function = dict[str, Any]  # a call's name and arguments
 PREFIX = "hfattn5c1e"  # letters and digits, which no template escapes
 MARK = re.compile(PREFIX + r"(\d+)x(\d+)z")
-TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # how special tokens are spelled
-REASONING = ("reasoning_content", "reasoning", "thinking")
+CLOSING_TAG = re.compile(r"</\w+>\Z")
 LEFT_OUT = "{} that the chat template leaves out"
 
 
+class Tail(NamedTuple):
+    """What a shorter conversation's text has after its last mark."""
+
+    at: int  # that mark's place in the whole text
+    text: str
+    near: bool  # Its last message has a mark, so the tail holds nothing of other messages.
+
+
 class Chat:
-    """A conversation as the model sees it: `text`."""
+    """A conversation as the model sees it, in `text`."""
 
     def __init__(
-        self, messages: list[Message], tools: list[dict[str, Any]] | None, tokenizer: Any
+        self,
+        template: ChatTemplate,
+        messages: list[Message],
+        tools: list[Tool] | None,
+        variables: Mapping[str, Any],
     ) -> None:
-        self.tools, self.tokenizer = tools, tokenizer
-        try:
-            self.text = self._render(messages, tools)
-        except ValueError:
-            if not any("tool_calls" in message for message in messages):
-                raise
-            # Most templates take a call's arguments as an object, and a few only as a string.
-            messages = [_with_calls(message, _spelled) for message in messages]
-            self.text = self._render(messages, tools)
-        self.messages = messages
+        self.template, self.messages = template, messages
+        self.tools, self.variables = tools, variables
+        self.text = self.render(messages)
         self.marked = [_marked(message, index) for index, message in enumerate(messages)]
-        text, self.marks = _unmarked(self._render(self.marked, tools))
+        text, self.marks = _unmarked(self.render(self.marked))
         # Where the marks change what the template does, it must only ever append.
         self.anchored = text == self.text
+        self.ends = {index: place for (index, _), place in self.marks.items()}  # of shown messages
 
-    def report_left_out(self, note: Callable[[str], None]) -> None:
-        if self.tools and self._render(self.messages, None) == self.text:
+    def render(self, messages: list[Message], *, prompt: bool = False) -> str:
+        return self.template.render(messages, self.tools, self.variables, prompt=prompt)
+
+    def report_left_out(self, note: Note) -> None:
+        if self.tools and self.template.render(self.messages, None, self.variables) == self.text:
             note(LEFT_OUT.format("Tool lists"))
         for index, message in enumerate(self.messages):
-            content = message["content"]
-            if content.strip() and (index, 0) not in self.marks:
+            if (index, 0) not in self.marks and message["content"].strip():
                 note(LEFT_OUT.format(f"{message['role'].capitalize()} messages"))
             for call in range(len(message.get("tool_calls", ()))):
                 if (index, call + 1) not in self.marks:
                     note(LEFT_OUT.format("Tool calls"))
-            if message["role"] == "assistant":
-                thoughts = [str(message[key]) for key in REASONING if key in message]
-                if "</think>" in content:
-                    thoughts.append(content.partition("</think>")[0].rpartition("<think>")[2])
-                if any(thought.strip() not in self._up_to(index) for thought in thoughts):
-                    note(LEFT_OUT.format("Passages of reasoning"))
 
-    def replies(self, indices: Iterable[int], note: Callable[[str], None]) -> list[Span]:
-        """The spans of these assistant messages, but for those that the text has nothing of."""
-        shown = {index for index, _ in self.marks}
-        spans = {index: self._reply(index) for index in indices if index in shown}
-        for index, (_, end) in spans.items():
-            if self.anchored and end == self.marks.get((index, 0)):
-                note("Replies that the chat template puts no end-of-turn token after")
-        return list(spans.values())
-
-    def _up_to(self, index: int) -> str:
-        """The text from the end of the message before to the end of this one, if that is known."""
+    def hides_reasoning(self, index: int) -> bool:
+        """Whether this reply has reasoning that the text does not show."""
+        if not (reasoning := reasoning_of(self.messages[index])):
+            return False
         if not self.anchored:
-            return self.text
-        return self.text[self.marks.get((index - 1, 0), 0) : self.marks.get((index, 0))]
+            return reasoning not in self.text
+        start = self.ends.get(self._context_starts[index], 0)
+        return self.text.find(reasoning, start, self.ends.get(index, start)) < 0
 
-    def _reply(self, index: int) -> Span:
-        messages = self.marked if self.anchored else self.messages
-        before, last = messages[:index], index == len(messages) - 1
-        plain = "tool_calls" not in messages[index] and messages[index - 1]["role"] == "user"
-        if self.anchored and plain and (index - 1, 0) in self.marks:
-            # Earlier turns do not change this one's frame, and would cost quadratic time.
-            before = [m for m in before[:1] if m["role"] in ("system", "developer")] + before[-1:]
+    def moves_text(self, index: int) -> bool:
+        """Whether the text beside this reply's calls comes after their results, as in Gemma 4."""
+        beside_calls = (index, 0) in self.marks and (index, 1) in self.marks
+        answered = any(
+            message["role"] == "tool" for message in self.messages[index + 1 : index + 2]
+        )
+        return beside_calls and answered and self.template.puts_results_before_text
 
-        at, tail, near = self._tail(before, index - 1, prompt=True)
-        start = at + self._agreeing(at, tail, index, near)
-        if last and self.anchored:
-            at = max(place for (owner, _), place in self.marks.items() if owner == index)
-            tail, near = self.text[at:], True
+    def span(self, index: int) -> Span:
+        """Where the reply at `index` is, through the token at which generation stops."""
+        if not self.anchored:
+            return self._locate(self.messages[:index], self.messages[index], index)
+        reply = self.marked[index]
+        if self.moves_text(index):
+            reply = {**reply, "content": ""}
+        try:
+            return self._locate(self._context(index), reply, index)
+        except InputError:  # The template needs more of the history than most.
+            return self._locate(self.marked[:index], reply, index)
+
+    def missing_stop(self, index: int) -> str:
+        """The header that would stop this reply, if it ends the text and nothing there does."""
+        if self.template.has_end_of_turn or index < len(self.messages) - 1:
+            return ""
+        if (index, 1) in self.marks:
+            return self.template.header_after_a_call
+        return self.template.first_tag_after_a_reply
+
+    def _context(self, index: int) -> list[Message]:
+        """Enough of the history to frame a reply as all of it does, which would be quadratic."""
+        start = self._context_starts[index]
+        system = [0] if self.messages[0]["role"] in ("system", "developer") else []
+        opening = sorted({*system, self._questions[start]})
+        return [self.marked[n] for n in opening if n < start] + self.marked[start:index]
+
+    @cached_property
+    def _context_starts(self) -> list[int]:
+        """For each message, the latest one before it of the user or the assistant that is shown."""
+        shown = (
+            n if n in self.ends and message["role"] in ("user", "assistant") else 0
+            for n, message in enumerate(self.messages)
+        )
+        return list(accumulate(shown, max, initial=0))
+
+    @cached_property
+    def _questions(self) -> list[int]:
+        """For each message, the user's latest one up to it."""
+        users = (n if message["role"] == "user" else 0 for n, message in enumerate(self.messages))
+        return list(accumulate(users, max))
+
+    def _locate(self, before: list[Message], reply: Message, index: int) -> Span:
+        prompt = self._tail(before, index - 1, prompt=True)
+        start = prompt.at + self._agreeing(prompt, index)
+        if self.anchored and index == len(self.messages) - 1:
+            tail = Tail(self.ends[index], self.text[self.ends[index] :], True)
         else:
-            at, tail, near = self._tail([*before, messages[index]], index, prompt=False)
-        end = self._end(at, tail.rstrip() or tail, index, near)
-        if not start <= (at if near else end - 1):
+            tail = self._tail([*before, reply], index, prompt=False)
+        text = tail.text.removesuffix(self.template.unasked_prompt)
+        end = self._end(Tail(tail.at, text.rstrip() or text, tail.near), index)
+        if not start <= (tail.at if tail.near else end - 1):
             raise _unlocated(index)
         return start, end
 
-    def _tail(self, messages: list[Message], index: int, *, prompt: bool) -> tuple[int, str, bool]:
-        """The last mark's place in `text`, what follows it here, and if it is message `index`'s."""
-        text, marks = _unmarked(self._render(messages, self.tools, prompt=prompt))
-        if not self.anchored or not (shared := marks.keys() & self.marks.keys()):
-            return 0, text, False
-        owner = max(shared)[0]
-        mark = max((mark for mark in shared if mark[0] == owner), key=marks.__getitem__)
-        return self.marks[mark], text[marks[mark] :], owner == index
+    def _tail(self, messages: list[Message], last: int, *, prompt: bool) -> Tail:
+        text, marks = _unmarked(self.render(messages, prompt=prompt))
+        shared = [mark for mark in marks if mark in self.marks] if self.anchored else []
+        if not shared:
+            return Tail(0, text, False)
+        # A template may move the system message, so it serves only if nothing later is shown.
+        latest = max(shared)[0]
+        oldest = min(latest, self._context_starts[last + 1])
+        mark = next(mark for mark in reversed(shared) if mark[0] >= oldest)
+        return Tail(self.marks[mark], text[marks[mark] :], latest == last)
 
-    def _agreeing(self, at: int, tail: str, index: int, near: bool) -> int:
-        """How much of `tail` the text has at `at`, in whole tags."""
-        if self.text.startswith(tail, at):
-            return len(tail)
-        if not near:
+    def _agreeing(self, tail: Tail, index: int) -> int:
+        """How much of the tail the whole text has, in whole tags."""
+        if self.text.startswith(tail.text, tail.at):
+            return len(tail.text)
+        if not tail.near:
             raise _unlocated(index)
-        length = next(n for n, char in enumerate(tail) if char != self.text[at + n : at + n + 1])
-        inside = (tag.start() for tag in TAG.finditer(tail) if tag.start() < length < tag.end())
+        whole = self.text[tail.at : tail.at + len(tail.text)]
+        length = next(n for n, character in enumerate(tail.text) if character != whole[n : n + 1])
+        inside = (
+            tag.start() for tag in TAG.finditer(tail.text) if tag.start() < length < tag.end()
+        )
         return next(inside, length)
 
-    def _end(self, at: int, tail: str, index: int, near: bool) -> int:
-        length = self._agreeing(at, tail, index, near)
-        calls = "tool_calls" in self.messages[index]
-        if near and not calls and (eos := self.tokenizer.eos_token) and eos in tail[:length]:
-            return at + tail.index(eos) + len(eos)
-        if not tail.strip() and (header := TAG.match(self.text, at + length)):
-            return (
-                header.end()
-            )  # With no end-of-turn token, the next turn's header stops the model.
-        if length == len(tail):
-            return at + length
+    def _end(self, tail: Tail, index: int) -> int:
+        length = self._agreeing(tail, index)
+        agreed, ending = tail.text[:length], tail.text[length:].strip()
+        following = TAG.match(self.text, tail.at + length)
+        calls = "tool_calls" in self.messages[index]  # Their arguments may spell any token.
+        if tail.near and not calls and (eos := self.template.eos_token) and eos in agreed:
+            return tail.at + agreed.index(eos) + len(eos)
+        if following and not ending and not (tail.text.strip() and self.template.has_end_of_turn):
+            return following.end()  # With no end-of-turn token, the next header stops the model.
+        if length == len(tail.text):
+            return tail.at + length
         # The last turn ends otherwise than the others: with one more token, or with another one.
-        ending = tail[length:].strip()
-        agreed = tail[:length].rstrip()
-        if TAG.fullmatch(ending) and any(tag.end() == len(agreed) for tag in TAG.finditer(agreed)):
-            return at + len(agreed)
-        if TAG.fullmatch(ending) and (other := TAG.match(self.text, at + length)):
-            return other.end()
+        if TAG.fullmatch(ending):
+            agreed = agreed.rstrip()
+            closed = any(tag.end() == len(agreed) for tag in TAG.finditer(agreed))
+            if following and (not closed or following[0] == self.template.first_tag_after_a_reply):
+                return following.end()
+            if closed:
+                return tail.at + len(agreed)
         raise _unlocated(index)
-
-    def _render(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=prompt
-            )
-        except (TemplateError, TypeError, LookupError, AttributeError) as error:
-            raise InputError(
-                f"the chat template refuses this conversation ({error}). Change the record, or use "
-                "a model whose template takes it."
-            ) from None
-        return text
 
 
 def _marked(message: Message, index: int) -> Message:
-    def named(function: Function, number: int) -> Function:
+    def named(function: dict[str, Any], number: int) -> dict[str, Any]:
         return {**function, "name": f"{function['name']}{PREFIX}{index}x{number}z"}
 
-    marked = _with_calls(message, named)
-    if body := message["content"].rstrip():  # inside the spaces, which templates may trim
-        marked["content"] = f"{body}{PREFIX}{index}x0z{message['content'][len(body) :]}"
+    marked, content = with_calls(message, named), message["content"]
+    if place := len(body := content.rstrip()):  # inside the spaces, which templates may trim
+        if message["role"] == "user" and (tag := CLOSING_TAG.search(body[-40:])):
+            place -= len(tag[0])  # Templates know a tool's result by the tags around it.
+        marked["content"] = f"{content[:place]}{PREFIX}{index}x0z{content[place:]}"
     return marked
 
 
-def _spelled(function: Function, number: int) -> Function:
-    arguments = json.dumps(function["arguments"], ensure_ascii=False, default=str)
-    return {**function, "arguments": arguments}
-
-
-def _with_calls(message: Message, change: Callable[[Function, int], Function]) -> Message:
-    """A copy of the message, with each of its calls changed."""
-    calls = [
-        {**call, "function": change(call["function"], number)}
-        for number, call in enumerate(message.get("tool_calls", ()), start=1)
-    ]
-    return {**message, "tool_calls": calls} if calls else dict(message)
-
-
 def _unmarked(text: str) -> tuple[str, dict[Mark, int]]:
-    """The text without its marks, and where each one first was."""
+    """The text without its marks, and where each one first was, in the order of the text."""
+    pieces = MARK.split(text)
+    places = accumulate(map(len, pieces[::3]))
     marks: dict[Mark, int] = {}
-    removed = 0
-    for found in MARK.finditer(text):
-        marks.setdefault((int(found[1]), int(found[2])), found.start() - removed)
-        removed += len(found[0])
-    return MARK.sub("", text), marks
+    for index, number, place in zip(pieces[1::3], pieces[2::3], places, strict=False):
+        marks.setdefault((int(index), int(number)), place)
+    return "".join(pieces[::3]), marks
 
 
-def _unlocated(index: int) -> ValueError:
-    return ValueError(
+def _unlocated(index: int) -> InputError:
+    return InputError(
         f"the chat template rewrites the text around message {index + 1}, so that reply cannot be "
-        'located. End the record with that reply and use train_on="last", or use train_on="all".'
+        'located. Use train_on="each_turn", which renders each reply as the last message.'
     )

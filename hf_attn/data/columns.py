@@ -6,38 +6,8 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+from hf_attn.data.shapes import ALL_SHAPES, NAMES, OPTIONAL, SHAPES, SHAPES_HELP, TELLING, Shape
 from hf_attn.errors import InputError
-
-Shape = tuple[str, ...]  # the columns that it needs
-PAIR: Shape = ("chosen", "rejected")
-# The first row that fits a record decides. Two fits in one row are ambiguous.
-SHAPES: tuple[tuple[Shape, ...], ...] = (
-    (("input_ids",),),
-    (
-        ("messages",),
-        ("conversations",),
-        ("conversation",),
-        ("prompt", "completion"),
-        ("question", "answer"),
-        ("instruction", "output"),
-    ),
-    (("prompt", "response"), ("question", "response"), ("instruction", "response")),
-    (("prompt", "answer"), ("prompt", "output"), ("question", "output")),
-    (PAIR,),
-    (("input", "output"),),
-    (("text",),),
-)
-MASKS = ("completion_mask", "assistant_masks")
-OPTIONAL = {"system", "system_prompt", "tools", "input", "context", "history"}
-OPTIONAL |= {"labels", "attention_mask", *MASKS}
-NAMES = OPTIONAL | {name for row in SHAPES for shape in row for name in shape}
-# Never read, but the sample is probably incomplete without them.
-TELLING = {"image", "images", "audio", "videos", "documents", "choices", "passage", "functions"}
-SHAPES_HELP = (
-    "Expected messages, conversations, prompt and completion, question and answer, instruction and "
-    'output, text, or input_ids. Map other names with columns, as in {"prompt": "q", '
-    '"completion": "a"}.'
-)
 
 
 @lru_cache(maxsize=1024)
@@ -50,7 +20,12 @@ def tidy(name: str) -> str:
     return re.sub(r"[\s-]+", "_", str(name).replace("\ufeff", "").strip().lower())
 
 
-def is_blank(value: Any) -> bool:
+@lru_cache(maxsize=1024)
+def _is_known(name: str) -> bool:
+    return name in NAMES or bool(TELLING.fullmatch(name))
+
+
+def is_blank(value: object) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value == []
 
 
@@ -65,17 +40,17 @@ class Columns:
                 f"columns maps our names to the file's, and {unknown[0]!r} is not one of ours: "
                 f"{', '.join(sorted(NAMES))}."
             )
-        self._read = NAMES | TELLING | set(map(tidy, (*self.mapping.values(), *self.keep)))
+        self._asked_for = set(map(tidy, (*self.mapping.values(), *self.keep)))
         self._taken = set(map(tidy, self.mapping.values()))
 
     def reads(self, name: str) -> bool:
-        return tidy(name) in self._read
+        return _is_known(tidy(name)) or tidy(name) in self._asked_for
 
     def fit(self, names: Iterable[str]) -> bool:
         """Whether these are the columns of some shape."""
         found = set(map(tidy, names))
         ours = (found - self._taken) | set(self.mapping)
-        return self._taken <= found and any(ours.issuperset(s) for row in SHAPES for s in row)
+        return self._taken <= found and any(ours.issuperset(s.columns) for s in ALL_SHAPES)
 
     def select(self, record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The values that are not null under our names, and those of the columns to keep."""
@@ -92,7 +67,7 @@ class Columns:
         fields = {
             name: value
             for name, value in found.items()
-            if (name in NAMES or name in TELLING) and name not in self._taken
+            if _is_known(name) and name not in self._taken
         }
         for ours, theirs in self.mapping.items():
             fields.pop(ours, None)
@@ -117,10 +92,10 @@ class Columns:
         if not rank:
             raise InputError(f"the record has no known shape. {_has(record)} {SHAPES_HELP}")
         if len(fits) > 1:
-            first, second = (" and ".join(shape) for shape in fits[:2])
+            first, second = (" and ".join(shape.columns) for shape in fits[:2])
             raise InputError(
                 f"the record has both {first}, and {second}. Choose with columns, as in "
-                f"{ {name: name for name in fits[0]} }."
+                f"{ {name: name for name in fits[0].columns} }."
             )
         return fits[0]
 
@@ -131,9 +106,10 @@ def _ranked(
 ) -> list[tuple[tuple[int, ...], list[Shape]]]:
     ranked: dict[tuple[int, ...], list[Shape]] = {}
     for index, row in enumerate(SHAPES):
-        for shape in filter(names.issuperset, row):
-            rank = (-len(mapped.intersection(shape)), blank.issuperset(shape), index)
-            ranked.setdefault(rank, []).append(shape)
+        for shape in row:
+            if names.issuperset(needed := shape.columns):
+                rank = (-len(mapped.intersection(needed)), blank.issuperset(needed), index)
+                ranked.setdefault(rank, []).append(shape)
     return list(ranked.items())
 
 

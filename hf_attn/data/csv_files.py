@@ -6,10 +6,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hf_attn.data.columns import SHAPES_HELP, Columns, tidy
+from hf_attn.data.columns import Columns, tidy
 from hf_attn.data.lines import is_cut
 from hf_attn.data.records import MAX_CHARACTERS, TOO_LARGE, Record
 from hf_attn.data.report import Report
+from hf_attn.data.shapes import SHAPES_HELP
 from hf_attn.errors import InputError
 
 TITLE_LINES = 20  # how far down the header may be

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from transformers import PreTrainedTokenizerBase
+
 from hf_attn.data.columns import Columns
 from hf_attn.data.report import Report
 from hf_attn.data.samples import Options, Row, batches
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 
 def load_samples(
     source: Any,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     *,
     split: str | None = None,
     columns: Mapping[str, str] | None = None,
@@ -23,6 +25,7 @@ def load_samples(
     skip_bad_rows: bool = False,
     keep_columns: Iterable[str] = (),
     streaming: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> "Dataset | IterableDataset":
     """Read and tokenise conversations, prompts with answers, plain text or ready token ids.
 
@@ -34,14 +37,18 @@ def load_samples(
         split: Which split of a data set or a folder to read. The default is `train`.
         columns: Our names to the source's, as in `{"prompt": "q", "completion": "a"}`.
         train_on: `"assistant"` for every reply with its end-of-turn token, `"last"` for the last
-            reply alone, or `"all"` for every token.
+            reply alone, `"all"` for every token, or `"each_turn"` for one sample for each reply,
+            with its reasoning, after the prompt that inference would show.
         skip_bad_rows: Skip and count the rows that would raise `ValueError`.
         keep_columns: Columns of the source to carry over.
         streaming: Tokenise while iterating, with no cache, and return an `IterableDataset`.
+        chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
+            A record's own column of that name goes before them.
 
     Returns:
         Rows of `input_ids`, `labels` (unshifted, -100 where there is no target), `is_text` (plain
-        text, which may be split anywhere) and `where` (file and line). Nothing is truncated.
+        text, which may be split anywhere) and `where` (file and line). With `"each_turn"`,
+        `turn_group` is the same for all samples of one conversation. Nothing is truncated.
         Whatever was skipped or left out is counted in warnings.
     """
     from hf_attn.data.cache import cached_dataset
@@ -51,6 +58,7 @@ def load_samples(
         columns=Columns(columns, keep_columns),
         train_on=train_on,
         skip_bad_rows=skip_bad_rows,
+        variables=chat_template_kwargs or {},
     )
     found = resolve(source, split, streaming=streaming)
     return _streamed(found, options) if streaming else cached_dataset(found, options)
@@ -58,11 +66,12 @@ def load_samples(
 
 def load_pairs(
     source: Any,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     *,
     split: str | None = None,
     columns: Mapping[str, str] | None = None,
     skip_bad_rows: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> "Dataset":
     """Preference pairs, in which only the final answer is a target.
 
@@ -76,6 +85,7 @@ def load_pairs(
         columns=Columns(columns),
         train_on="last",
         skip_bad_rows=skip_bad_rows,
+        variables=chat_template_kwargs or {},
         pairs=True,
     )
     return cached_dataset(resolve(source, split, streaming=False), options)
@@ -83,13 +93,14 @@ def load_pairs(
 
 def iter_samples(
     source: Any,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     *,
     split: str | None = None,
     columns: Mapping[str, str] | None = None,
     train_on: str = "assistant",
     skip_bad_rows: bool = False,
     keep_columns: Iterable[str] = (),
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Iterator[Row]:
     """The rows of `load_samples`, with no cache. Local files do not need `datasets`."""
     options = Options(
@@ -97,6 +108,7 @@ def iter_samples(
         columns=Columns(columns, keep_columns),
         train_on=train_on,
         skip_bad_rows=skip_bad_rows,
+        variables=chat_template_kwargs or {},
     )
     return _rows(resolve(source, split, streaming=True), options)
 
@@ -104,10 +116,10 @@ def iter_samples(
 def _streamed(source: Source, options: Options) -> "IterableDataset":
     from datasets import Features, IterableDataset
 
-    from hf_attn.data.cache import schema_of
+    from hf_attn.data.tables import schema_of
 
     first = next(batches(source, options, Report()))  # so that most mistakes show now
-    features = Features.from_arrow_schema(schema_of(first, options))
+    features = Features.from_arrow_schema(schema_of(first[0], options))
     return IterableDataset.from_generator(partial(_rows, source, options), features=features)
 
 

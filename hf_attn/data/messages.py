@@ -1,14 +1,16 @@
 """Conversations in the spellings people use, rewritten as chat templates expect them."""
 
-import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 from hf_attn.data.columns import is_blank, tidy
+from hf_attn.data.parts import are_parts, as_result, read_parts
 from hf_attn.data.records import unpacked
 from hf_attn.errors import InputError
 
 Message = dict[str, Any]
+Tool = dict[str, Any]  # a function's JSON schema, in OpenAI's form
 MAX_MESSAGES = 2_000
 ROLES = {
     "system": "system",
@@ -16,12 +18,22 @@ ROLES = {
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai"], "assistant"),
     **dict.fromkeys(["function_call", "tool_call"], "call"),
-    **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
+    **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
+    **dict.fromkeys(["function_response", "tool_response"], "tool"),
 }
-KEYS = {"from": "role", "value": "content", "function_call": "tool_calls"}
+KEYS = {"from": "role", "value": "content", "parts": "content", "function_call": "tool_calls"}
+REASONING = ("reasoning_content", "reasoning", "thinking")
+# The keys with which a file says whether a reply is learnt, and the value that says it is.
+SWITCHES = {
+    **dict.fromkeys(["weight", "loss", "loss_weight", "loss_mask", "step_loss_mask"], True),
+    **dict.fromkeys(["train", "training", "trainable"], True),
+    "masked": False,
+}
+KNOWN_KEYS = {"role", "content", "name", "tool_calls", *REASONING, *SWITCHES}
+TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
-def text_of(value: Any, name: str) -> str:
+def text_of(value: object, name: str) -> str:
     """A number counts as text, since exports often write an answer such as 42 without quotes."""
     number = type(value) is int or (type(value) is float and math.isfinite(value))
     if not (number or isinstance(value, str)):
@@ -29,32 +41,90 @@ def text_of(value: Any, name: str) -> str:
     return str(value)
 
 
-def to_messages(value: Any, name: str) -> list[Message]:
-    turns = _objects(value, name)
+def truth_of(value: object) -> bool | None:
+    """What a yes-or-no value says, however it is spelled. None if it is something else.
+
+    >>> truth_of("FALSE"), truth_of(1), truth_of(0.5)
+    (False, True, None)
+    """
+    return TRUTH.get(str(value).strip().lower())
+
+
+def switch_of(message: Message) -> bool | None:
+    """Whether the file wants this message learnt. None if it does not say."""
+    says = [truth_of(message[key]) == SWITCHES[key] for key in message if key in SWITCHES]
+    return all(says) if says else None
+
+
+def reasoning_of(reply: Message) -> str:
+    """A reply's reasoning, from a key of its own or from the start of its text."""
+    for key in REASONING:
+        if text := str(reply.get(key, "")).strip():
+            return text
+    thought, closed, _ = str(reply["content"]).partition("</think>")
+    return thought.rpartition("<think>")[2].strip() if closed else ""
+
+
+def with_calls(message: Message, change: Callable[[dict[str, Any], int], object]) -> Message:
+    """A copy of the message, with the function of each call changed. Calls count from 1."""
+    if "tool_calls" not in message:
+        return dict(message)
+    calls = enumerate(message["tool_calls"], start=1)
+    changed = [{**call, "function": change(call["function"], number)} for number, call in calls]
+    return {**message, "tool_calls": changed}
+
+
+def to_messages(value: object, name: str) -> list[Message]:
+    """The messages in the column called `name`.
+
+    >>> to_messages([{"human": "Tea?", "assistant": "Yes."}], "conversation")
+    [{'role': 'user', 'content': 'Tea?'}, {'role': 'assistant', 'content': 'Yes.'}]
+    """
+    turns = [turn for item in _objects(value, name) for turn in _turns_in(item)]
     if len(turns) > MAX_MESSAGES:
         raise InputError(f"{name} is over the limit of {MAX_MESSAGES:,} messages. Split it.")
     messages: list[Message] = []
-    waiting: list[dict[str, Any]] = []  # calls that have no result yet
     for number, turn in enumerate(turns, start=1):
-        message = _message(turn, f"message {number} of {name}")
-        # Some templates insist on ids of nine characters, which ShareGPT does not have.
-        if "tool_calls" in message:
-            waiting = list(message["tool_calls"])
-            for index, call in enumerate(waiting):
-                call.setdefault("id", f"c{number:04}{index:04}")
-        elif message["role"] == "tool" and waiting and "tool_call_id" not in message:
-            call = waiting.pop(0)
-            message = {"tool_call_id": call["id"], "name": call["function"]["name"], **message}
-        messages.append(message)
+        read = _messages_in(turn, f"message {number} of {name}")
+        if messages and _continues(messages[-1], turn, read[0]):
+            messages[-1].setdefault("tool_calls", []).extend(read[0]["tool_calls"])
+        else:
+            messages += read
+    _match_results(messages)
     return messages
 
 
-def to_tools(value: Any) -> list[dict[str, Any]] | None:
-    tools = [] if is_blank(value) else _objects(value, "tools")
-    return [_as_function(tool) for tool in tools] or None
+def to_tools(value: object) -> list[Tool] | None:
+    """The functions that a column declares, as OpenAI, Bedrock, Gemini or Anthropic lists them."""
+    tools = []
+    for item in [] if is_blank(value) else _objects(value, "tools"):
+        inner = ("tools", "toolSpec", "functionDeclarations", "function_declarations")
+        if "name" not in item and (key := next((key for key in inner if key in item), None)):
+            tools += to_tools(item[key]) or []
+        else:
+            tools.append(_as_function(_with_parameters(item)))
+    return tools or None
 
 
-def _objects(value: Any, name: str) -> list[dict[str, Any]]:
+def _with_parameters(tool: Tool) -> Tool:
+    """The tool with its schema as an object under `parameters`."""
+    if isinstance(tool.get("function"), dict):
+        return {**tool, "function": _with_parameters(tool["function"])}
+    renamed = {}
+    for key, value in tool.items():
+        if key == "inputSchema" and isinstance(value, dict):
+            value = value.get("json", value)
+        if key in ("parameters", "input_schema", "inputSchema"):
+            key, value = "parameters", _object_in(value, "a tool's parameters")
+        renamed[key] = value
+    return renamed
+
+
+def _object_in(value: object, name: str) -> object:
+    return unpacked(value, name) if isinstance(value, str) and value.lstrip()[:1] == "{" else value
+
+
+def _objects(value: object, name: str) -> list[dict[str, Any]]:
     value = unpacked(value, name)
     items = value if isinstance(value, list) else [value]
     items = [unpacked(item, f"each item of {name}") for item in items]
@@ -63,7 +133,52 @@ def _objects(value: Any, name: str) -> list[dict[str, Any]]:
     return items
 
 
-def _message(turn: dict[str, Any], name: str) -> Message:
+def _turns_in(item: dict[str, Any]) -> list[dict[str, Any]]:
+    """ms-swift writes a question and its reply as one object, with the roles as its keys."""
+    if "role" in item or not (roles := [r for r in ("system", "human", "assistant") if r in item]):
+        return [item]
+    turns = [{"role": role, "content": item[role]} for role in roles]
+    turns[-1] |= {key: value for key, value in item.items() if key not in roles}
+    return turns
+
+
+def _continues(previous: Message, turn: dict[str, Any], message: Message) -> bool:
+    """ms-swift writes each call of a reply as a message of its own, after the reply's text."""
+    return (
+        turn.get("role") == "tool_call"
+        and "tool_calls" in message
+        and previous["role"] == "assistant"
+        and KNOWN_KEYS.issuperset(message)
+        and switch_of(message) in (None, switch_of(previous) is not False)
+    )
+
+
+def _messages_in(turn: dict[str, Any], name: str) -> list[Message]:
+    """One message, but for the tools' results among its parts, which become their own."""
+    message = _renamed(turn, name)
+    if message["role"] == "call":
+        message.update(role="assistant", tool_calls=message.pop("content", None))
+    given = message.pop("tool_calls", None)
+    calls = [] if is_blank(given) else _objects(given, f"the tool calls of {name}")
+    if not calls and "content" not in message:
+        raise InputError(f"{name} has no content: {turn!r:.100}. Add it, or remove the message.")
+    content, results = message.get("content", ""), []
+    if message["role"] == "tool" and not are_parts(content):
+        content = as_result(content)
+    elif isinstance(content, list):
+        parts = read_parts(content, name)
+        content, calls, results = parts.text, calls + parts.calls, parts.results
+        if parts.reasoning:
+            message["reasoning_content"] = parts.reasoning
+        # A switch on one part cannot be honoured. Under this name it is reported as unknown.
+        message |= {f"content.{key}": value for key, value in parts.other_keys.items()}
+    if calls:
+        message["tool_calls"] = [_call(call, name) for call in calls]
+    message["content"] = text_of(content, f"the content of {name}")
+    return results if results and not content and not calls else [*results, message]
+
+
+def _renamed(turn: dict[str, Any], name: str) -> Message:
     message: Message = {}
     for key, value in turn.items():
         key = KEYS.get(tidy(key), tidy(key))
@@ -71,34 +186,36 @@ def _message(turn: dict[str, Any], name: str) -> Message:
             continue
         if key in message and message[key] != value:
             raise InputError(f"{name} has two values for its {key}. Keep one.")
+        if key in SWITCHES and truth_of(value) is None:
+            raise InputError(f"{name} has the {key} {value!r:.20}. Use 0 or 1.")
         message[key] = value
     role = message.get("role")
     if not isinstance(role, str) or tidy(role) not in ROLES:
         raise InputError(f"{name} has the role {role!r:.40}. Use system, user, assistant or tool.")
     message["role"] = ROLES[tidy(role)]
-    if message["role"] == "call":
-        message.update(role="assistant", tool_calls=message.pop("content", None))
-    calls = message.pop("tool_calls", None)
-    if not is_blank(calls) and (calls := _objects(calls, f"the tool calls of {name}")):
-        message["tool_calls"] = [_call(call, name) for call in calls]
-    elif "content" not in message:
-        raise InputError(f"{name} has no content: {turn!r:.100}. Add it, or remove the message.")
-    content = message.get("content", "")
-    if _is_text_parts(content):
-        content = "".join(part["text"] for part in content)
-    elif message["role"] == "tool" and not isinstance(content, str):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    message["content"] = text_of(content, f"the content of {name}")
-    if message.get("weight", 1) not in (0, 1, "0", "1"):
-        raise InputError(f"{name} has the weight {message['weight']!r:.20}. Use 0 or 1.")
     return message
 
 
-def _is_text_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
-        for part in content
-    )
+def _match_results(messages: list[Message]) -> None:
+    """Give each call an id, and each result the id and the name of the call that it answers."""
+    waiting: list[dict[str, Any]] = []
+    for number, message in enumerate(messages, start=1):
+        if "tool_calls" in message:
+            waiting = list(message["tool_calls"])
+            for index, call in enumerate(waiting):
+                call.setdefault(
+                    "id", f"c{number:04}{index:04}"
+                )  # Some templates need 9 characters.
+        elif message["role"] == "tool" and waiting:
+            if "tool_call_id" in message:
+                if message.get("name", "") is not None:  # Only a part leaves its name open.
+                    continue
+                fits = (call for call in waiting if call["id"] == message["tool_call_id"])
+            else:
+                fits = (call for call in waiting if call["function"]["name"] == message.get("name"))
+            waiting.remove(call := next(fits, waiting[0]))
+            message.setdefault("tool_call_id", call["id"])
+            message["name"] = message.get("name") or call["function"]["name"]
 
 
 def _call(call: dict[str, Any], name: str) -> dict[str, Any]:
@@ -106,8 +223,10 @@ def _call(call: dict[str, Any], name: str) -> dict[str, Any]:
     function = call.get("function")
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError(f"a tool call in {name} has no function name: {call!r:.60}.")
-    arguments = function.get("arguments", function.get("parameters"))
+    keys = ("arguments", "parameters", "args")
+    arguments = next((function[key] for key in keys if key in function), None)
     arguments = {} if is_blank(arguments) else unpacked(arguments, f"the arguments in {name}")
+    arguments = _object_in(arguments, f"the arguments in {name}")  # if they were encoded twice
     return {**call, "function": {"name": function["name"], "arguments": arguments}}
 
 

@@ -19,15 +19,21 @@ from hf_attn.data.report import Report
 from hf_attn.errors import InputError
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")  # owner/name:configuration
-SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
+HELD_OUT = {"test", "testing", "testset", "validation", "valid", "val", "dev", "eval", "evaluation"}
+HELD_OUT |= {"holdout", "heldout"}
+UNREAD = "Files of another split or an unknown format, not read"
+MATCHED = "Files that are named as held-out data, but read because the pattern matches them"
 NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
+    """Records that can be read any number of times."""
+
     name: str
     records: Callable[[Columns, Report], Iterator[Record]]
-    identity: Callable[[], object]  # changes whenever the records do
+    identity: Callable[[], object]  # changes whenever the records do, however the path is spelled
+    modified: Callable[[], object] = tuple  # changes with every write, even one that is undone
 
 
 def resolve(source: Any, split: str | None, *, streaming: bool) -> Source:
@@ -61,7 +67,7 @@ def _named(name: str, split: str | None, streaming: bool) -> Source:
     ):
         import datasets
 
-        saved = datasets.load_from_disk(name)
+        saved = datasets.load_from_disk(str(path.resolve()))
         if isinstance(saved, Mapping):
             saved, split = _pick(saved, split, name), None
         _no_split(split, name)
@@ -115,17 +121,19 @@ def _dataset(dataset: Any, name: str) -> Source:
 
 def _fingerprint(dataset: Any) -> object:
     files = [Path(file["filename"]) for file in dataset.cache_files]
-    return dataset._fingerprint, [(str(file), file.stat().st_mtime_ns) for file in files]
+    return dataset._fingerprint, [(str(file.resolve()), file.stat().st_mtime_ns) for file in files]
 
 
 def _local(name: str, patterns: list[str], split: str | None) -> Source:
     files: list[Path] = []
-    unread: list[Path] = []
+    remarks: list[tuple[str, Path]] = []
     for pattern in patterns:
         found = [pattern]
         if not os.path.exists(pattern):
             matches = glob.glob(pattern, recursive=True)
             found = [match for match in matches if not NOT_DATA.fullmatch(Path(match).name)]
+            held_out = [match for match in found if (_words(match) - _words(pattern)) & HELD_OUT]
+            remarks += [(MATCHED, Path(match)) for match in sorted(held_out)]
         if not found:
             raise FileNotFoundError(f"{pattern}: no such file or folder. Check the path.")
         for path in sorted(map(Path, found)):
@@ -137,17 +145,21 @@ def _local(name: str, patterns: list[str], split: str | None) -> Source:
             elif "**" not in pattern:  # which matches the folder's files by itself
                 chosen, others = _in_folder(path, split)
                 files += chosen
-                unread += others
+                remarks += [(UNREAD, other) for other in others]
     files = list(dict.fromkeys(files))
-    records = partial(_read, files, unread)
-    return Source(name=name, records=records, identity=partial(_contents, files, unread))
+    return Source(
+        name=name,
+        records=partial(_read, files, remarks),
+        identity=partial(_contents, files, remarks),
+        modified=partial(_modification_times, files),
+    )
 
 
 def _read(
-    files: list[Path], unread: list[Path], columns: Columns, report: Report
+    files: list[Path], remarks: list[tuple[str, Path]], columns: Columns, report: Report
 ) -> Iterator[Record]:
-    for path in unread:
-        report.add("Files of another split or an unknown format, not read", str(path))
+    for what, path in remarks:
+        report.add(what, str(path))
     for path in files:
         yield from file_records(path, columns, report)
 
@@ -159,28 +171,40 @@ def _in_folder(folder: Path, split: str | None) -> tuple[list[Path], list[Path]]
         parts = path.relative_to(folder).parts
         hidden = any(part.startswith((".", "__MACOSX")) for part in parts)
         if path.is_file() and not hidden and not NOT_DATA.fullmatch(path.name):
-            words[path] = set(re.split(r"[^a-z]+", "/".join(parts).lower()))
+            words[path] = _words("/".join(parts))
     files = [path for path in words if suffix(path) in SUFFIXES]
     if not files:
         raise FileNotFoundError(f"{folder} has no file that ends in {', '.join(SUFFIXES)}.")
-    splits = {
-        name: chosen
-        for name in sorted(SPLITS | {split or "train"})
-        if (chosen := [p for p in files if words[p] >= set(re.split("[^a-z]+", name.lower()))])
-    }
-    if (split or "train") in splits and (split or len(splits) > 1):
-        files = splits[split or "train"]
+    wanted = [path for path in files if words[path] >= _words(split or "train")]
+    held_out = {path for path in files if words[path] & HELD_OUT}
+    if wanted and (split or held_out):
+        files = wanted
     elif split not in (None, "train"):
         raise InputError(f"{folder} has no file with {split!r} in its name. Check split.")
+    elif len(held_out) < len(files):
+        files = [path for path in files if path not in held_out]
+    elif not HELD_OUT.intersection(*(words[path] for path in files)):
+        named = sorted(HELD_OUT & set().union(*(words[path] for path in files)))
+        raise InputError(
+            f"{folder} has no training files. Set split to one of: {', '.join(named)}."
+        )
     return files, sorted(words.keys() - set(files))
 
 
-def _contents(files: list[Path], unread: list[Path]) -> object:
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+", name.lower()))
+
+
+def _modification_times(files: list[Path]) -> list[int]:
+    return [path.stat().st_mtime_ns for path in files]
+
+
+def _contents(files: list[Path], remarks: list[tuple[str, Path]]) -> object:
     digests = []
     for path in files:
         digest = hashlib.sha256()
         with path.open("rb") as file:
             while block := file.read(2**20):
                 digest.update(block)
-        digests.append((str(path), digest.hexdigest()))
-    return digests, list(map(str, unread))
+        digests.append((str(path.resolve()), suffix(path), digest.hexdigest()))
+    return digests, [(what, str(path.resolve())) for what, path in remarks]

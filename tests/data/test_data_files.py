@@ -11,6 +11,7 @@ import pytest
 
 from hf_attn.data import files
 from hf_attn.data.columns import Columns
+from hf_attn.data.lines import NOT_UTF8
 from hf_attn.data.load import iter_samples
 from hf_attn.data.records import MAX_CHARACTERS, MAX_DEPTH, checked
 from hf_attn.data.report import Report
@@ -116,6 +117,24 @@ def test_untidy_tables_match_the_clean_one(content, warning, tmp_path, tokenizer
     assert [warning in str(each.message) for each in caught] == ([True] if warning else [])
 
 
+@pytest.mark.parametrize("name", [name for name in FORMATS if "indented" not in name])
+@pytest.mark.parametrize("damaged", [0, 1, 2])
+def test_a_damaged_row_is_named_and_garbles_no_other(name, damaged, tmp_path):
+    rows = [{"prompt": "d\xe9j\xe0 \u4e2d\ud55c", "completion": str(number)} for number in range(3)]
+    rows[damaged]["prompt"] += "BAD"
+    (path := tmp_path / name).write_bytes(FORMATS[name](rows).encode().replace(b"BAD", b"\xe9"))
+    found = list(map(checked, files.file_records(path, Columns(None), report := Report())))
+    del rows[damaged], found[damaged]
+    assert found == rows
+    line = path.read_bytes().partition(b"\x9c\xe9")[0].count(b"\n") + 1
+    assert report.firsts == {NOT_UTF8: f"{path}, line {line}"}
+
+
+def test_windows_1252_is_read_however_late_its_first_accent_comes(tmp_path):
+    rows = [{"text": "a" * 1000}] * 300 + [{"text": "per\xf2 \u201egro\xdf\u201c \xe8 s\xed"}]
+    assert read(tmp_path / "a.jsonl", as_jsonl(rows).encode("cp1252")) == rows
+
+
 def test_commas_in_a_single_column_are_text(tmp_path):
     rows = read(tmp_path / "a.csv", 'text\na, b,\n"c, d"\n')
     assert rows == [{"text": "a, b,"}, {"text": "c, d"}]
@@ -129,12 +148,6 @@ BAD_ROWS = [
     ("a.jsonl", GOOD + b'{"text": "a", "text": "b"}\n' + GOOD, "line 2: .*two values"),
     ("a.jsonl", GOOD + b'{"text": "a", "Text": "b"}\n' + GOOD, "line 2: two columns"),
     ("a.jsonl", GOOD + b'{"text": "\\ud83d"}\n' + GOOD, "line 2: .*broken character"),
-    ("a.jsonl", b'{"text": "a\xc3\xa9"}\n{"text": "\xe9"}\n' + GOOD, "line 2: .*UTF-8"),
-    (
-        "a.csv",
-        "text\na\n\u043f\u0440\u0438\u0432\u0435\u0442\nb".encode("cp1251"),
-        "line 3: .*UTF-8",
-    ),
     ("a.jsonl", GOOD + b"[" * 100_000 + b"\n" + GOOD, "line 2: .*nested deeper"),
     ("a.json", b'[{"text": "a"},\n\n7, {"text": "b"}]', "line 3, record 2: .*must be an object"),
     ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\ng,h', "line 4: .*2 cells, but this row has 3"),

@@ -1,0 +1,166 @@
+"""A tokenizer's chat template, and the habits of it that a few trial conversations reveal."""
+
+import inspect
+import json
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from hf_attn.data.messages import Message, Tool, with_calls
+from hf_attn.errors import InputError
+
+TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # how special tokens are spelled
+# These steer `apply_chat_template` itself, and would never reach the template.
+RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages"}
+RESERVED -= {"documents"}
+
+QUESTION = {"role": "user", "content": "TrialQuestion"}
+ANSWER = {"role": "assistant", "content": "TrialAnswer"}
+FUNCTION = {"name": "trial", "arguments": {"key": "TrialValue"}}
+CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "trial0001", "type": "function", "function": FUNCTION}],
+}
+RESULT = {"role": "tool", "content": "TrialResult", "name": "trial", "tool_call_id": "trial0001"}
+PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+TOOL = {
+    "type": "function",
+    "function": {"name": "trial", "description": "A trial.", "parameters": PARAMETERS},
+}
+
+
+class ChatTemplate:
+    """Renders conversations, with their text and arguments in the form that the template takes."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        self.eos_token = tokenizer.eos_token
+        self._words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
+
+    def mentions(self, name: str) -> bool:
+        """Whether the template can be reading a variable or a key of this name."""
+        return name in self._words
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Tool] | None,
+        variables: Mapping[str, Any],
+        *,
+        prompt: bool = False,
+    ) -> str:
+        """The conversation's text, and with `prompt` the generation prompt after it."""
+        if self._takes_arguments_as_text:
+            messages = [with_calls(message, _arguments_as_text) for message in messages]
+        if self._takes_parts:
+            messages = list(map(_in_parts, messages))
+        return self._apply(messages, tools, variables, prompt)
+
+    @cached_property
+    def first_tag_after_a_reply(self) -> str:
+        """The end-of-turn token, as it is written in the middle of a conversation."""
+        found = TAG.search(self._after(ANSWER, [QUESTION, ANSWER, QUESTION]))
+        return found[0] if found else ""
+
+    @cached_property
+    def has_end_of_turn(self) -> bool:
+        """False where only the next turn's header tells that a reply is over, as with GLM."""
+        return bool(self._after(ANSWER, [QUESTION, ANSWER]).strip())
+
+    @cached_property
+    def unasked_prompt(self) -> str:
+        """The generation prompt, if the template writes it even after the last reply."""
+        ending = self._after(ANSWER, [QUESTION, ANSWER])
+        if ending != self._after(QUESTION, [QUESTION]) or not (tag := TAG.search(ending)):
+            return ""
+        return ending[tag.end() :]
+
+    @cached_property
+    def header_after_a_call(self) -> str:
+        """The first tag that a tool's result adds to the text."""
+        before = self._trial([QUESTION, CALL], [TOOL])
+        after = self._trial([QUESTION, CALL, RESULT], [TOOL])
+        found = TAG.match(after, len(before)) if after.startswith(before) else None
+        return found[0] if found else ""
+
+    @cached_property
+    def puts_results_before_text(self) -> bool:
+        """Whether the text of a reply with calls comes after the calls' results."""
+        conversation = [QUESTION, {**CALL, **ANSWER}, RESULT]
+        return (
+            ANSWER["content"] in self._trial(conversation, [TOOL]).partition(RESULT["content"])[2]
+        )
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Templates of vision models may show only text that comes as a list of parts."""
+        plain, parts = (self._try([message], None) for message in (QUESTION, _in_parts(QUESTION)))
+        return QUESTION["content"] not in plain and QUESTION["content"] in parts
+
+    @cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """Given an object, such a template fails, or prints it in Python's notation."""
+        as_object = self._try([QUESTION, CALL], [TOOL])
+        as_text = self._try([QUESTION, with_calls(CALL, _arguments_as_text)], [TOOL])
+        arguments = FUNCTION["arguments"]
+        return (not as_object or str(arguments) in as_object) and json.dumps(arguments) in as_text
+
+    def _after(self, message: Message, conversation: list[Message]) -> str:
+        return self._trial(conversation, None).partition(message["content"])[2]
+
+    def _trial(self, messages: list[Message], tools: list[Tool] | None) -> str:
+        """What `render` gives, or nothing if the template refuses."""
+        try:
+            return self.render(messages, tools, {})
+        except InputError:
+            return ""
+
+    def _try(self, messages: list[Message], tools: list[Tool] | None) -> str:
+        """Like `_trial`, but with the messages exactly as they are given."""
+        try:
+            return self._apply(messages, tools, {}, False)
+        except InputError:
+            return ""
+
+    def _apply(
+        self, messages: list[Message], tools: Any, variables: Mapping[str, Any], prompt: bool
+    ) -> str:
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=prompt, **variables
+            )
+        except (TemplateError, TypeError, LookupError, AttributeError, ValueError) as error:
+            raise InputError(
+                f"the chat template refuses this conversation ({error}). Change the record, or use "
+                "a model whose template takes it."
+            ) from None
+        return str(text)
+
+
+def check_variables(variables: object) -> Mapping[str, Any]:
+    """Refuses `chat_template_kwargs` that could not reach a template."""
+    if not isinstance(variables, Mapping):
+        raise InputError(
+            'chat_template_kwargs must be an object, such as {"enable_thinking": false}, but is '
+            f"{variables!r:.60}."
+        )
+    if reserved := sorted(RESERVED.intersection(variables)):
+        raise InputError(
+            f"chat_template_kwargs cannot set {reserved[0]!r}, which is not a variable of the "
+            "template's own. Remove it."
+        )
+    return variables
+
+
+def _arguments_as_text(function: dict[str, Any], number: int) -> dict[str, Any]:
+    arguments = json.dumps(function["arguments"], ensure_ascii=False, default=str)
+    return {**function, "arguments": arguments}
+
+
+def _in_parts(message: Message) -> Message:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
