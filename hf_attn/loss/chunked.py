@@ -1,19 +1,27 @@
 """Cross-entropy through a language-model head, a few rows of logits at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from hf_attn.layers.products import compute_dtype, is_bare_linear, linear
+from hf_attn.layers.products import is_bare_linear
+from hf_attn.loss.linear import IGNORE_INDEX as IGNORE_INDEX
+from hf_attn.loss.linear import linear_losses
 
-CHUNK_BYTES = 128 * 2**20  # of fp32 logits
+CHUNK_BYTES = 128 * 2**20  # of fp32 logits, on anything but a CUDA device
 CPU_ROWS = 160  # More are slower there: each large chunk comes as fresh pages from the system.
-IGNORE_INDEX = -100  # the label of a token that is no target
+# Every chunk reads the head's weights and adds to their gradient. A GPU needs about a thousand rows
+# for its products to take longer than that.
+GPU_ROWS = 2048
+GPU_SHARE = 1 / 40  # of the device's memory, for one chunk
+LINEAR_BYTES, GENERAL_BYTES = 6, 16  # held for each logit of a chunk: by a plain head, by any other
+COMPILED_CHUNKS = 8  # for a head that is not plain: a graph holds a fixed number of calls
 Head = Callable[[Tensor], Tensor]
 
 
@@ -25,98 +33,108 @@ class Logits:
     scale: float = 1.0
     softcap: float | None = None
 
-    def rows(self, hidden: Tensor) -> int:
-        """In one chunk."""
-        rows = max(1, CHUNK_BYTES // (4 * self.vocabulary))
-        return min(rows, CPU_ROWS) if hidden.is_cpu else rows
+
+def summed_loss(head: Head, hidden: Tensor, targets: Tensor, logits: Logits) -> Tensor:
+    """The fp32 sum of the losses of `hidden` [N, width] against `targets` [N].
+
+    For a trained head it takes three quarters of the products of `token_losses(...).sum()`.
+    """
+    return _losses(head, hidden, targets, logits, summed=True)
 
 
-def summed_loss(head: Any, hidden: Tensor, targets: Tensor, logits: Logits) -> Tensor:
-    """The fp32 sum of the losses of `hidden` [N, width] against `targets` [N]."""
-    # torch's op finds a trained head's gradient in the forward pass, which saves a quarter of the
-    # products. It does not know fp16's loss scale by then.
-    suits = _is_plain(head, logits) and _is_trained(head) and hasattr(F, "linear_cross_entropy")
-    if suits and compute_dtype(head.weight) == torch.float32:
-        return _torch_op(head, hidden, targets, logits.rows(hidden))
-    return token_losses(head, hidden, targets, logits).sum()
-
-
-def token_losses(head: Any, hidden: Tensor, targets: Tensor, logits: Logits) -> Tensor:
+def token_losses(head: Head, hidden: Tensor, targets: Tensor, logits: Logits) -> Tensor:
     """Each row's loss [N] in fp32, and 0 where there is no target."""
-    if not _is_plain(head, logits) or _is_trained(head):
-        return _recomputed(head, hidden, targets, logits)
-    dtype = compute_dtype(head.weight)
-    weight, bias = (None if x is None else x.detach().to(dtype) for x in (head.weight, head.bias))
-    slopes = torch.is_grad_enabled() and hidden.requires_grad
-    rows = logits.rows(hidden)
-    losses: Tensor = _FrozenHead.apply(hidden.to(dtype), weight, bias, targets, rows, slopes)
-    return losses
+    return _losses(head, hidden, targets, logits, summed=False)
 
 
-def _is_plain(head: Any, logits: Logits) -> bool:
-    unchanged = logits.scale == 1 and logits.softcap is None
-    return unchanged and is_bare_linear(head) and not torch.compiler.is_compiling()
+@torch.compiler.assume_constant_result
+def chunk_rows(vocabulary: int, device: torch.device, bytes_per_logit: int = LINEAR_BYTES) -> int:
+    """How many rows of logits the loss holds at once on this device."""
+    if device.type == "cuda":
+        budget = torch.cuda.get_device_properties(device).total_memory * GPU_SHARE
+        rows = min(GPU_ROWS, max(1, int(budget) // (bytes_per_logit * vocabulary)))
+        return rows // 128 * 128 or rows  # whole tiles of the products
+    rows = max(1, CHUNK_BYTES // (4 * vocabulary))
+    return min(rows, CPU_ROWS) if device.type == "cpu" else rows
 
 
-def _is_trained(head: nn.Module) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in head.parameters())
+def _losses(head: Head, hidden: Tensor, targets: Tensor, logits: Logits, summed: bool) -> Tensor:
+    layer = _plain_layer(head)
+    if layer is None:
+        losses = _recomputed(head, hidden, targets, logits)
+        return losses.sum() if summed else losses
+    return linear_losses(
+        *(hidden, layer.weight, layer.bias, targets),
+        rows=chunk_rows(layer.out_features, hidden.device),
+        scale=logits.scale,
+        softcap=logits.softcap,
+        summed=summed,
+        compiled=torch.compiler.is_compiling() or layer._compiled_call_impl is not None,
+    )
 
 
-class _FrozenHead(torch.autograd.Function):
-    """Finds each row's gradient while its logits are at hand, so that backward only scales it."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        rows: int,
-        needs_slopes: bool,
-    ) -> Tensor:
-        losses, slopes = [], []
-        wanted = targets != IGNORE_INDEX
-        for states, labels in zip(hidden.split(rows), (targets * wanted).split(rows), strict=True):
-            scores, labels = linear(states, weight, bias).float(), labels[:, None]
-            scores -= scores.amax(dim=1, keepdim=True)
-            chosen = scores.gather(1, labels)
-            total = scores.exp_().sum(dim=1, keepdim=True)
-            losses.append(total.log() - chosen)
-            if needs_slopes:  # softmax minus one-hot, through the head
-                scores.div_(total).scatter_add_(1, labels, torch.full_like(chosen, -1))
-                slopes.append(linear(scores.to(weight.dtype), weight.T))
-        if needs_slopes:
-            ctx.save_for_backward(torch.cat(slopes), wanted)
-        return torch.cat(losses).squeeze(1) * wanted
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        slopes, wanted = ctx.saved_tensors
-        return (slopes * (grad * wanted)[:, None]).to(slopes.dtype), None, None, None, None, None
+def _plain_layer(head: Any) -> nn.Linear | None:
+    """The linear layer, if calling `head` is nothing but a product with that layer's weights."""
+    if isinstance(head, nn.Module):
+        return head if isinstance(head, nn.Linear) and is_bare_linear(head) else None
+    # A sharded head comes as its bare `forward`, inside the call that has gathered its weights.
+    if getattr(head, "__func__", None) is nn.Linear.forward:
+        layer: nn.Linear = head.__self__
+        return layer if type(layer.weight) is nn.Parameter else None
+    return None
 
 
 def _recomputed(head: Head, hidden: Tensor, targets: Tensor, logits: Logits) -> Tensor:
-    """For any head: backward runs each chunk again, with the loss scale already known."""
+    """For any head: backward runs each chunk again, through autograd."""
+    count, compiling = hidden.shape[0], torch.compiler.is_compiling()
+    precision = None if compiling or not torch.is_grad_enabled() else _SumInFp32()
 
     def chunk_losses(states: Tensor, labels: Tensor) -> Tensor:
-        scores = head(states)
+        if precision is None:
+            scores = head(states)
+        else:
+            with precision:
+                scores = head(states)
         if logits.scale != 1:
             scores = scores * logits.scale
         if logits.softcap is not None:
             scores = torch.tanh(scores / logits.softcap) * logits.softcap
         return F.cross_entropy(scores.float(), labels.to(scores.device), reduction="none")
 
-    rows = logits.rows(hidden)
-    chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-    return torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks])
+    if compiling:  # Chunks of at least two rows, because a size of 1 would get a graph of its own.
+        size = count // COMPILED_CHUNKS + 2
+        places = torch.arange(COMPILED_CHUNKS, device=hidden.device)[:, None] * size
+        places = (places + torch.arange(size, device=hidden.device)).clamp(max=count - 1)
+        chunks = zip(hidden[places].unbind(), targets[places].unbind(), strict=True)
+    else:
+        rows = chunk_rows(logits.vocabulary, hidden.device, GENERAL_BYTES)
+        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+    losses = torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks])
+    return losses[torch.arange(count, device=losses.device)] if compiling else losses
 
 
-def _torch_op(head: Any, hidden: Tensor, targets: Tensor, rows: int) -> Tensor:
-    options = nn.LinearCrossEntropyOptions(
-        batch_chunk_size=rows, chunking_method=None, allow_retain_graph=True
-    )
-    return F.linear_cross_entropy(
-        hidden, head.weight, targets, linear_bias=head.bias, reduction="sum", options=options
-    )
+class _SumInFp32(TorchFunctionMode):
+    """Has autograd sum a weight's gradients from all chunks in fp32.
+
+    Each product gets its weight by way of one fp32 tensor, where the gradients meet. Otherwise they
+    would meet in the half-precision weight, or in the copy of it that autocast keeps.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.in_fp32: dict[Tensor, Tensor] = {}
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        weight = args[1] if function is F.linear and len(args) > 1 else None
+        if type(weight) is nn.Parameter and weight.requires_grad:
+            if weight not in self.in_fp32:
+                self.in_fp32[weight] = weight.to(torch.promote_types(weight.dtype, torch.float32))
+            # Autocast keeps no copy of a view.
+            args = args[0], self.in_fp32[weight].to(weight.dtype).view_as(weight), *args[2:]
+        return function(*args, **(kwargs or {}))
