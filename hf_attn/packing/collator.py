@@ -6,14 +6,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from hf_attn.attention.boundaries import Ints
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.prefix_tree import PrefixTree
-from hf_attn.packing.sample import MEDIA, Row, Sample, read_sample
+from hf_attn.packing.sample import (
+    MEDIA,
+    SAMPLE_COLUMNS,
+    Row,
+    Sample,
+    checked_keep_columns,
+    read_sample,
+)
+from hf_attn.packing.trainer_columns import keep_columns_of_collators
 
 ModelInputs = dict[str, Any]  # the keywords of one forward
 
@@ -23,8 +31,9 @@ class PackingCollator:
     """Lays samples end to end, and says where they meet.
 
     A sample is a mapping with `input_ids`, or just the ids: a list, an array or a tensor. Its
-    `labels` default to the ids. Tokens that its `attention_mask` marks as padding are dropped. If
-    it is a pack already, its `position_ids` say so. Other keys are ignored.
+    `labels` default to the ids. Tokens that its `attention_mask` marks as padding are dropped, and
+    those where `completion_mask` or `assistant_masks` is 0 are no targets. If it is a pack already,
+    its `seq_lengths` or `position_ids` say so. Other keys are ignored.
 
     A Qwen-VL sample brings its pixel inputs, and `position_ids` from `multimodal_position_ids`.
 
@@ -37,28 +46,45 @@ class PackingCollator:
         pad_token_id: The token that fills that segment.
         share_prefixes: Give `input_ids` each distinct token once, for a patched model. `labels`,
             `seq_info` and the model's outputs stay as they are without sharing.
+        keep_columns: Columns of numbers that reach the batch, shaped like `labels`. A sample's
+            single number is spread over its tokens.
     """
 
     pad_to_multiple_of: int | None = None
     pad_token_id: int = 0
     share_prefixes: bool = False
+    keep_columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "keep_columns", checked_keep_columns(self.keep_columns))
+        keep_columns_of_collators()
         multiple = self.pad_to_multiple_of
         if multiple is not None and (not isinstance(multiple, int) or multiple < 1):
             raise InputError(f"pad_to_multiple_of must be a positive integer, got {multiple!r}")
         if multiple is not None and self.share_prefixes:
             raise InputError("share_prefixes cannot round its row up: unset pad_to_multiple_of")
 
+    @property
+    def _hf_attn_columns(self) -> tuple[str, ...]:
+        return (*SAMPLE_COLUMNS, *self.keep_columns)
+
     def __call__(self, samples: Sequence[Row]) -> ModelInputs:
-        read = [read_sample(row, f"sample {index}") for index, row in enumerate(samples)]
+        read = [
+            read_sample(row, f"sample {index}", self.keep_columns)
+            for index, row in enumerate(samples)
+        ]
         total = sum(map(len, read))
         if not total:
             raise InputError(f"nothing to pack: got {len(read)} samples, and no tokens")
         if filler := -total % (self.pad_to_multiple_of or 1):
-            padding = {"input_ids": [self.pad_token_id] * filler, "labels": [IGNORE_INDEX] * filler}
-            read.append(read_sample(padding, "the filler"))
+            read.append(filler_sample(filler, self.pad_token_id, IGNORE_INDEX, self.keep_columns))
         return collate(read, filler=filler, share_prefixes=self.share_prefixes)
+
+
+def filler_sample(length: int, token: int, label: int, keep_columns: Sequence[str]) -> Sample:
+    """Tokens that only fill a row up. Its kept columns are 0."""
+    row = {"input_ids": [token] * length, "labels": [label] * length}
+    return read_sample(row | dict.fromkeys(keep_columns, False), "the filler", keep_columns)
 
 
 def collate(samples: list[Sample], *, filler: int = 0, share_prefixes: bool = False) -> ModelInputs:
@@ -72,6 +98,7 @@ def collate(samples: list[Sample], *, filler: int = 0, share_prefixes: bool = Fa
         "labels": _joined([sample.labels for sample in samples]),
         "seq_info": SeqInfo(segments, segments, filler, tuple(lengths.tolist())),
         **_joined_media(samples),
+        **{name: _joined([x.kept[name] for x in samples]) for name in samples[0].kept},
     }
     if not share_prefixes:
         return inputs
@@ -83,8 +110,9 @@ def collate(samples: list[Sample], *, filler: int = 0, share_prefixes: bool = Fa
     return inputs | {"input_ids": ids[:, tree.source], "position_ids": tree}
 
 
-def _joined(columns: list[Ints]) -> Tensor:
-    return torch.from_numpy(np.concatenate(columns))[None]
+def _joined(columns: list[NDArray[Any]]) -> Tensor:
+    row = np.concatenate(columns)
+    return torch.from_numpy(row.astype(np.float32) if row.dtype.kind == "f" else row)[None]
 
 
 def _joined_positions(samples: list[Sample]) -> Tensor:

@@ -34,6 +34,9 @@ class PackedTrainingArguments(TrainingArguments):
     )
     share_prefixes: bool = flag(False, "Compute the tokens that samples begin with alike once.")
     group_column: str | None = flag(None, "Rows with the same value in this column share a step.")
+    keep_columns: list[str] | None = flag(
+        None, "Columns of numbers that reach a loss of your own, shaped like the labels."
+    )
 
     def __post_init__(self) -> None:
         self._packing()

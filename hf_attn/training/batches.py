@@ -18,6 +18,7 @@ class GlobalBatch:
     fetch: Callable[[int], Example]
     checksum: int  # of all the data, or of a stream up to here
     ends_epoch: bool
+    source: str | None = None  # in evaluation, the source that all its examples come from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +27,14 @@ class MicroBatch:
 
     inputs: ModelInputs
     samples: list[Sample]  # empty when the rank is idle
+    global_batch: GlobalBatch
     example_indices: list[int]  # into the global batch
     loss_count: int  # the number of targets (or pairs) that its loss averages over
 
 
 def count_tokens(example: Example) -> int:
     return sum(map(len, example))
+
+
+def count_targets(example: Example) -> int:
+    return sum(sample.targets for sample in example)

@@ -1,6 +1,7 @@
 """Evaluation and prediction: a loss weighted by token, and one result a sample, in order."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.prefix_tree import PrefixTree
 from hf_attn.training.batches import MicroBatch
-from hf_attn.training.objective import Loss
+from hf_attn.training.objective import Loss, Objective
 from hf_attn.training.step import Step
 
 Results = dict[str, Any]  # `EvalPrediction`'s arguments, each with a row for each sample
@@ -24,13 +25,14 @@ Results = dict[str, Any]  # `EvalPrediction`'s arguments, each with a row for ea
 @torch.no_grad()
 def evaluate(
     trainer: Trainer,
+    objective: Objective,
     steps: Iterable[Step],
     forward: Callable[[MicroBatch], Loss],
     predictions: "Predictions | None",
 ) -> EvalLoopOutput:
-    """The means of the loss and of the objective's metrics, over all ranks."""
-    totals: dict[str, float] = {}
-    count = samples = 0
+    """The means of the loss and of the objective's metrics, over all ranks and for each source."""
+    totals: dict[str | None, Counter[str]] = defaultdict(Counter)  # for each source
+    samples = 0
     for step in steps:
         sums: dict[str, Tensor] = {}
         for batch in map(step._on_device, step._micro_batches):
@@ -42,21 +44,32 @@ def evaluate(
                 predictions.add(batch, loss.logits)
         with step.metadata.sized([1] * len(step.metadata.tokens)):
             summed = step.metadata.all_gather(torch.stack(list(sums.values()))[None]).sum(dim=0)
-        for name, total in zip(sums, summed.tolist(), strict=True):
-            totals[name] = totals.get(name, 0) + total
-        count, samples = count + step._loss_count, samples + sum(step.metadata.samples)
+        source = totals[batch.global_batch.source]
+        source.update(dict(zip(sums, summed.tolist(), strict=True), count=step._loss_count))
+        samples += sum(step.metadata.samples)
         if predictions is not None:
             predictions.end_step(step)
         trainer.control = trainer.callback_handler.on_prediction_step(
             trainer.args, trainer.state, trainer.control
         )
     results, metrics = ({}, {}) if predictions is None else predictions.finish()
+    overall = Counter[str]()
+    for name, source in totals.items():
+        overall.update(source)
+        if name is not None:
+            metrics |= {f"{name}_{key}": value for key, value in _means(source, objective).items()}
     return EvalLoopOutput(
         predictions=results.get("predictions"),
         label_ids=results.get("label_ids"),
-        metrics=metrics | {name: total / count for name, total in totals.items() if count},
+        metrics=metrics | _means(overall, objective),
         num_samples=samples,
     )
+
+
+def _means(totals: Mapping[str, float], objective: Objective) -> dict[str, float]:
+    if not (count := totals.get("count")):
+        return {}
+    return objective.report({name: x / count for name, x in totals.items() if name != "count"})
 
 
 class Predictions:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from transformers import Trainer
 from transformers.training_args import OptimizerNames, TrainingArguments
 
 from hf_attn.errors import InputError
@@ -13,6 +14,7 @@ from hf_attn.integration.callers import model_calls
 from hf_attn.packing.collator import ModelInputs, PackingCollator
 from hf_attn.patches.apply import model_parts
 from hf_attn.training.arguments import PackedTrainingArguments
+from hf_attn.training.objective import Objective
 from hf_attn.training.options import is_checkpointed
 
 
@@ -46,6 +48,22 @@ def check_arguments(args: TrainingArguments, model: nn.Module | None, collator: 
         args._n_gpu = 1
 
 
+def check_one_loss(trainer: Trainer, objective: Objective) -> None:
+    """An objective with a loss of its own would leave Trainer's ways to give one unused."""
+    ways = {
+        "a compute_loss method": type(trainer).compute_loss is not Trainer.compute_loss,
+        "compute_loss_func": trainer.compute_loss_func is not None,
+        "label_smoothing_factor": bool(trainer.args.label_smoothing_factor),
+    }
+    if type(objective) is not Objective and (used := [way for way in ways if ways[way]]):
+        raise InputError(f"{type(objective).__name__} has its own loss, so leave out {used[0]}")
+    unread = type(objective) is Objective and not ways["a compute_loss method"]
+    if unread and getattr(trainer.args, "keep_columns", None):
+        raise InputError(
+            "no loss reads keep_columns. Pass token_loss to PackedTrainer, or leave them out."
+        )
+
+
 def is_distributed(model: nn.Module | None) -> bool:
     if getattr(model, "_device_mesh", None) is None:
         return False
@@ -62,8 +80,8 @@ def may_leave_weights_unused(model: nn.Module, args: TrainingArguments) -> bool:
 
 
 @contextmanager
-def boundaries_arrive(model: nn.Module, batch: ModelInputs) -> Iterator[None]:
-    """Around a user's `compute_loss`, which may pass on only the inputs that it knows."""
+def around_own_loss(model: nn.Module, batch: ModelInputs) -> Iterator[None]:
+    """Around a user's `compute_loss`, which may read logits and pass on only some inputs."""
 
     own = batch["position_ids"]
 
@@ -75,5 +93,11 @@ def boundaries_arrive(model: nn.Module, batch: ModelInputs) -> Iterator[None]:
                 "each other. Call model(**inputs)."
             )
 
-    with model_parts(model)[1].register_forward_pre_hook(check, with_kwargs=True):
+    def ask_for_logits(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        return args, {"return_logits": True, **kwargs}
+
+    with (
+        model.register_forward_pre_hook(ask_for_logits, with_kwargs=True),
+        model_parts(model)[1].register_forward_pre_hook(check, with_kwargs=True),
+    ):
         yield

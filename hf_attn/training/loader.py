@@ -17,7 +17,6 @@ from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
 from hf_attn.patches.apply import model_parts, why_not_shared
 from hf_attn.training import options
 from hf_attn.training.batches import GlobalBatch
-from hf_attn.training.objective import Objective
 from hf_attn.training.options import PackingOptions
 from hf_attn.training.rows import RowReader
 from hf_attn.training.sources import IndexedData, Rows, open_data
@@ -44,11 +43,7 @@ class PackedLoader:
     def __init__(
         self, dataset: Rows, model: nn.Module, accelerator: Accelerator, **packing: Any
     ) -> None:
-        # Only the trainer passes these two.
-        objective, keep_all = (
-            packing.pop("_objective", Objective()),
-            packing.pop("_keep_all", False),
-        )
+        purpose = packing.pop("_purpose", {})  # what the trainer adds to the RowReader
         chosen = PackingOptions(**packing)
         if chosen.tokens_per_step is None and chosen.samples_per_step is None:
             raise InputError("give tokens_per_step or samples_per_step")
@@ -70,8 +65,8 @@ class PackedLoader:
             overlong=chosen.overlong,
             vocabulary=config.vocab_size,
             group_column=chosen.group_column,
-            objective=objective,
-            keep_all=keep_all,
+            keep_columns=tuple(chosen.keep_columns or ()),
+            **purpose,
         )
         self._packing, self._data = chosen, open_data(dataset, reader)
         self._size = StepSize(tokens=chosen.tokens_per_step, samples=chosen.samples_per_step or 0)
@@ -88,7 +83,8 @@ class PackedLoader:
                 max_tokens=int(min(self._max_tokens, exact)),
                 attention=options.attention_cost(config),
             ),
-            objective=objective,
+            objective=reader.objective,
+            keep_columns=reader.keep_columns,
             share_prefixes=chosen.share_prefixes,
             sharded=sharded or getattr(accelerator.state, "fsdp_plugin", None) is not None,
         )
@@ -151,7 +147,10 @@ class PackedLoader:
         if self._checksum != state["fingerprint"]:
             raise InputError(
                 "cannot resume: the data has changed (its rows, their order or their tokens, "
-                f"max_length, overlong or group_column). {START_ANEW}"
+                "max_length, overlong or group_column). If you changed none of these, a newer "
+                "hf_attn may have corrected how this data is tokenised or which tokens are "
+                "targets. Set ignore_data_skip to go on from the checkpoint's weights and "
+                "optimizer with the data started anew, or restore the data."
             )
 
     def _check_agreement(self, batch: GlobalBatch) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from hf_attn.parallel.metadata import DPMetadata
+from hf_attn.training.objective import Objective
 
 
 @dataclass(kw_only=True)
@@ -56,9 +57,9 @@ class Meter(TrainerCallback):
         """An objective's metrics in one forward. They stay on the device until they are read."""
         self.loss_count += count
         for name, value in sums.items():
-            self.metric_sums[name] = self.metric_sums.get(name, 0) + value.detach() * bool(count)
+            self.metric_sums[name] = self.metric_sums.get(name, 0) + value * bool(count)
 
-    def read_metrics(self, accelerator: Accelerator) -> dict[str, float]:
+    def read_metrics(self, accelerator: Accelerator, objective: Objective) -> dict[str, float]:
         """Their means over all ranks, since the last reading."""
         sums, count = self.metric_sums, self.loss_count
         self.metric_sums, self.loss_count = {}, 0
@@ -66,7 +67,7 @@ class Meter(TrainerCallback):
             return {}
         own = torch.tensor([count, *map(float, sums.values())], device=accelerator.device)
         count, *totals = accelerator.reduce(own, "sum").tolist()
-        return {name: total / count for name, total in zip(sums, totals, strict=True)}
+        return objective.report({name: x / count for name, x in zip(sums, totals, strict=True)})
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         for totals in (self.run, self.recent):

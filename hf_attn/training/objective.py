@@ -1,12 +1,13 @@
 """`Objective`: which samples go together, their loss, and its metrics."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor, nn
 from transformers import Trainer
 
-from hf_attn.packing.sample import Row
+from hf_attn.packing.sample import Columns, Row, as_columns
 from hf_attn.training.batches import MicroBatch
 
 
@@ -23,12 +24,9 @@ class Objective:
 
     samples_per_row = 1
 
-    def split_row(self, row: Row, where: str) -> list[Row]:
+    def split_row(self, row: Row, where: str) -> list[Columns]:
         """The samples that a row holds. They always share a forward."""
-        return [row]
-
-    def check(self, trainer: Trainer) -> None:
-        """Refuse the settings that do not suit this objective, as the trainer is built."""
+        return [as_columns(row)]
 
     def loss_count(self, samples: int, targets: int) -> int:
         """How many things the loss of that many samples and targets is a mean over."""
@@ -43,3 +41,19 @@ class Objective:
             model, inputs, return_outputs=True, num_items_in_batch=count
         )
         return Loss(mean, logits=outputs["logits"] if batch.inputs["return_logits"] else None)
+
+    def report(self, means: dict[str, float]) -> dict[str, float]:
+        """What to log, given the means of the metrics and, in evaluation, of the loss."""
+        return means
+
+    def prepare(self, trainer: Trainer) -> None:
+        """Refuse settings that do not suit, and set the model up. It may be called again."""
+
+    def before_first_update(self, model: nn.Module, batches: Iterable[MicroBatch]) -> None:
+        """A chance to run the starting weights over this rank's share of a data set."""
+
+    def save(self, folder: Path) -> None:
+        """Add to a checkpoint what resuming needs."""
+
+    def load(self, folder: Path) -> None:
+        """Read back what `save` wrote."""

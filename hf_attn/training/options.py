@@ -1,6 +1,7 @@
 """What a user chooses about packing, and the limits that a model and a device add."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -10,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from hf_attn.errors import InputError
 from hf_attn.integration import families
+from hf_attn.packing.sample import checked_keep_columns
 from hf_attn.patches.apply import FAMILIES
 
 OVERLONG = ("error", "truncate", "drop", "split")
@@ -28,9 +30,11 @@ class PackingOptions:
     overlong: str = "error"
     share_prefixes: bool = False
     group_column: str | None = None
+    keep_columns: Sequence[str] | None = None
     seed: int | None = 42
 
     def __post_init__(self) -> None:
+        checked_keep_columns(self.keep_columns)
         least = {"tokens_per_step": 1, "samples_per_step": 1, "max_tokens": 1, "max_length": 2}
         for name, lowest in least.items():
             value = getattr(self, name)

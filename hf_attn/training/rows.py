@@ -1,16 +1,21 @@
 """From a data set's rows to the examples that are trained on, with a count of what is not."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
-from hf_attn.packing.sample import Row, Sample, read_sample
+from hf_attn.packing.sample import TOKEN_COLUMNS, Columns, Row, Sample, as_columns, read_sample
 from hf_attn.training.batches import Example, count_tokens
 from hf_attn.training.objective import Objective
+
+# Two columns that `load_samples` may add.
+TURN_GROUP = "turn_group"  # the same for the samples of one conversation
+SOURCE_NAME = "source_name"  # where there are several sources
+WHOLE = -1  # in place of its start, for an example whose row was not split
 
 
 @dataclass(kw_only=True)
@@ -53,12 +58,15 @@ class RowReader:
     overlong: str
     vocabulary: int
     group_column: str | None = None
+    keep_columns: tuple[str, ...] = ()
     objective: Objective = field(default_factory=Objective)
+    evaluating: bool = False  # The rows keep their order, whatever their groups.
     keep_all: bool = False  # for predictions: one example a row, with a target or without
 
     def read(self, row: Row, where: str) -> Example:
         """The row's samples, at any length."""
-        example = tuple(read_sample(x, where) for x in self.objective.split_row(row, where))
+        parts = self.objective.split_row(row, where)
+        example = tuple(read_sample(part, where, self.keep_columns) for part in parts)
         for sample in example:
             tokens = np.concatenate([sample.ids, sample.labels[sample.labels != IGNORE_INDEX]])
             stray = tokens[(tokens < 0) | (tokens >= self.vocabulary)]
@@ -71,28 +79,54 @@ class RowReader:
 
     def examples(self, row: Row, number: int, counts: RowCounts) -> list[Example]:
         """What is trained on: none if the row is dropped, and several if it is split."""
-        kept = []
-        for example in self._within_limit(row, row_name(row, number), counts):
+        return list(self.pieces(row, number, counts).values())
+
+    def pieces(self, row: Row, number: int, counts: RowCounts) -> dict[int, Example]:
+        """The row's examples, by the token at which each starts."""
+        kept = {}
+        for start, example in self._within_limit(row, row_name(row, number), counts).items():
             if self.keep_all or all(sample.targets for sample in example):
-                kept.append(example)
+                kept[start] = example
             else:
                 counts.dropped_without_target += 1
                 counts.lost_tokens += count_tokens(example)
         return kept
 
-    def _within_limit(self, row: Row, where: str, counts: RowCounts) -> list[Example]:
+    def can_read_pieces(self, row: Row) -> bool:
+        """Whether `read_piece` suits this row: it is neither padded, packed nor nested."""
+        columns = as_columns(row)
+        return (
+            all(columns.get(name) is None for name in ("position_ids", "seq_lengths"))
+            and all(np.ndim(values) <= 1 for values in self._per_token(columns).values())
+            and bool(np.all(np.asarray(self._per_token(columns).get("attention_mask", 1)) == 1))
+        )
+
+    def read_piece(self, row: Row, number: int, start: int) -> Example:
+        """One piece of a split row, in a time that does not grow with the row."""
+        window = slice(start, start + (self.max_length or 0))
+        piece = {
+            name: values[window] if _is_sequence(values) and len(values) > 1 else values
+            for name, values in self._per_token(as_columns(row)).items()
+        }
+        return self.read(piece, row_name(row, number))
+
+    def _per_token(self, columns: Columns) -> Columns:
+        names = (*TOKEN_COLUMNS, *self.keep_columns)
+        return {name: columns[name] for name in names if columns.get(name) is not None}
+
+    def _within_limit(self, row: Row, where: str, counts: RowCounts) -> dict[int, Example]:
         example = self.read(row, where)
         longest, limit = max(map(len, example)), self.max_length
         if self.keep_all and not longest:
             raise InputError(f"{where} has no tokens, so there is nothing to predict. Remove it.")
         if limit is None or longest <= limit:
-            return [example]
+            return {WHOLE: example}
         if self.overlong == "error":
             raise OverlongError(limit, [f"{where} ({longest:,} tokens)"])
         if self.overlong == "drop" and not self.keep_all:
             counts.dropped_overlong += 1
             counts.lost_tokens += count_tokens(example)
-            return []
+            return {}
         if any(sample.media for sample in example):
             raise InputError(f'{where} is too long, and images cannot be cut. Use overlong="drop".')
         if self.overlong == "split" and not self.keep_all:
@@ -103,23 +137,31 @@ class RowReader:
                 )
             counts.split_samples += 1
             # Pieces overlap by a token, since the first of each is no target.
-            return [(example[0].cut(x, x + limit),) for x in range(0, longest - 1, limit - 1)]
+            return {x: (example[0].cut(x, x + limit),) for x in range(0, longest - 1, limit - 1)}
         truncated = tuple(sample.cut(0, limit) for sample in example)
         counts.truncated_samples += 1
         counts.lost_tokens += count_tokens(example) - count_tokens(truncated)
-        return [truncated]
+        return {WHOLE: truncated}
+
+    @property
+    def grouped_by(self) -> str:
+        return self.group_column or TURN_GROUP
 
     def group(self, row: Row, number: int) -> str | None:
-        """Rows of one group share a step."""
+        """Rows of one group share a step. None for a row that is on its own."""
+        value = as_columns(row).get(self.grouped_by)
+        value = value.tolist() if hasattr(value, "tolist") else value
         if self.group_column is None:
-            return None
-        if not isinstance(row, Mapping) or row.get(self.group_column) is None:
+            # datasets gives an empty cell as NaN, and the integers beside it as floats.
+            if isinstance(value, float):
+                value = None if np.isnan(value) else int(value)
+            return None if value is None else repr(value)
+        if value is None:
             raise InputError(
                 f"{row_name(row, number)} has no value for group_column={self.group_column!r}. "
                 "With load_samples, name that column in keep_columns."
             )
-        value = row[self.group_column]
-        return repr(value.tolist() if hasattr(value, "tolist") else value)
+        return repr(value)
 
 
 def checksum(example: Example, running: int) -> int:
@@ -131,12 +173,21 @@ def checksum(example: Example, running: int) -> int:
 
 def row_name(row: Row, number: int) -> str:
     """Its file and line if `load_samples` read it, and else its number."""
-    where = row.get("where") if isinstance(row, Mapping) else None
+    where = as_columns(row).get("where")
     return f"row {number}" if where is None else str(where)
+
+
+def source_of(row: Row) -> str | None:
+    name = as_columns(row).get(SOURCE_NAME)
+    return None if name is None else str(name)
 
 
 def listed(rows: list[str], most: int = 5) -> str:
     return "; ".join(rows[:most]) + (f" and {len(rows) - most:,} more" if len(rows) > most else "")
+
+
+def _is_sequence(value: object) -> bool:
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
 
 
 def _is_text(row: Row, sample: Sample) -> bool:

@@ -3,25 +3,34 @@
 import warnings
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import count, groupby, islice
 from typing import Any
 
+import datasets
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
 from hf_attn.attention.boundaries import Ints
 from hf_attn.errors import InputError
 from hf_attn.packing.planner import StepSize, plan_epoch
-from hf_attn.packing.sample import Row
-from hf_attn.training.batches import Example, GlobalBatch, count_tokens
-from hf_attn.training.rows import OverlongError, RowCounts, RowReader, checksum
+from hf_attn.packing.sample import SAMPLE_COLUMNS, Row
+from hf_attn.training import arrow
+from hf_attn.training.batches import Example, GlobalBatch, count_targets, count_tokens
+from hf_attn.training.rows import WHOLE, OverlongError, RowCounts, RowReader, checksum, source_of
 
 Rows = Dataset[Row] | Iterable[Row]  # a list, a stream, or a data set of torch or of datasets
 
 
 def open_data(dataset: Rows, reader: RowReader) -> "IndexedData | StreamedData":
+    """An `IndexedData` that was read in the same way is not read again."""
+    if isinstance(dataset, IndexedData):
+        same_rows = dataset.reader.objective.samples_per_row == reader.objective.samples_per_row
+        if same_rows and dataset.reader == replace(reader, objective=dataset.reader.objective):
+            return dataset
+        dataset = dataset.dataset
     if isinstance(dataset, dict):
         raise InputError(f"expected one data set, got the splits {list(dataset)}. Choose one.")
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
@@ -29,58 +38,118 @@ def open_data(dataset: Rows, reader: RowReader) -> "IndexedData | StreamedData":
     return IndexedData(dataset, reader)
 
 
-class IndexedData:
-    """A data set with random access. It is read once, to find each example's row and length."""
+class IndexedData(Dataset[Row]):
+    """A data set with random access. It is read once, to find each example's row and length.
+
+    Attributes:
+        rows, lengths, targets: Each example's row number, tokens and targets.
+        starts: The token of its row at which an example starts, or `WHOLE`.
+        groups, sources: Each example's number among the groups and the `source_names`.
+    """
 
     def __init__(self, dataset: Any, reader: RowReader) -> None:
         self.dataset = _as_arrays(dataset) if _is_arrow(dataset) else dataset
         self.reader, self.counts, self.checksum = reader, RowCounts(), 0
-        table, groups, too_long = array("q"), dict[str | None, int](), []
-        for number, row in enumerate(each_row(dataset)):
-            try:
-                examples = reader.examples(row, number, self.counts)
-            except OverlongError as error:
-                too_long += error.rows
+        self._held: dict[tuple[int, int], Example] = {}  # pieces that cannot be read by themselves
+        table, groups, sources = self._survey()
+        _report(self.counts, empty=not table)
+        self.rows, self.starts, self.lengths, self.targets = np.array(table).reshape(-1, 4).T
+        self.source_names, self.sources = _numbered(sources)
+        names, numbers = _numbered(groups)
+        self.checksum = zlib.crc32(numbers.tobytes(), self.checksum)
+        if None in names:  # Each of these is a group of its own.
+            alone = numbers == names.index(None)
+            numbers = np.where(alone, len(names) + np.arange(len(alone)), numbers)
+        self.groups = None if names == [None] else np.unique(numbers, return_inverse=True)[1]
+
+    def _survey(self) -> tuple["array[int]", list[str | None], list[str | None]]:
+        """Four numbers for each example, its group and its source."""
+        reader, number, too_long = self.reader, 0, []
+        table, groups, sources = array("q"), list[str | None](), list[str | None]()
+        quick = _is_arrow(self.dataset)
+        for row in arrow.scan(self.dataset, reader) if quick else each_row(self.dataset):
+            if isinstance(row, arrow.PlainRows):
+                rows = number + np.arange(len(row.lengths))
+                columns = [rows, np.full_like(rows, WHOLE), row.lengths, row.targets]
+                table.frombytes(np.stack(columns, axis=1).tobytes())
+                groups += row.groups
+                sources += row.sources
+                self.checksum, number = row.checksum(self.checksum), number + len(rows)
                 continue
-            for piece, example in enumerate(examples):
-                group = groups.setdefault(reader.group(row, number), len(groups))
-                table.extend((number, piece, count_tokens(example), group))
+            try:
+                pieces = reader.pieces(row, number, self.counts)
+            except OverlongError as error:
+                pieces = {}
+                too_long += error.rows
+            if pieces and WHOLE not in pieces and not reader.can_read_pieces(row):
+                self._held |= {(number, start): piece for start, piece in pieces.items()}
+            for start, example in pieces.items():
+                table.extend((number, start, count_tokens(example), count_targets(example)))
+                groups.append(reader.group(row, number))
+                sources.append(source_of(row))
                 self.checksum = checksum(example, self.checksum)
+            number += 1
         if too_long:
             raise OverlongError(reader.max_length, too_long)
-        _report(self.counts, empty=not table)
-        self.rows, self.pieces, self.lengths, numbers = np.array(table).reshape(-1, 4).T
-        self.checksum = zlib.crc32(numbers.tobytes(), self.checksum)
-        self.groups = numbers if reader.group_column else None
+        return table, groups, sources
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, number: int) -> Row:
+        row: Row = self.dataset[number]
+        return row
+
+    def shares(self) -> dict[str, float]:
+        """Each source's share of an epoch's tokens and targets. Empty if rows name no source."""
+        tokens, targets = (
+            dict(zip(self.source_names, np.bincount(self.sources, x).tolist(), strict=True))
+            for x in (self.lengths, self.targets)
+        )
+        return _shares(tokens, targets)
 
     def plan(self, size: StepSize, seed: int | None, epoch: int = 0) -> list[Ints]:
         """The examples in each step of an epoch."""
-        return plan_epoch(self.lengths, size, seed=seed, epoch=epoch, groups=self.groups)
+        if not self.reader.evaluating:
+            return plan_epoch(self.lengths, size, seed=seed, epoch=epoch, groups=self.groups)
+        # The order stays, and a step holds one source, so that each source gets a loss.
+        steps = plan_epoch(self.lengths, size, seed=None)
+        changes = [np.flatnonzero(np.diff(self.sources[step])) + 1 for step in steps]
+        return [
+            run for step, cuts in zip(steps, changes, strict=True) for run in np.split(step, cuts)
+        ]
 
     def batches(self, size: StepSize, seed: int | None, start: int) -> Iterator[GlobalBatch]:
         """From step number `start` on, without end."""
-        first, skipped = divmod(start, len(self.plan(size, seed)))
+        first, skipped = divmod(start, len(self.plan(size, seed))) if start else (0, 0)
         for epoch in count(first):
             steps = self.plan(size, seed, epoch)
             for step in steps[skipped if epoch == first else 0 :]:
                 yield self._batch(step, ends_epoch=step is steps[-1])
 
+    def example(self, index: int) -> Example:
+        number, start = int(self.rows[index]), int(self.starts[index])
+        if (number, start) in self._held:
+            return self._held[number, start]
+        if start != WHOLE:
+            names = [*SAMPLE_COLUMNS, *self.reader.keep_columns, "where"]
+            quick = _is_arrow(self.dataset)
+            row = arrow.uncopied_row(self.dataset, number, names) if quick else self[number]
+            return self.reader.read_piece(row, number, start)
+        if WHOLE not in (pieces := self.reader.pieces(self[number], number, RowCounts())):
+            raise InputError(
+                f"row {number} has changed since it was first read, and has no target or is too "
+                "long now. Transform the data beforehand, or pass it as an IterableDataset."
+            )
+        return pieces[WHOLE]
+
     def _batch(self, step: Ints, *, ends_epoch: bool) -> GlobalBatch:
-        @lru_cache(1)  # Pieces of one text are often neighbours.
-        def examples(row: int) -> list[Example]:
-            return self.reader.examples(self.dataset[row], row, RowCounts())
-
-        def fetch(index: int) -> Example:
-            row, piece = int(self.rows[step[index]]), int(self.pieces[step[index]])
-            if piece >= len(examples(row)):
-                raise InputError(
-                    f"row {row} has changed since it was first read, and has no target or is too "
-                    "long now. Transform the data beforehand, or pass it as an IterableDataset."
-                )
-            return examples(row)[piece]
-
         return GlobalBatch(
-            lengths=self.lengths[step], fetch=fetch, checksum=self.checksum, ends_epoch=ends_epoch
+            lengths=self.lengths[step],
+            fetch=lambda index: self.example(step[index]),
+            checksum=self.checksum,
+            ends_epoch=ends_epoch,
+            source=self.source_names[self.sources[step[0]]] if self.reader.evaluating else None,
         )
 
 
@@ -89,6 +158,11 @@ class StreamedData:
 
     def __init__(self, dataset: Any, reader: RowReader) -> None:
         self.dataset, self.reader, self.counts = dataset, reader, RowCounts()
+        self._tokens, self._targets = Counter[str | None](), Counter[str | None]()
+
+    def shares(self) -> dict[str, float]:
+        """Each source's share of the tokens and targets so far. Empty if rows name no source."""
+        return _shares(self._tokens, self._targets)
 
     def batches(self, size: StepSize, seed: int | None, start: int) -> Iterator[GlobalBatch]:
         """From step number `start` on, without end. The steps before it are read again."""
@@ -130,6 +204,8 @@ class StreamedData:
             if clean:  # A stream may never end, so the first loss is reported at once.
                 _report(self.counts, empty=False)
             for example in examples:
+                self._tokens[source_of(row)] += count_tokens(example)
+                self._targets[source_of(row)] += count_targets(example)
                 yield self.reader.group(row, number) or object(), example
 
 
@@ -142,14 +218,31 @@ def each_row(dataset: Any) -> Iterator[Row]:
             yield dict(zip(columns, values, strict=True))
 
 
-def _as_arrays(dataset: Any) -> Any:
+def _as_arrays(dataset: datasets.Dataset) -> datasets.Dataset:
     shown = {name: dataset.format[name] for name in ("columns", "output_all_columns")}
     return dataset.with_format("numpy", **shown)
 
 
-def _is_arrow(dataset: Any) -> bool:
-    """A `datasets.Dataset` whose format can be changed without losing a transform."""
-    return hasattr(dataset, "with_format") and dataset.format["type"] != "custom"
+def _is_arrow(dataset: object) -> bool:
+    """Whether it is a `datasets.Dataset` whose rows pass through no transform."""
+    return isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
+
+
+def _numbered(values: list[str | None]) -> tuple[list[str | None], Ints]:
+    """The distinct values as they first appear, and each value's number among them."""
+    numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
+    return list(numbers), np.fromiter(map(numbers.__getitem__, values), np.int64, len(values))
+
+
+def _shares(
+    tokens: Mapping[str | None, float], targets: Mapping[str | None, float]
+) -> dict[str, float]:
+    return {
+        f"{kind}_share/{source}": count / (sum(counts.values()) or 1)
+        for kind, counts in (("token", tokens), ("target", targets))
+        for source, count in counts.items()
+        if source is not None
+    }
 
 
 def _report(counts: RowCounts, *, empty: bool) -> None:

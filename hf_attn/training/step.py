@@ -14,10 +14,9 @@ from torch.distributed.fsdp import FSDPModule
 from hf_attn.attention.mode import ForwardMode
 from hf_attn.errors import InputError
 from hf_attn.integration.keywords import DP_METADATA
-from hf_attn.packing.collator import ModelInputs, collate
+from hf_attn.packing.collator import ModelInputs, collate, filler_sample
 from hf_attn.packing.planner import Budget, split_sorted_step, split_step
 from hf_attn.packing.prefix_tree import PrefixTree, common_prefix, sort_by_prefix
-from hf_attn.packing.sample import read_sample
 from hf_attn.parallel.metadata import DPMetadata, Work, exchange
 from hf_attn.parallel.ranks import Ranks
 from hf_attn.training.batches import Example, GlobalBatch, MicroBatch, count_tokens
@@ -51,7 +50,9 @@ class Step:
                 yield self._on_device(batch), weight
 
     def _on_device(self, batch: MicroBatch) -> MicroBatch:
-        inputs = send_to_device(batch.inputs, self._accelerator.device, non_blocking=True)
+        device = self._accelerator.device
+        # Only CUDA promises to have read the host's memory by the time that the call returns.
+        inputs = send_to_device(batch.inputs, device, non_blocking=device.type == "cuda")
         return replace(batch, inputs={**inputs, "use_cache": False, DP_METADATA: self.metadata})
 
 
@@ -64,6 +65,7 @@ class StepBuilder:
     budget: Budget
     objective: Objective
     share_prefixes: bool
+    keep_columns: tuple[str, ...]
     sharded: bool  # by FSDP
 
     def build(self, batch: GlobalBatch, *, stop: bool = False) -> Step:
@@ -99,9 +101,15 @@ class StepBuilder:
         if samples:
             inputs = collate(samples, share_prefixes=self.share_prefixes)
         else:  # An idle forward has a target, so that its loss is finite, and a weight of 0.
-            inputs = collate([read_sample([0, 0], "the filler")], filler=2)
+            inputs = collate([filler_sample(2, 0, 0, self.keep_columns)], filler=2)
         count = self.objective.loss_count(len(samples), sum(sample.targets for sample in samples))
-        return MicroBatch(inputs=inputs, samples=samples, example_indices=indices, loss_count=count)
+        return MicroBatch(
+            inputs=inputs,
+            samples=samples,
+            global_batch=batch,
+            example_indices=indices,
+            loss_count=count,
+        )
 
 
 def plan_forwards(

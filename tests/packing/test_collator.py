@@ -1,3 +1,4 @@
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -34,6 +35,72 @@ def test_a_sample_that_is_a_pack_keeps_its_boundaries():
     assert lists(batch)[2] == [-100, 6, -100, 8, -100]
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"input_ids": [5, 6, 7, 8, 9], "seq_lengths": [3, 2]},
+        {"input_ids": [5, 6, 7, 8, 9], "seq_lengths": [3, 0, 2], "position_ids": [0, 1, 2, 0, 1]},
+        {"input_ids": [0, 5, 6, 7, 8, 9], "seq_lengths": [3, 2], "attention_mask": [0] + [1] * 5},
+        {"input_ids": [0, 5, 6, 7, 8, 9], "seq_lengths": [4, 2], "attention_mask": [0] + [1] * 5},
+    ],
+)
+def test_seq_lengths_gives_a_rows_boundaries(row):
+    assert lists(PackingCollator()([row])) == lists(PackingCollator()([[5, 6, 7], [8, 9]]))
+
+
+@pytest.mark.parametrize("kind", [int, bool, float])
+def test_masks_and_labels_each_take_targets_away(kind):
+    masks = {"completion_mask": [0, 0, 1, 1, 1], "assistant_masks": [1, 1, 1, 0, 1]}
+    row = {name: list(map(kind, mask)) for name, mask in masks.items()}
+    row |= {"input_ids": [5, 6, 7, 8, 9], "labels": [5, 6, 7, 8, -100]}
+    assert lists(PackingCollator()([row]))[2] == [-100, -100, 7, -100, -100]
+
+
+@pytest.mark.parametrize("layout", [{"pad_to_multiple_of": 6}, {"share_prefixes": True}])
+def test_kept_columns_are_shaped_like_the_labels(layout):
+    rows = [
+        {"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1], "step": [9, 1, 2], "reward": 1},
+        {"input_ids": [5, 6, 7], "step": torch.tensor([[3, 4, 5]]), "reward": -0.5},
+    ]
+    batch = PackingCollator(keep_columns=["step", "reward"], **layout)(rows)
+    filler = [0] * ("pad_to_multiple_of" in layout)
+    assert batch["step"].tolist() == [[1, 2, 3, 4, 5, *filler]]
+    assert batch["reward"].tolist() == [[1, 1, -0.5, -0.5, -0.5, *filler]]
+    assert (batch["step"].dtype, batch["reward"].dtype) == (torch.long, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("keep", "value", "message"),
+    [
+        (["w"], None, "sample 0 has no value for 'w'"),
+        (["w"], "high", "must hold numbers"),
+        (["w"], [1, 2], "one for each of its 3 tokens"),
+        ("w", 1, "a list of column names"),
+        (["labels"], 1, "which the model reads"),
+    ],
+)
+def test_a_column_that_cannot_be_kept_is_named(keep, value, message):
+    with pytest.raises(ValueError, match=message):
+        PackingCollator(keep_columns=keep)([{"input_ids": [5, 6, 7], "w": value}])
+
+
+@pytest.mark.parametrize("kind", [list, datasets.Dataset.from_list])
+def test_a_stock_trainer_drops_no_column_that_the_collator_reads(kind, tmp_path):
+    row = {
+        "input_ids": [5, 6, 7, 8],
+        "seq_lengths": [2, 2],
+        "completion_mask": [1, 1, 0, 0],
+        "w": 2,
+    }
+    model, args = model_pair("llama")[0], TrainingArguments(tmp_path, use_cpu=True)
+    collator = PackingCollator(keep_columns=["w"])
+    (batch,) = Trainer(model, args, collator, kind([row])).get_train_dataloader()
+    assert lists(batch)[1:] == [[0, 1, 0, 1], [-100, 6, -100, -100]]
+    assert batch["w"].tolist() == [[2] * 4]
+    (batch,) = Trainer(model, args, None, kind([row])).get_train_dataloader()
+    assert list(batch) == ["input_ids"]
+
+
 @pytest.mark.parametrize(("multiple", "total"), [(8, 16), (5, 10)])
 def test_rounding_up_changes_no_sample(multiple, total):
     (model, eager), samples = model_pair("llama"), random_samples([7, 3])
@@ -53,7 +120,9 @@ def test_rounding_up_changes_no_sample(multiple, total):
         ([{"input_ids": [1, 2], "labels": 1}], "labels of sample 0"),
         ([[1.5]], "integers"),
         ([[[1, 2], [3, 4]]], "one dimension"),
-        ([{"input_ids": [1, 2], "completion_mask": [0, 1]}], "set labels to -100"),
+        ([{"input_ids": [1, 2], "completion_mask": [1]}], "completion_mask of sample 0"),
+        ([{"input_ids": [1, 2], "shift_labels": [2, -100]}], "give unshifted labels"),
+        ([{"input_ids": [1, 2], "seq_lengths": [2, 1]}], "must add up to its 2 tokens"),
     ],
 )
 def test_bad_samples_are_named(samples, message):

@@ -46,6 +46,26 @@ def test_resuming_another_run_is_refused(change, cause, train):
         train(resume=True, **change)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_resuming_a_finished_run_trains_no_further(stream, train):
+    data = datasets.Dataset.from_list(dataset())
+    data = data.to_iterable_dataset() if stream else data
+    settings = {"max_steps": 3, "lr_scheduler_type": "constant", "save_strategy": "steps"}
+    finished, resumed = train(data, **settings), train(data, resume=True, **settings)
+    assert resumed.state.global_step == 3
+    assert_same_weights(weights(resumed.model), weights(finished.model))
+
+
+def test_changed_data_can_go_on_from_the_weights_and_the_optimizer(train, tmp_path):
+    one_step = {"tokens_per_step": 999, "lr_scheduler_type": "constant", "max_steps": 2}
+    changed = dataset()[::-1]  # A step holds it all, so the result is the unbroken run's.
+    unbroken = train(**one_step, save_strategy="steps", save_steps=1)
+    with pytest.raises(ValueError, match=r"may have corrected.*Set ignore_data_skip"):
+        train(changed, resume=tmp_path / "checkpoint-1", **one_step)
+    resumed = train(changed, resume=tmp_path / "checkpoint-1", ignore_data_skip=True, **one_step)
+    assert_same_weights(weights(resumed.model), weights(unbroken.model))
+
+
 def test_a_checkpoint_that_was_cut_short_is_passed_over(train, tmp_path):
     unbroken = weights(train(save_strategy="steps", save_steps=1, max_steps=7).model)
     (tmp_path / "checkpoint-7/trainer_state.json").unlink()

@@ -121,14 +121,17 @@ def test_model_init_and_a_loss_of_the_users_own(model_folder, tmp_path):
     assert_same_weights(weights(trainer.model), after_one_step(load(model_folder), dataset())[0])
 
 
-def test_a_subclass_gets_logits_and_cannot_lose_the_boundaries(model_folder, tmp_path):
+@pytest.mark.parametrize("first", [lambda model: model, hf_attn.patch])
+def test_a_subclass_gets_logits_and_cannot_lose_the_boundaries(first, model_folder, tmp_path):
     class Mine(PackedTrainer):
         def compute_loss(self, model, inputs, return_outputs=False, **_):
             output = model(**{name: inputs[name] for name in self.passed})
             loss = torch.nn.functional.cross_entropy(output.logits[0, :-1], inputs["labels"][0, 1:])
             return (loss, output) if return_outputs else loss
 
-    trainer = Mine(load(model_folder), arguments(tmp_path, **ONE_STEP), None, dataset(), dataset())
+    trainer = Mine(
+        first(load(model_folder)), arguments(tmp_path, **ONE_STEP), None, dataset(), dataset()
+    )
     expected, loss = after_one_step(load(model_folder), dataset())
     trainer.passed = ["input_ids", "labels"]
     for call in (trainer.train, trainer.evaluate):
