@@ -26,7 +26,7 @@ lint: $(VENV)/installed
 	cd $(TYPED) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache hf_attn examples tools
 
 sweep: $(VENV)/installed
-	$(BIN)/python -m tools.sweep
+	HF_HUB_OFFLINE=1 $(BIN)/python -m tools.sweep
 
 # Uses the Python at hand and installs nothing, so that it also runs on a machine without network.
 gpu-check:

@@ -1,17 +1,20 @@
 """`hf-attn check`: is this model exact on packed, padded and generated batches?"""
 
 import argparse
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from tempfile import TemporaryDirectory
 
-import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedModel
 
-from hf_attn.checks.model import TOLERANCE, Expected, compare, is_refusal, run_alone
+from hf_attn.checks.loading import load_for_comparison
+from hf_attn.checks.model import FLAG_CASES, PATCH_CASES, TOLERANCE, CaseResult, compare
+from hf_attn.checks.oracle import Expected, run_alone
 from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.errors import InputError
-from hf_attn.models.auto import auto_class
+from hf_attn.patches.apply import patch
 
-MOST_WITH_ALL_GRADIENTS = 50_000_000  # parameters
+Load = Callable[[str], PreTrainedModel]  # from the name of an attention implementation
 
 
 def main(argv: list[str]) -> int:
@@ -26,57 +29,44 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args(argv)
 
-    expected = _expected(options)
-    try:
-        model = _load(options, options.attn)
-    except ValueError as error:
-        if not is_refusal(error):
-            raise
-        print(f"verdict: refused at loading. {error}")
-        return 0
-    print(
-        f"{options.model} with {options.attn}, against each sample alone (limit {TOLERANCE:.0e})\n"
-    )
-    print(f"{'case':34} {'logits':>8} {'gradients':>10}  verdict")
-    verdicts = set()
-    for result in compare(model, expected):
-        logits, gradients = (
-            "-" if x is None else f"{x:.1e}" for x in (result.logits, result.gradients)
-        )
-        line = f"{result.case:34} {logits:>8} {gradients:>10}  {result.verdict}"
-        print(f"{line}: {result.reason}" if result.reason else line, flush=True)
-        verdicts.add(result.verdict)
-    if verdicts - {"exact", "refused"}:
-        print(
-            f"\nverdict: NOT SAFE. Do not use {options.attn} with this model for the cases above."
-        )
+    with TemporaryDirectory() as tiny_folder:
+        try:
+            load = _loader(options, tiny_folder)
+            expected = run_alone(load("eager"))
+        except (RuntimeError, TypeError, LookupError, AttributeError, AssertionError) as error:
+            fix = " Its configuration may not survive shrinking: try without --tiny." * options.tiny
+            raise InputError(
+                f"the model does not run with eager attention ({error}).{fix}"
+            ) from error
+        mode = "training mode" if expected.training else "eval mode, as it is random in training"
+        print(f"{options.model} in {mode}, against each sample alone (limit {TOLERANCE:.0e})")
+        results = list(_printed_results(load, options.attn, expected))
+    if not all(result.is_safe for result in results):
+        print(f"\nverdict: NOT SAFE. Do not use {options.attn} with this model for those cases.")
         return 1
-    print(f"\nverdict: {'exact' if verdicts == {'exact'} else 'exact where it is not refused'}")
+    refused = any(result.verdict == "refused" for result in results)
+    print(f"\nverdict: {'exact where it is not refused' if refused else 'exact'}")
     return 0
 
 
-def _expected(options: argparse.Namespace) -> Expected:
-    try:
-        return run_alone(_load(options, "eager"))
-    except (RuntimeError, TypeError, IndexError, KeyError, AttributeError, AssertionError) as error:
-        fix = (
-            "Its configuration may not survive shrinking: try without --tiny."
-            if options.tiny
-            else ""
-        )
-        raise InputError(f"the model does not run with eager attention ({error}). {fix}") from error
+def _loader(options: argparse.Namespace, tiny_folder: str) -> Load:
+    if not options.tiny:
+        return partial(load_for_comparison, options.model, device=options.device)
+    model = random_model(shrink(AutoConfig.from_pretrained(options.model)), "eager")
+    model.save_pretrained(tiny_folder)
+    return partial(load_for_comparison, tiny_folder, device=options.device, model_class=type(model))
 
 
-def _load(options: argparse.Namespace, attention: str) -> Any:
-    config = AutoConfig.from_pretrained(options.model)
-    if options.tiny:
-        model = random_model(shrink(config), attention)
-    else:
-        model = auto_class(config).from_pretrained(
-            options.model, attn_implementation=attention, dtype=torch.float32
-        )
-    if model.num_parameters() > MOST_WITH_ALL_GRADIENTS:
-        # Norms and biases sit in every layer, and their gradients take no room.
-        for parameter in model.parameters():
-            parameter.requires_grad_(parameter.ndim == 1)
-    return model.to(options.device).eval()
+def _printed_results(load: Load, attention: str, expected: Expected) -> Iterator[CaseResult]:
+    ways = {
+        f'attn_implementation="{attention}"': compare(lambda: load(attention), FLAG_CASES, expected)
+    }
+    if attention == "hf_attn":
+        ways["hf_attn.patch(model)"] = compare(lambda: patch(load("eager")), PATCH_CASES, expected)
+    for way, results in ways.items():
+        print(f"\n{way:36} {'logits':>8} {'gradients':>10}  verdict")
+        for result in results:
+            logits, gradients = ("-" if x is None else f"{x:.1e}" for x in result.errors)
+            line = f"  {result.case:34} {logits:>8} {gradients:>10}  {result.verdict}"
+            print(f"{line}: {result.reason}" if result.reason else line, flush=True)
+            yield result

@@ -1,13 +1,19 @@
 import pytest
 from transformers import AutoConfig
 
+import hf_attn
+from hf_attn.checks.model import FLAG_CASES, PATCH_CASES
+from hf_attn.checks.tiny import random_model
+from hf_attn.cli import check
 from hf_attn.cli.main import main
+from hf_attn.errors import UnsupportedError
+from tests.helpers import tiny_config
 
 
 @pytest.mark.parametrize("flags", [[], ["--tiny"]])
 def test_check_passes_us_and_fails_stock_sdpa(flags, model_folder, capsys):
     assert main(["check", model_folder, *flags]) == 0
-    assert capsys.readouterr().out.count("exact") == 5
+    assert capsys.readouterr().out.count("exact") == len(FLAG_CASES) + len(PATCH_CASES) + 1
     assert main(["check", model_folder, *flags, "--attn", "sdpa"]) == 1
     (wrong,) = [line for line in capsys.readouterr().out.splitlines() if "WRONG" in line]
     assert "cache on" in wrong
@@ -23,3 +29,32 @@ def test_check_shrinks_a_70b_model_of_which_only_the_configuration_is_there(tmp_
 def test_check_does_not_pass_a_backend_that_cannot_run(model_folder, monkeypatch):
     monkeypatch.setenv("HF_ATTN_BACKEND", "xformers")
     assert main(["check", model_folder]) == 1
+
+
+def test_check_fails_a_patch_that_is_wrong_only_in_training(model_folder, monkeypatch, capsys):
+    def leaky_patch(model):
+        model.model.norm.register_forward_hook(
+            lambda norm, _, hidden: hidden + hidden.roll(1, 1) if norm.training else hidden
+        )
+        return hf_attn.patch(model)
+
+    monkeypatch.setattr(check, "patch", leaky_patch)
+    assert main(["check", model_folder]) == 1
+    flag, patch = capsys.readouterr().out.split("hf_attn.patch(model)")
+    assert (flag.count("WRONG"), patch.count("WRONG")) == (0, len(PATCH_CASES))
+
+
+@pytest.mark.parametrize(("error", "status"), [(UnsupportedError, 0), (ValueError, 1)])
+def test_only_an_unsupported_error_counts_as_a_refusal(error, status, model_folder, monkeypatch):
+    def refuse(model):
+        raise error("not this model")
+
+    monkeypatch.setattr(check, "patch", refuse)
+    assert main(["check", model_folder]) == status
+
+
+def test_check_compares_a_model_with_dropout_in_training_mode(tmp_path, capsys):
+    config = tiny_config("gpt2", attn_pdrop=0.5, resid_pdrop=0.5)
+    random_model(config, "eager").save_pretrained(tmp_path)
+    assert main(["check", str(tmp_path)]) == 0
+    assert "in training mode" in capsys.readouterr().out
