@@ -36,7 +36,7 @@ class Tail(NamedTuple):
 
     at: int  # that mark's place in the whole text
     text: str
-    near: bool  # Its last message has a mark, so the tail holds nothing of other messages.
+    near: bool  # The mark is in the last message shown, so only a turn's frame can differ.
 
 
 class Chat:
@@ -152,7 +152,8 @@ class Chat:
         latest = max(shared)[0]
         oldest = min(latest, self._context_starts[last + 1])
         mark = next(mark for mark in reversed(shared) if mark[0] >= oldest)
-        return Tail(self.marks[mark], text[marks[mark] :], latest == last)
+        near = latest == last or (prompt and latest == self._context_starts[last + 1])
+        return Tail(self.marks[mark], text[marks[mark] :], near)
 
     def _agreeing(self, tail: Tail, index: int) -> int:
         """How much of the tail the whole text has, in whole tags."""
@@ -184,8 +185,7 @@ class Chat:
             closed = any(tag.end() == len(agreed) for tag in TAG.finditer(agreed))
             if following and (not closed or following[0] == self.template.first_tag_after_a_reply):
                 return following.end()
-            if closed:
-                return tail.at + len(agreed)
+            return tail.at + len(agreed)
         raise _unlocated(index)
 
 

@@ -4,6 +4,7 @@ from hf_attn.data.chat import LEFT_OUT, Chat
 from hf_attn.data.columns import is_blank
 from hf_attn.data.messages import KNOWN_KEYS, reasoning_of, switch_of
 from hf_attn.data.report import Note
+from hf_attn.data.template import TAG
 from hf_attn.data.tokens import Draft
 
 TRAIN_ON = ("assistant", "last", "each_turn", "all")
@@ -82,22 +83,35 @@ def _as_generated(whole: Chat, index: int, note: Note) -> Draft:
     chat = Chat(whole.template, whole.messages[: index + 1], whole.tools, whole.variables)
     prompt = chat.render(chat.messages[:index], prompt=True)
     start, end = chat.span(index)
-    reply, rest = chat.text[start:end] + chat.missing_stop(index), chat.text[end:]
+    reply = chat.text[start:end] + chat.missing_stop(index)
     reasoning, hidden = reasoning_of(chat.messages[index]), chat.hides_reasoning(index)
-    if chat.text.startswith(prompt) and not hidden:
-        prompt = chat.text[:start]
-    elif reasoning and not hidden:
+    agrees = chat.text.startswith(prompt)
+    if not agrees and reasoning and not hidden and _closes_reasoning(prompt, reply, reasoning):
         note(
             "Replies with reasoning that the generation prompt leaves no room for",
             advice='Turn it on with chat_template_kwargs, such as {"enable_thinking": true}.',
         )
         prompt = chat.text[:start]
-    elif prompt.rstrip().endswith(OPEN):
+    elif not agrees:
+        reply = _without_overlap(prompt, reply)
+    if prompt.rstrip().endswith(OPEN) and (hidden or not (agrees or CLOSE in reply)):
         # DeepSeek's templates open the reasoning for the model, and never show any themselves.
-        closing = "" if reply.lstrip().startswith(CLOSE) else f"\n{CLOSE}\n\n"
-        reply = reasoning + closing + reply
+        closed = reply.lstrip().startswith(CLOSE)
+        reply = reasoning + reply if closed else f"{reasoning}\n{CLOSE}\n\n{reply.lstrip()}"
     elif hidden:
         note(LOST_REASONING)
-    return Draft(
-        text=prompt + reply + rest, spans=[(len(prompt), len(prompt + reply))], templated=True
-    )
+    span = len(prompt), len(prompt) + len(reply)
+    return Draft(text=prompt + reply + chat.text[end:], spans=[span], templated=True)
+
+
+def _closes_reasoning(prompt: str, reply: str, reasoning: str) -> bool:
+    """Whether the prompt already ends with the tag that follows the reply's reasoning."""
+    closing = TAG.search(reply.partition(reasoning)[2])
+    return closing is not None and prompt.rstrip().endswith(closing[0])
+
+
+def _without_overlap(prompt: str, reply: str) -> str:
+    """The reply without an opening, such as that of its reasoning, which the prompt has written."""
+    if (tag := TAG.match(reply)) and tag[0] in prompt:
+        return reply.removeprefix(prompt[prompt.rindex(tag[0]) :])
+    return reply

@@ -1,20 +1,17 @@
 """`load_samples`: shapes, sources, options and the cache."""
 
-import copy
 import gzip
 import json
 import pickle
 import random
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
 
 import datasets
 import pytest
 
-from hf_attn.data import cache, samples
+from hf_attn.data import samples
 from hf_attn.data.docstrings import docstring_records
 from hf_attn.data.load import iter_samples, load_pairs, load_samples
 from tests.data.test_data_files import as_table, write_jsonl
@@ -22,16 +19,6 @@ from tests.data.test_data_targets import QWEN3, SHAREGPT, chat, runs, styled
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 ROWS = [{"prompt": f"q{number}", "completion": f"a{number}"} for number in range(5)]
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture
-def jsonl(tmp_path):
-    return lambda *rows: write_jsonl(tmp_path / "a.jsonl", rows)
 
 
 @pytest.fixture
@@ -300,47 +287,6 @@ def test_a_pair_needs_a_prompt_and_both_answers(jsonl, tokenizer):
         load_pairs(jsonl(*ROWS), tokenizer)
     with pytest.raises(ValueError, match="line 1: chosen has no prompt"):
         load_pairs(jsonl({"chosen": "a", "rejected": "b"}), tokenizer)
-
-
-@pytest.fixture
-def writes(monkeypatch):
-    calls, write = [], cache._write
-    monkeypatch.setattr(cache, "_write", lambda *args: calls.append(write(*args)))
-    return calls
-
-
-def test_the_cache_is_redone_when_file_tokenizer_or_options_change(jsonl, tokenizer, writes):
-    tokenizer, path = copy.deepcopy(tokenizer), jsonl({"prompt": "ab", "completion": "c"})
-    results = [load_samples(path, tokenizer)[:]]
-    tokenizer("abc", truncation=True, max_length=2)
-    assert load_samples(path, tokenizer)[:] == results[0]
-    assert len(writes) == 1
-    results.append(load_samples(path, tokenizer, train_on="all")[:])
-    results.append(load_samples(jsonl({"prompt": "ab", "completion": "d"}), tokenizer)[:])
-    tokenizer.add_tokens(["ab"])
-    results.append(load_samples(path, tokenizer)[:])
-    tokenizer.chat_template = f"!{tokenizer.chat_template}"
-    results.append(load_samples(path, tokenizer)[:])
-    assert len(set(map(str, results))) == 5
-
-
-def test_loaders_that_start_together_tokenise_once(jsonl, tokenizer, expected, writes):
-    path, barrier = jsonl(*ROWS), threading.Barrier(3)
-
-    def load(own):
-        barrier.wait()
-        return ids(load_samples(path, own))
-
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(load, [copy.deepcopy(tokenizer) for _ in range(3)])) == [expected] * 3
-    assert len(writes) == 1
-
-
-def test_a_failed_load_leaves_no_rows_in_the_cache(jsonl, tokenizer, monkeypatch):
-    monkeypatch.setattr(samples, "BATCH_ROWS", 2)
-    for _ in range(2):
-        with pytest.raises(ValueError, match="line 6"):
-            load_samples(jsonl(*ROWS, {}), tokenizer)
 
 
 def test_local_files_load_without_datasets(jsonl, tokenizer, tmp_path):

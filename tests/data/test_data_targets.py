@@ -151,7 +151,9 @@ def test_turns_of_weight_zero_and_of_the_prompt_are_not_targets(tokenizer, targe
 def test_dropped_reasoning_is_reported_and_targets_match_the_text(tokenizer, targets):
     messages = chat("q", "<think>\nhm\n</think>\n\nyes", "r", "no")
     messages[3]["reasoning_content"] = "well"
-    with pytest.warns(UserWarning, match="reasoning that the chat template leaves out: 1"):
+    with pytest.warns(
+        UserWarning, match="reasoning that the chat template leaves out: 1.*each_turn"
+    ):
         found = targets({"messages": messages}, styled(tokenizer, QWEN3))
     assert found == ["yes<|im_end|>", "<think>\nwell\n</think>\n\nno<|im_end|>"]
 

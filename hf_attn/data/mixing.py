@@ -1,0 +1,170 @@
+"""Several sources as one: rows to hold out, and then any number of passes over the rest.
+
+Both are drawn in units, which are never divided: a group, the samples of one conversation, or else
+a single row.
+"""
+
+import heapq
+import math
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count, groupby, islice
+from typing import Generic, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, concatenate_datasets
+from torch.utils.data import IterableDataset
+
+from hf_attn.attention.boundaries import Ints
+from hf_attn.data.samples import TURN_GROUP, Row
+from hf_attn.errors import InputError
+
+SOURCE_NAME = "source_name"  # the column that rows get when there are several sources
+Rows = TypeVar("Rows", bound=Iterable[Row])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weighted(Generic[Rows]):
+    """One source's rows, and how many passes an epoch makes over them."""
+
+    name: str
+    rows: Rows
+    weight: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """What is drawn from the sources before any of them is repeated."""
+
+    seed: int
+    group_column: str | None = None
+    holdout: int = 0
+    max_samples: int | None = None
+
+
+def mix(sources: list[Weighted[Dataset]], sampling: Sampling) -> tuple[Dataset, Dataset | None]:
+    """The rows to train on and those that are held out, each in the order of the sources."""
+    column = sampling.group_column
+    if column is None and TURN_GROUP in sources[0].rows.column_names:
+        column = TURN_GROUP
+    if len(sources) == 1 and sources[0].weight == 1:
+        if not sampling.holdout and not sampling.max_samples:
+            return sources[0].rows, None
+        rest, held = _set_aside(_units(sources, column), sampling)
+        return sources[0].rows.select(rest), sources[0].rows.select(held) if len(held) else None
+
+    units = _units(sources, column)
+    rest, held = _set_aside(units, sampling)
+    training, held_out, start = [], [], 0
+    for number, source in enumerate(sources):
+        rows, stop = source.rows, start + len(source.rows)
+        if len(sources) > 1:
+            rows = rows.add_column(SOURCE_NAME, pa.repeat(source.name, len(rows)))
+        own = units[start:stop]
+        own_rest, own_held = (x[(start <= x) & (x < stop)] - start for x in (rest, held))
+        if len(own_held):
+            held_out.append(_regrouped(rows, column, own).select(own_held))
+        generator = np.random.RandomState([sampling.seed % 2**32, number])
+        for lap, places in enumerate(_passes(own_rest, own, source.weight, generator)):
+            # Each pass has groups of its own, or a row's copies would all land in one step.
+            training.append(_regrouped(rows, column, own + lap * len(units)).select(places))
+        start = stop
+    if not training:
+        raise InputError("nothing to train on: every row is held out, or has the weight 0")
+    return concatenate_datasets(training), concatenate_datasets(held_out) if held_out else None
+
+
+def _units(sources: list[Weighted[Dataset]], column: str | None) -> Ints:
+    """For each row of all sources, its unit's number. A user's group may span sources."""
+    if column is None:
+        return np.arange(sum(len(source.rows) for source in sources))
+    names = [
+        repr((number, value) if column == TURN_GROUP else value)
+        for number, source in enumerate(sources)
+        for value in source.rows.select_columns(column)[:][column]
+    ]
+    return np.unique(names, return_inverse=True)[1]
+
+
+def _set_aside(units: Ints, sampling: Sampling) -> tuple[Ints, Ints]:
+    """The rows that are left to train on, and the held-out ones. Stored runs rest on this draw."""
+    place = np.random.RandomState(sampling.seed % 2**32).permutation(len(units))[units]
+    order = place.argsort(kind="stable")[: sampling.max_samples]
+    held = sampling.holdout and int((place[order] <= place[order[: sampling.holdout][-1]]).sum())
+    if len(order) <= held:
+        raise InputError(
+            f"nothing to train on: the data gives {len(order)} samples, and --holdout is "
+            f"{sampling.holdout}"
+        )
+    return np.sort(order[held:]), np.sort(order[:held])
+
+
+def _passes(
+    places: Ints, units: Ints, weight: float, generator: np.random.RandomState
+) -> list[Ints]:
+    """The rows of each pass. A fraction of a pass takes that share of the units."""
+    whole, distinct = int(weight), np.unique(units[places])
+    wanted = max(round((weight - whole) * len(distinct)), int(0 < weight < 1))
+    drawn = places[np.isin(units[places], generator.permutation(distinct)[:wanted])]
+    return [rows for rows in [places] * whole + [drawn] if len(rows)]
+
+
+def _regrouped(rows: Dataset, column: str | None, groups: Ints) -> Dataset:
+    return rows.remove_columns(column).add_column(column, groups) if column else rows
+
+
+class MixedStream(IterableDataset[Row]):
+    """Streams that take turns, in proportion to their weights, until each has made its passes.
+
+    Their lengths are unknown, so each gives an equal share of `holdout` and of `max_samples`, from
+    its start.
+    """
+
+    def __init__(self, sources: list[Weighted[Iterable[Row]]], sampling: Sampling) -> None:
+        self.sources, self.sampling = sources, sampling
+
+    def held_out(self) -> list[Row]:
+        units = (unit for n in range(len(self.sources)) for unit in self._units(n, held=True))
+        return [row for number, unit in enumerate(units) for row in _numbered(unit, number)]
+
+    def __iter__(self) -> Iterator[Row]:
+        def timed(number: int) -> Iterator[tuple[float, list[Row]]]:
+            return zip(count(0, 1 / self.sources[number].weight), self._passes(number))
+
+        streams = [timed(number) for number, source in enumerate(self.sources) if source.weight]
+        for number, (_, unit) in enumerate(heapq.merge(*streams, key=lambda pair: pair[0])):
+            yield from _numbered(unit, number)
+
+    def _passes(self, number: int) -> Iterator[list[Row]]:
+        weight = self.sources[number].weight
+        generator = random.Random(f"{self.sampling.seed} {number}")
+        for lap in range(math.ceil(weight)):
+            units = self._units(number, held=False)
+            yield from (unit for unit in units if generator.random() < weight - lap)
+
+    def _units(self, number: int, *, held: bool) -> Iterator[list[Row]]:
+        """One source's units that are held out, or else those that are not."""
+        source, sampling = self.sources[number], self.sampling
+        limit = None if sampling.max_samples is None else self._share(sampling.max_samples, number)
+        left = self._share(sampling.holdout, number)
+        if held and not left:
+            return
+        name = {SOURCE_NAME: source.name} if len(self.sources) > 1 else {}
+        column = sampling.group_column or TURN_GROUP
+        for _, rows in groupby(islice(source.rows, limit), lambda row: row.get(column, object())):
+            unit = [row | name for row in rows]
+            if held == (left > 0):
+                yield unit
+            left -= len(unit)
+            if held and left <= 0:
+                return
+
+    def _share(self, total: int, number: int) -> int:
+        return len(range(number, total, len(self.sources)))
+
+
+def _numbered(unit: list[Row], number: int) -> list[Row]:
+    """Conversations of different sources and passes must not be taken for one."""
+    return [row | {TURN_GROUP: number} for row in unit] if TURN_GROUP in unit[0] else unit
