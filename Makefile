@@ -9,7 +9,7 @@ OLD_TRANSFORMERS := $(SIDE)/transformers-5.17
 TYPED := $(abspath $(VENV))/typed
 CORE_TESTS := tests/integration $(addprefix tests/,patches/test_patch.py patches/test_prefixes.py training/test_resume.py training/test_trainer.py)
 
-.PHONY: demo test lint gpu-check sweep
+.PHONY: demo test lint gpu-check modelled sweep
 
 demo: $(VENV)/installed
 	$(BIN)/hf-attn train quickstart --overwrite
@@ -27,6 +27,9 @@ lint: $(VENV)/installed
 
 sweep: $(VENV)/installed
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tools.sweep
+
+modelled: $(VENV)/installed
+	$(BIN)/python -m tests.pretend_gpu tools.modelled
 
 # Uses the Python at hand and installs nothing, so that it also runs on a machine without network.
 gpu-check:

@@ -2,8 +2,8 @@
 
 Its tensors say `cuda` and hold real values in host memory. Device checks, CUDA autocast, autograd
 and the choice of attention kernel therefore take their real branches. It counts launches, uploads,
-waits and bytes, and it runs out of memory. It runs no CUDA kernel, no Inductor code and no NCCL,
-and it measures no time.
+waits and bytes, and it runs out of memory. It runs no CUDA kernel and no NCCL, and it measures no
+time. Inductor plans kernels for it (see `inductor.py`), but generates none.
 
 It must be installed before torch is imported, so it takes a process of its own, and g++:
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from tools.roofline import Launch
+
 HERE = Path(__file__).parent
 PACKAGE = tuple(f"{HERE.parents[1] / folder}/" for folder in ("hf_attn", "patches"))
 TORCH = f"{Path(torch.__file__).parent}/"
@@ -23,16 +25,6 @@ class Card:
 
 H100 = Card(name="pretend H100", capability=(9, 0), memory=80 * 2**30)
 T4 = Card(name="pretend T4", capability=(7, 5), memory=15 * 2**30)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Launch:
-    """One operation that would start a kernel."""
-
-    name: str
-    bytes_moved: int  # read and written, with each tensor counted once
-    flops: int  # of a matrix product, and 0 for anything else
-    dtype: torch.dtype | None  # of its first input
 
 
 @dataclass(kw_only=True)
@@ -65,8 +57,8 @@ class PretendGPU:
         self.reset()
 
     def reset(self):
-        self.card = H100
-        self.computes = True
+        self.card, self.memory_fraction = H100, 1.0
+        self.computes = self.counts_launches = True
         self.waits_raise = False
         self.peak = self.allocated.copy()
         self.recordings = []
@@ -89,7 +81,7 @@ class PretendGPU:
             self.computes = before
 
     def allocate(self, index, size):
-        if self.allocated[index] + size > self.card.memory:
+        if self.allocated[index] + size > self.memory_fraction * self.card.memory:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
         self._change_allocation(index, size)
 
@@ -97,7 +89,7 @@ class PretendGPU:
         self._change_allocation(index, -size)
 
     def launch(self, launch):
-        for recording in self.recordings:
+        for recording in self.recordings if self.counts_launches else ():
             recording.launches.append(launch)
 
     def upload(self):

@@ -2,8 +2,9 @@
 
 import torch
 
-from tests.pretend_gpu.device import GPU, Launch
+from tests.pretend_gpu.device import GPU
 from tests.pretend_gpu.memory import adopt, host_view, replace_buffer
+from tools.roofline import describe
 
 # The host must read a result of these: their value, or the size of their output.
 WAITING = {
@@ -11,10 +12,6 @@ WAITING = {
     *"_unique _unique2 unique_dim unique_consecutive".split(),
 }
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
-GATHERS = {"gather", "index", "index_select"}
-SCATTERS = {"scatter_", "scatter_add_", "index_add_", "index_copy_", "_index_put_impl_"}
-OVERWRITING = {"fill_", "zero_", "bernoulli_", "normal_", "uniform_"}
 SMALL = 4096  # elements
 
 
@@ -22,6 +19,8 @@ def cuda_kernel(op, compute=None):
     """The CUDA kernel of `op`. It runs `compute`, or else the op's own CPU kernel."""
     name = op._schema.name.removeprefix("aten::")
     out_names = [argument.name for argument in op._schema.arguments if argument.is_out]
+    positional = [argument for argument in op._schema.arguments if not argument.kwarg_only]
+    tensor_places = [n for n, x in enumerate(positional) if isinstance(x.type, torch.TensorType)]
 
     def kernel(*args, **kwargs):
         tensors = _tensors((args, kwargs))
@@ -31,12 +30,14 @@ def cuda_kernel(op, compute=None):
             GPU.wait(name)
         device = kwargs.get("device") or next(x.device for x in tensors if x.is_cuda)
         only_shapes = not (GPU.computes or waits) and _has_floats(tensors)
-        result = _run(
-            op if only_shapes else compute or op, args, kwargs, device, only_shapes, out_names
-        )
+        # A number in a tensor's place arrives as a number, which only another overload takes.
+        has_number = any(isinstance(args[place], int | float) for place in tensor_places)
+        own_op = op.overloadpacket if has_number else op
+        function = own_op if only_shapes or compute is None else compute
+        result = _run(function, args, kwargs, device, only_shapes, out_names)
         if not name.startswith("empty"):
             read = _tensors((args, [x for key, x in kwargs.items() if key not in out_names]))
-            GPU.launch(_describe(name, read, _tensors(result)))
+            GPU.launch(describe(name, read, _tensors(result)))
         return result
 
     return kernel
@@ -46,7 +47,7 @@ def copy(target, source, non_blocking=False):
     if not target.numel():
         return target
     if source.is_cuda and target.is_cuda:
-        GPU.launch(_describe("copy", [source], [target]))
+        GPU.launch(describe("copy", [source], [target]))
     else:
         if target.is_cuda:
             GPU.upload()
@@ -119,21 +120,6 @@ def _waits(name, args, kwargs):
     if name in INDEXING:
         return any(index.is_cpu or index.dtype == torch.bool for index in _tensors(args[1]))
     return name in WAITING or (name == "repeat_interleave" and kwargs.get("output_size") is None)
-
-
-def _describe(name, read, written):
-    dtype = read[0].dtype if read else None
-    flops = 0
-    if name in PRODUCTS:
-        dtype, flops = read[-1].dtype, 2 * written[0].numel() * read[-1].shape[-2]
-    elif name in OVERWRITING:
-        read = []
-    elif name in GATHERS:  # These touch only the elements that their index names.
-        read = written
-    elif name in SCATTERS:
-        read, written = read[1:], read[-1:]
-    moved = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in (*read, *written))
-    return Launch(name=name, bytes_moved=moved, flops=flops, dtype=dtype)
 
 
 def _is_empty(value):

@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 import torch._dynamo  # It looks for Triton if it sees a GPU as it is imported.
 import torch._inductor.config
+from torch._dynamo.device_interface import CudaInterface
 
 from tests.pretend_gpu import kernels
 from tests.pretend_gpu.device import GPU
@@ -65,7 +66,10 @@ def properties(device=None):
         major=major,
         minor=minor,
         total_memory=card.memory,
+        gcnArchName=card.name,  # Inductor asks for it in a build that has no CUDA version.
         multi_processor_count=132,
+        max_threads_per_multi_processor=2048,
+        regs_per_multiprocessor=65536,
     )
 
 
@@ -75,6 +79,10 @@ def is_bf16_supported(including_emulation=True):
 
 def set_sync_debug_mode(mode):
     GPU.waits_raise = mode in ("error", 2)
+
+
+def set_per_process_memory_fraction(fraction, device=None):
+    GPU.memory_fraction = fraction
 
 
 COMMON = {
@@ -105,7 +113,6 @@ CUDA = {
     "_lazy_init": nothing,
     "set_device": nothing,
     "current_device": lambda: 0,
-    "device": lambda device: nullcontext(),
     "stream": lambda stream: nullcontext(),
     "default_stream": Stream,
     "is_current_stream_capturing": lambda: False,
@@ -114,6 +121,7 @@ CUDA = {
     "get_device_name": lambda device=None: GPU.card.name,
     "get_device_capability": lambda device=None: GPU.card.capability,
     "is_bf16_supported": is_bf16_supported,
+    "set_per_process_memory_fraction": set_per_process_memory_fraction,
     "set_sync_debug_mode": set_sync_debug_mode,
 }
 
@@ -123,7 +131,8 @@ def install():
     _replace_functions(torch.cuda, COMMON | CUDA | RANDOM)
     _replace_functions(torch.cuda.random, RANDOM)
     _replace_functions(torch.accelerator, COMMON | ACCELERATOR)
-    torch.cuda.Stream, torch.cuda.Event = Stream, Event
+    torch.cuda.Stream, torch.cuda.Event, torch.cuda.device = Stream, Event, nullcontext
+    CudaInterface.get_device_properties = staticmethod(properties)  # which the compiler asks
     torch.backends.cuda.is_flash_attention_available = lambda: True
     torch.backends.cudnn.enabled = False
     torch.autograd.set_multithreading_enabled(False)  # There is no thread for the device.

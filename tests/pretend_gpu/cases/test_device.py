@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from tests.helpers import assert_same
-from tests.pretend_gpu.device import GPU, H100, Launch
+from tests.pretend_gpu.device import GPU, H100
+from tests.pretend_gpu.inductor import planning_inductor
+from tools.roofline import Launch
 
 
 def test_tensors_of_two_devices_do_not_mix():
@@ -98,3 +100,14 @@ def test_half_precision_products_can_be_summed_in_fp32():
     total = torch.mm(left, right, out_dtype=torch.float32)
     torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     assert total.item() == 2 + 2**-9
+
+
+def test_ops_that_inductor_fuses_count_as_one_launch():
+    values = torch.randn(1000, device="cuda")
+    with planning_inductor():
+        compiled = torch.compile(lambda x: (x.sin() + 1) * x)
+        compiled(values)
+        with GPU.recording() as recording:
+            result = compiled(values)
+    assert [(x.name, x.bytes_moved) for x in recording.launches] == [("fused kernel", 8000)]
+    assert_same(result, (values.sin() + 1) * values)

@@ -1,0 +1,93 @@
+"""Decoder layers and losses of real sizes, for the pretend GPU to count and a real one to time."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hf_attn import PackingCollator, patch
+from hf_attn.loss.chunked import Logits, summed_loss
+
+Forward = Callable[[], torch.Tensor]  # gives a tensor to run backward from
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelShape:
+    name: str
+    vocabulary: int
+    width: int
+    mlp_width: int
+    heads: int = 32
+    kv_heads: int = 8
+
+
+LLAMA_1B = ModelShape(name="Llama-1B", vocabulary=128256, width=2048, mlp_width=8192)
+LLAMA_8B = ModelShape(name="Llama-8B", vocabulary=128256, width=4096, mlp_width=14336)
+GEMMA_1B = ModelShape(name="Gemma-3-1B", vocabulary=262144, width=1152, mlp_width=6912)
+
+
+def lora_layers(
+    shape: ModelShape, layers: int, tokens: int, *, dropout: float = 0.0, compiled: bool = False
+) -> Forward:
+    """A patched backbone in bf16 on a pack of short chats. Its weights are left uninitialised."""
+    config = AutoConfig.for_model(
+        "llama",
+        vocab_size=64,
+        hidden_size=shape.width,
+        intermediate_size=shape.mlp_width,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        num_hidden_layers=layers,
+    )
+    lora = LoraConfig(r=16, target_modules="all-linear", lora_dropout=dropout)
+    with torch.device("meta"):
+        base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = get_peft_model(base, lora)
+    patch(model.to_empty(device="cuda")).train()
+    base.enable_input_require_grads()  # The first layer then does what all the others do.
+    if compiled:
+        for layer in base.model.layers:
+            layer.compile(dynamic=True)
+    batch = PackingCollator()([[5] * length for length in _chat_lengths(tokens)])
+    inputs = {key: value.to("cuda") for key, value in batch.items() if key != "labels"}
+
+    def forward() -> torch.Tensor:
+        model.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            hidden: torch.Tensor = base.model(**inputs, use_cache=False).last_hidden_state
+        return hidden
+
+    return forward
+
+
+def head_loss(shape: ModelShape, targets: int, *, trained: bool, compiled: bool = False) -> Forward:
+    """The chunked loss under autocast. A trained head is held in fp32, and a frozen one in bf16."""
+    dtype = torch.float32 if trained else torch.bfloat16
+    head = nn.Linear(shape.width, shape.vocabulary, bias=False, device="meta", dtype=dtype)
+    head.to_empty(device="cuda").requires_grad_(trained)
+    if compiled:
+        head.compile()
+    hidden = torch.empty(targets, shape.width, device="cuda", dtype=dtype, requires_grad=True)
+    labels = torch.zeros(targets, dtype=torch.long, device="cuda")
+
+    def forward() -> torch.Tensor:
+        hidden.grad = head.weight.grad = None
+        with torch.autocast("cuda", torch.bfloat16):
+            return summed_loss(head, hidden, labels, Logits(vocabulary=shape.vocabulary))
+
+    return forward
+
+
+def backward_from(output: torch.Tensor) -> None:
+    output.backward(torch.empty_like(output))
+
+
+def _chat_lengths(total: int) -> list[int]:
+    generator, lengths = random.Random(0), list[int]()
+    while (left := total - sum(lengths)) > 0:
+        lengths.append(min(26 + int(generator.lognormvariate(4.6, 0.7)), left))
+    return lengths
