@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import datasets
 import numpy as np
@@ -44,11 +44,10 @@ class PlainRows:
         pieces = []
         for sample in self.samples:
             offsets = sample.offsets[self.start : self.start + len(self.lengths) + 1].tolist()
-            for tokens in (sample.ids.data, sample.labels.data):
-                pieces.append([tokens[start:stop] for start, stop in pairwise(offsets)])
-        for row in zip(*pieces, strict=True):
-            for piece in row:
-                running = zlib.crc32(piece, running)
+            for tokens in (sample.ids, sample.labels):
+                pieces.append(map(tokens.data.__getitem__, map(slice, offsets, offsets[1:])))
+        for piece in chain.from_iterable(zip(*pieces, strict=True)):
+            running = zlib.crc32(piece, running)
         return running
 
 
@@ -152,7 +151,8 @@ def _chunks(dataset: datasets.Dataset) -> Iterator[pa.Table]:
         cuts = ascending.searchsorted(starts)
         for number in np.flatnonzero(np.diff(cuts)):
             rows = ascending[cuts[number] : cuts[number + 1]] - starts[number]
-            pieces.append(batches[number].take(rows))
+            batch, unbroken = batches[number], (np.diff(rows) == 1).all()
+            pieces.append(batch.slice(rows[0], len(rows)) if unbroken else batch.take(rows))
         chunk = pa.Table.from_batches(pieces)
         yield chunk if (wanted == ascending).all() else chunk.take(order.argsort())
 

@@ -1,15 +1,18 @@
 """Stopping a run at a NaN or an infinity, before it reaches the weights or a checkpoint."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from hf_attn.parallel.ranks import from_all
-from hf_attn.training.batches import MicroBatch
 from hf_attn.training.rows import listed
 
 NAMED_ROWS = 32
+MOST_UNCHECKED = 50  # steps, and so the most that a failed run can waste
 LOWEST_SCALE = 2.0**-8  # Gradients that overflow fp16 even at this loss scale will never fit it.
 ADVICE = "Lower learning_rate, use bf16 in place of fp16, or look at the data."
 
@@ -18,33 +21,72 @@ class NonFiniteError(FloatingPointError):
     """A step's loss, gradient or updated weights held a NaN or an infinity, on some rank."""
 
 
-def check_step(
-    number: int,
-    losses: list[tuple[MicroBatch, Tensor]],
-    gradient_norm: Tensor,
-    accelerator: Accelerator,
-) -> None:
-    """Every rank calls this before the update. It is the step's only wait for the device."""
-    if isinstance(gradient_norm, DTensor):
-        gradient_norm = gradient_norm.full_tensor()
-    means = torch.stack([mean for _, mean in losses])
-    flags = torch.stack([means.sum(), gradient_norm.to(means)]).isfinite().logical_not().float()
-    bad_loss, bad_gradient = accelerator.reduce(flags, "sum").tolist()
-    if not bad_loss and not bad_gradient:
-        return
-    scaler = accelerator.scaler
-    if not bad_loss and scaler is not None and scaler.get_scale() > LOWEST_SCALE:
-        return  # The scaler skips this step, and lowers its scale.
-    own = [
-        sample.where
-        for (batch, _), finite in zip(losses, means.isfinite().tolist(), strict=True)
-        if not (bad_loss and finite)
-        for sample in batch.samples
-    ]
-    rows = list(dict.fromkeys(row for rank in from_all(own) for row in rank))
-    raise NonFiniteError(
-        f"the {'loss' if bad_loss else 'gradient'} of step {number} is NaN or infinite, so "
-        f"training stopped before its update. It comes from: {listed(rows, NAMED_ROWS)}. {ADVICE}"
+@dataclass(frozen=True, kw_only=True)
+class UncheckedStep:
+    """A step whose loss and gradient the host has not looked at yet."""
+
+    number: int
+    rows: list[list[str]]  # the names of this rank's rows, forward by forward
+    losses: Tensor  # of each forward
+    on_failure: Callable[[], None]
+
+
+class FiniteGuard:
+    """Keeps a bad step, and all after it, from updating the weights.
+
+    A fused optimizer can skip its update on a flag that stays on the device. The host then looks
+    only when it has to wait anyway. In every other case it looks before each update.
+    """
+
+    def __init__(self, accelerator: Accelerator, optimizer: torch.optim.Optimizer) -> None:
+        self.accelerator, self.optimizer = accelerator, getattr(optimizer, "optimizer", optimizer)
+        self.deferred = (
+            getattr(self.optimizer, "_step_supports_amp_scaling", False)
+            and accelerator.device.type in ("cpu", "cuda")
+            and accelerator.scaler is None
+            and accelerator.distributed_type == DistributedType.NO
+        )
+        self.unchecked: list[tuple[UncheckedStep, Tensor]] = []
+
+    def before_update(self, step: UncheckedStep, gradient_norm: Tensor) -> None:
+        """Every rank calls this."""
+        if isinstance(gradient_norm, DTensor):
+            gradient_norm = gradient_norm.full_tensor()
+        values = torch.stack([step.losses.sum(), gradient_norm.to(step.losses)])
+        flags = self.accelerator.reduce(values.isfinite().logical_not().float(), "sum")
+        self.unchecked.append((step, flags))
+        if self.deferred and len(self.unchecked) < MOST_UNCHECKED:
+            earlier = vars(self.optimizer).get("found_inf", flags[0])
+            vars(self.optimizer)["found_inf"] = torch.maximum(earlier, flags.max())
+        else:
+            self.check()
+
+    def check(self) -> None:
+        """Wait for the device, and raise `NonFiniteError` for the first bad step."""
+        unchecked, self.unchecked = self.unchecked, []
+        vars(self.optimizer).pop("found_inf", None)
+        if not unchecked:
+            return
+        found = torch.stack([flags for _, flags in unchecked]).tolist()
+        for (step, _), (bad_loss, bad_gradient) in zip(unchecked, found, strict=True):
+            if bad_loss or (bad_gradient and not self._scaler_will_skip()):
+                error = _error(step, bad_loss=bool(bad_loss))
+                step.on_failure()
+                raise error
+
+    def _scaler_will_skip(self) -> bool:
+        scaler = self.accelerator.scaler
+        return scaler is not None and scaler.get_scale() > LOWEST_SCALE
+
+
+def _error(step: UncheckedStep, *, bad_loss: bool) -> NonFiniteError:
+    finite = step.losses.isfinite().tolist()
+    suspects = [x for x, good in zip(step.rows, finite, strict=True) if not (bad_loss and good)]
+    rows = dict.fromkeys(row for rank in from_all(suspects) for forward in rank for row in forward)
+    return NonFiniteError(
+        f"the {'loss' if bad_loss else 'gradient'} of step {step.number} is NaN or infinite, so "
+        f"training stopped before its update. It comes from: {listed([*rows], NAMED_ROWS)}. "
+        f"{ADVICE}"
     )
 
 

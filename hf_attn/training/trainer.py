@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cached_property
@@ -64,6 +64,7 @@ class PackedTrainer(StepTrainer):
                 raise InputError("the nodes found different checkpoints: name one that all have")
             self._objective.load(self._resumed)
         self._meter.reset()
+        self._guard: finite.FiniteGuard | None = None  # made once there is an optimizer
         self._started, self._has_checkpoint = time.time(), self._resumed is not None
         self._updated = self._has_checkpoint or (self._updated and self.model_init is None)
         with ExitStack() as self._until_trained:
@@ -72,6 +73,8 @@ class PackedTrainer(StepTrainer):
             output: TrainOutput = super().train(
                 self._resumed and str(self._resumed), *others, **named
             )
+        if self._guard:
+            self._guard.check()
         finite.check_weights(self.state.global_step, self.model, self.accelerator)
         return output
 
@@ -164,18 +167,43 @@ class PackedTrainer(StepTrainer):
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
         """Trainer's last call before the update, and so the place to refuse a bad one."""
         norm: Tensor = super()._get_grad_norm(model, grad_norm)
-        losses, self._losses = [(batch, loss.mean) for batch, loss in self._losses], []
-        try:
-            finite.check_step(self.state.global_step + 1, losses, norm, self.accelerator)
-        except finite.NonFiniteError:
+        step = finite.UncheckedStep(
+            number=self.state.global_step + 1,
+            rows=[[sample.where for sample in batch.samples] for batch, _ in self._losses],
+            losses=torch.stack([loss.mean for _, loss in self._losses]),
+            on_failure=self._return_here(model),
+        )
+        self._guard = self._guard or finite.FiniteGuard(self.accelerator, self.optimizer)
+        self._guard.before_update(step, norm)
+        self._updated, self._data_state = True, self._loader.state_dict()
+        return norm
+
+    def _return_here(self, model: nn.Module) -> Callable[[], None]:
+        """What takes the run back to before this step's update, and leaves it a checkpoint."""
+        progress = {name: getattr(self.state, name) for name in ("global_step", "epoch")}
+        data, schedule = self._data_state, self.lr_scheduler.state_dict()
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+
+        def go_back() -> None:
             model.zero_grad()
+            vars(self.state).update(progress)
+            self._data_state = data
+            self.lr_scheduler.load_state_dict(schedule)
+            for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
             # An earlier checkpoint is likelier to be healthy, and a new one could rotate it away.
             unsaved = self.state.global_step and not self._has_checkpoint
             if unsaved and self.args.save_strategy != SaveStrategy.NO:
                 self._save_checkpoint(model, self._trial)
-            raise
-        self._updated, self._data_state = True, self._loader.state_dict()
-        return norm
+
+        return go_back
+
+    def _maybe_log_save_evaluate(self, *given: Any, **named: Any) -> None:
+        control = self.control
+        shown = control.should_log or control.should_save or control.should_evaluate
+        if self._guard and (shown or control.should_training_stop):
+            self._guard.check()
+        super()._maybe_log_save_evaluate(*given, **named)
 
     def _save_checkpoint(self, *given: Any, **named: Any) -> None:
         finite.check_weights(self.state.global_step, self.model, self.accelerator)

@@ -7,7 +7,7 @@ from hf_attn.training.finite import NonFiniteError
 from tests.short_runs import arguments, assert_same_weights, load, weights
 
 POISON = 99
-ROWS = [[5, 6, 7], [8, 9], [5, 9], [7, 7, 8], [6, 6], [5, POISON, 6], [9, 9], [8, 8]]
+ROWS = [[5, 6, 7], [8, 9], [5, 9], [7, 7, 8], [6, 6], [5, POISON, 6], [9, 9], [8, 8], [7, 5]]
 # Two rows a step, in order and each in a forward of its own: the poison comes in step 3.
 STEPS = {
     "tokens_per_step": None,
@@ -31,13 +31,15 @@ def poisoned(model, part):
     return model
 
 
-@pytest.mark.parametrize("save_steps", [1, 500])
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
+@pytest.mark.parametrize("every", [1, 500])
 @pytest.mark.parametrize(("part", "rows"), [("loss", "row 5"), ("gradient", "row 5; row 4")])
 def test_a_bad_step_is_named_and_the_run_resumes_before_it(
-    part, rows, save_steps, train, model_folder, tmp_path
+    part, rows, every, optim, train, model_folder, tmp_path
 ):
     model = poisoned(load(model_folder), part)
-    args = arguments(tmp_path / "run", **STEPS, save_steps=save_steps, save_total_limit=1)
+    settings = STEPS | {"optim": optim, "save_steps": every, "logging_steps": every}
+    args = arguments(tmp_path / "run", **settings, save_total_limit=1)
     with pytest.raises(NonFiniteError, match=rf"the {part} of step 3 .* from: {rows}\."):
         PackedTrainer(model, args, None, ROWS).train()
     assert_same_weights(weights(model), weights(load(tmp_path / "run" / "checkpoint-2")))
@@ -56,5 +58,5 @@ def test_weights_that_an_update_spoils_are_not_saved(saving, model_folder, tmp_p
     settings = STEPS | {"save_strategy": saving, "save_steps": 1, "save_total_limit": 1}
     args = arguments(tmp_path, **settings)
     with pytest.raises(NonFiniteError, match="the update of step 4"):
-        PackedTrainer(load(model_folder), args, None, ROWS, callbacks=[Overflow()]).train()
+        PackedTrainer(load(model_folder), args, None, ROWS[:8], callbacks=[Overflow()]).train()
     assert [x.name for x in tmp_path.glob("checkpoint-*")] == ["checkpoint-3"] * (saving != "no")

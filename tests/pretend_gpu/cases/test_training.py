@@ -65,7 +65,9 @@ def test_a_step_launches_attention_once_a_layer_and_never_waits(
         f"{kernel}_forward": 3 * LAYERS,
         f"{kernel}_backward": 3 * LAYERS,
     }
-    assert recording.our_waits == []
+    # The run's end looks for NaNs in the steps and in the weights. With a scaler, each step does.
+    looks = 1 + (3 if dtype == torch.float16 else 1)
+    assert ["finite.py" in place for place, _ in recording.our_waits] == [True] * looks
 
 
 @CARDS
