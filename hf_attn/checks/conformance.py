@@ -102,7 +102,7 @@ def run_case(case: Case, backend: str, device: torch.device, dtype: torch.dtype)
     if case.backward:
         leaves = [q, k, v, sinks] if case.sinks else [q, k, v]
         grad = torch.randn(out.shape, generator=generator).to(device, dtype)
-        wanted = torch.autograd.grad(expected, leaves, grad.double())
+        wanted = torch.autograd.grad(expected, leaves, grad.cpu().double())
         pairs += zip(torch.autograd.grad(out, leaves, grad), wanted, strict=True)
     return max(relative_error(*pair) for pair in pairs)
 
