@@ -24,7 +24,7 @@ def run(setup: Setup) -> Iterator[Table]:
     tokens = count_tokens(samples)
     # With max_tokens, those that pack get forwards of that size too.
     flat = round(setup.max_tokens * len(samples) / tokens) if setup.max_tokens else setup.batch_size
-    stock = partial(_stock, samples)
+    stock = partial(stock_trainer, samples)
     builders: dict[str, Build] = {
         f"Trainer, padded, batch {setup.batch_size}": stock,
         "Trainer, group_by_length": partial(stock, strategy="group_by_length"),
@@ -67,7 +67,7 @@ def pad(samples: list[Sample]) -> dict[str, torch.Tensor]:
     }
 
 
-def _stock(
+def stock_trainer(
     samples: list[Sample],
     setup: Setup,
     arguments: dict[str, Any],
