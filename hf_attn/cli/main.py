@@ -1,25 +1,26 @@
-"""`hf-attn`: hands over to the subcommand's module."""
+"""`hf-attn`: hands over to the command's module, and keeps expected errors short."""
 
 import argparse
 import importlib
 import sys
-import warnings
-from functools import cache
-
-import torch
-from safetensors import SafetensorError
 
 from hf_attn import __version__
+from hf_attn._launch import HELP_FLAGS
+from hf_attn.cli import terminal
+from hf_attn.cli.usage import HELP
+from hf_attn.errors import InputError, is_full_disk
 
 COMMANDS = {
-    "train": "fine-tune a model on a file of samples",
     "inspect": "show what a model would learn from a file, without loading its weights",
+    "train": "fine-tune a model on a file of samples",
+    "eval": "measure a model's loss, perplexity and token accuracy on a file",
+    "generate": "answer a prompt, or hold a conversation",
+    "merge": "save an adapter and its base model as one plain model",
     "check": "compare a model's packed, padded and generated results with eager attention",
     "doctor": "say which attention backends work on this machine, and test them",
     "bench": "measure hf_attn beside the alternatives, on this machine",
 }
-MISTAKE, INTERRUPTED = 2, 130
-BAD_INPUT = (ValueError, OSError, ImportError, SafetensorError)  # as we and transformers report it
+FAILED, MISTAKE, INTERRUPTED = 1, 2, 130
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -30,22 +31,34 @@ def main(argv: list[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
-
-    @cache  # each message once
-    def say(message: str) -> None:
-        print(f"warning: {message.removeprefix('hf_attn: ')}", file=sys.stderr)
-
+    if command in HELP and not HELP_FLAGS.isdisjoint(argv):
+        print(HELP[command], end="")
+        parser.exit()
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(str(message))
+        with terminal.plain_warnings(), terminal.without_weight_bars():
             status: int = importlib.import_module(f"hf_attn.cli.{command}").main(argv[1:])
-    except BAD_INPUT as error:
-        print(f"hf-attn {command}: error: {error}", file=sys.stderr)
-        return MISTAKE
-    except torch.OutOfMemoryError as error:
-        fix = "Lower --max_tokens or --max_length, or use the qlora or the fsdp recipe."
-        print(f"hf-attn {command}: error: {error}\n{fix}", file=sys.stderr)
-        return MISTAKE
     except KeyboardInterrupt:
         return INTERRUPTED
+    except Exception as error:  # The tokenizers library reports a full disk as a bare Exception.
+        if (message := _short_message(error, command)) is None:
+            raise
+        terminal.complain(f"hf-attn {command}: error: {message}")
+        return MISTAKE if isinstance(error, InputError) else FAILED
     return status
+
+
+def _short_message(error: Exception, command: str) -> str | None:
+    """None for a bug, which keeps its traceback."""
+    from torch import OutOfMemoryError
+
+    from hf_attn.training.finite import NonFiniteError
+
+    if isinstance(error, InputError | NonFiniteError):
+        return str(error)
+    if isinstance(error, OutOfMemoryError):
+        return f"{error}\nLower --max_tokens or --max_length, or use the qlora or the fsdp recipe."
+    if is_full_disk(error):
+        resume = " If training had begun, add --resume_from_checkpoint last." * (command == "train")
+        cause = str(error).partition("\n")[0]
+        return f"the disk is full ({cause}). Free some space, and run this again.{resume}"
+    return None

@@ -1,84 +1,133 @@
-"""Recipes: YAML files of flags. A run's saved settings are one too."""
+"""Recipes: YAML files of flags. The settings that a run saves are a recipe too.
+
+YAML would read `1.10`, `010` and `2026_12_25` as numbers, and `1e-6` as text. So a value is handed
+to its flag as the text that was written, and only the values inside a mapping are typed here.
+"""
 
 import argparse
 import difflib
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import yaml
+from transformers.hf_argparser import string_to_bool
 
-from hf_attn.errors import InputError
+from hf_attn.errors import InputError, as_input_error
 
 FORMAT = 1  # of saved settings
+HEADER = "# The settings of this run. `hf-attn train` takes this file.\n"
+SOURCES = ("data", "eval_data")
+TEXT_KEYS = ("path", "split", "columns")  # of a source, whose names may look like numbers
+NUMBER = re.compile(r"[-+]?((0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?$")
+BOOLEANS = yaml.SafeLoader.bool_values
 
 
-def built_in() -> dict[str, Any]:
-    files = sorted(resources.files("hf_attn.recipes").iterdir(), key=lambda file: file.name)
-    return {file.name.removesuffix(".yaml"): file for file in files if file.name.endswith(".yaml")}
+def built_in() -> dict[str, Path]:
+    files = sorted(Path(str(resources.files("hf_attn.recipes"))).glob("*.yaml"))
+    return {file.stem: file for file in files}
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
 
 
-def as_flags(name: str, parser: argparse.ArgumentParser) -> list[str]:
-    """A recipe as flags, so that its values are converted and checked as theirs are."""
-    known, flags = vars(parser.parse_args([])), []
-    for key, value in _read(name).items():
-        if key not in known:
-            raise InputError(
-                f"recipe {name} has a stray key {key!r}. Did you mean {nearest(str(key), known)}?"
-            )
-        if value is False and isinstance(known[key], str):
-            value = "no"  # which YAML reads as a boolean
-        if key == "columns" and isinstance(value, dict):
-            value = [f"{ours}={theirs}" for ours, theirs in value.items()]
-        if isinstance(value, list):
-            flags += [f"--{key}", *map(str, value)] if value else []
-        elif value is not None:
-            text = json.dumps(value, default=str) if isinstance(value, dict) else value
-            flags.append(f"--{key}={text}")
-    return flags
-
-
-def write(file: Path, values: dict[str, Any]) -> None:
-    plain = {
-        key: value.value if isinstance(value, Enum) else value for key, value in values.items()
-    }
-    for key in ("model", "chat_template", "output_dir"):
-        if plain[key] and Path(plain[key]).exists():
-            plain[key] = str(Path(plain[key]).absolute())
-    plain["data"] = [str(Path(x).absolute()) if Path(x).exists() else x for x in plain["data"]]
-    text = yaml.safe_dump({"format": FORMAT, **plain}, sort_keys=False, allow_unicode=True)
-    file.write_text(
-        f"# The settings of this run. `hf-attn train` takes this file.\n{text}", "utf-8"
-    )
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [str(key.value) for key, _ in node.value]
-        if twice := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"{twice[0]} is set twice. Keep one.")
-        return super().construct_mapping(node, deep)
-
-
-def _read(name: str) -> dict[Any, Any]:
+def as_flags(name: str, flags: Mapping[str, argparse.Action]) -> list[str]:
+    """The command line that a recipe stands for, given each setting's flag."""
     file = Path(name) if Path(name).is_file() else built_in().get(name)
     if file is None:
         raise InputError(f"no recipe {name!r}: give a YAML file, or one of {', '.join(built_in())}")
+    with as_input_error(f"recipe {name} is not valid YAML in UTF-8", yaml.YAMLError, OSError):
+        root = yaml.compose(file.read_bytes(), yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode):
+            raise InputError(f"recipe {name} must be lines of `flag: value`")
+        nodes = _entries(root)
+        if "format" in nodes and (version := _value(nodes.pop("format"))) != FORMAT:
+            raise InputError(
+                f"recipe {name} has format {version}, but hf_attn reads format {FORMAT}. "
+                "Upgrade it."
+            )
+        if stray := [key for key in nodes if key not in flags]:
+            raise InputError(
+                f"recipe {name} has a stray key {stray[0]!r}. Did you mean "
+                f"{nearest(stray[0], flags)}?"
+            )
+        texts = {key: _texts(node, flags[key]) for key, node in nodes.items()}
+    for key, several in texts.items():
+        if len(several) > 1 and flags[key].nargs != "+":
+            raise InputError(f"recipe {name} gives a list for {key}, which takes one value")
+    return [f"--{key}={text}" for key, several in texts.items() for text in several]
+
+
+def as_yaml(values: Mapping[str, Any]) -> str:
+    """The text of a run's saved settings."""
+    plain = {key: x.value if isinstance(x, Enum) else x for key, x in values.items()}
+    saved = {"format": FORMAT, **plain}
+    return HEADER + yaml.dump(saved, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def saved_in(file: Path) -> dict[str, Any] | None:
+    """What `file` holds, if it is the settings that a run saved."""
     try:
-        recipe = yaml.load(file.read_bytes(), _Loader)
-    except yaml.YAMLError as error:
-        raise InputError(f"recipe {name} is not valid YAML in UTF-8: {error}") from error
-    if not isinstance(recipe, dict):
-        raise InputError(f"recipe {name} must be lines of `flag: value`")
-    if (version := recipe.pop("format", FORMAT)) != FORMAT:
-        raise InputError(
-            f"recipe {name} has format {version}, but hf_attn reads format {FORMAT}. Upgrade it."
-        )
-    return recipe
+        saved = yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError):
+        return None
+    return saved if isinstance(saved, dict) and {"format", "lora_rank"} <= saved.keys() else None
+
+
+def _texts(node: yaml.Node, flag: argparse.Action) -> list[str]:
+    """The values that follow the flag."""
+    if isinstance(node, yaml.SequenceNode):
+        values = [_value(item, as_text=isinstance(item, yaml.ScalarNode)) for item in node.value]
+        return [x if isinstance(x, str) else json.dumps(x) for x in values if x is not None]
+    if isinstance(node, yaml.MappingNode):
+        if flag.dest == "columns":
+            columns = _value(node, as_text=True)
+            return [f"{ours}={theirs}" for ours, theirs in columns.items() if theirs is not None]
+        return [json.dumps(_value(node))]
+    if (text := _value(node, as_text=True)) is None:
+        return []
+    if flag.type is string_to_bool:  # which does not know `on` and `off`
+        return [str(BOOLEANS.get(text.lower(), text))]
+    if "no" in (flag.choices or ()) and BOOLEANS.get(text.lower()) is False:
+        return ["no"]
+    has_words = flag.nargs == "+" and flag.dest not in SOURCES and not getattr(node, "style", None)
+    if has_words and (flag.dest != "columns" or all("=" in word for word in text.split())):
+        return list(text.split())
+    return [text]
+
+
+def _value(node: yaml.Node, *, as_text: bool = False) -> Any:
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, as_text=as_text) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        entries = _entries(node).items()
+        return {key: _value(item, as_text=as_text or key in TEXT_KEYS) for key, item in entries}
+    text = node.value
+    if node.tag.endswith(":null"):
+        return None
+    if as_text or getattr(node, "style", None):  # A style is quotes, or a block.
+        return text
+    if NUMBER.match(text):
+        return float(text) if re.search("[.eE]", text) else int(text)
+    return BOOLEANS.get(text.lower(), text)
+
+
+def _entries(node: yaml.MappingNode) -> dict[str, yaml.Node]:
+    keys = [str(key.value) for key, _ in node.value]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise yaml.YAMLError(f"{twice[0]} is set twice. Keep one.")
+    merged = yaml.MappingNode(node.tag, list(node.value))
+    yaml.SafeLoader("").flatten_mapping(merged)  # which follows `<<: *name`
+    return {str(key.value): value for key, value in merged.value}
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that would be read back as a number."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", NUMBER, list("-+.0123456789"))

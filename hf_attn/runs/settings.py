@@ -1,15 +1,13 @@
-"""The settings of `train` and `inspect`: our defaults, under a recipe's, under the flags."""
+"""The settings of a command, checked before anything slow is loaded."""
 
-import argparse
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
-from transformers import HfArgumentParser, TrainingArguments, get_scheduler
+from transformers import get_scheduler
 
-from hf_attn.errors import InputError
-from hf_attn.runs import recipes
-from hf_attn.runs.data import DataSettings, Sources
+from hf_attn.errors import InputError, as_input_error
+from hf_attn.runs.data import DataSettings
 from hf_attn.training.arguments import PackedTrainingArguments, flag
 
 DEFAULTS = {  # where we differ from PackedTrainingArguments
@@ -17,22 +15,36 @@ DEFAULTS = {  # where we differ from PackedTrainingArguments
     "logging_steps": 10,
     "ddp_find_unused_parameters": False,
     "share_prefixes": True,
+    "do_train": True,
     # None is settled once the device and the kind of training are known.
     "learning_rate": None,
     "bf16": None,
     "fp16": None,
 }
-Values = dict[str, Any]
+Values = dict[str, Any]  # by the name of each flag
 
 
 @dataclass(kw_only=True)
 class RunSettings(DataSettings):
+    """The flags that are not Trainer's. Each is a key of recipes too."""
+
     model: str = flag("", "A model's name on the Hub, or its folder.")
-    chat_template: str | None = flag(None, "A Jinja file to use as the chat template.")
+    adapter: str | None = flag(None, "An adapter to start from. The model defaults to its base.")
+    chat_template: str | None = flag(
+        None, "The chat template: a Jinja file, a tokenizer's JSON file, or another model's name."
+    )
+    add_tokens: list[str] | None = flag(None, "Tokens to add, if they are new, and to train.")
     objective: str = flag("sft", "dpo trains on preference pairs.", choices=("sft", "dpo"))
     dpo_beta: float = flag(0.1, "How strongly DPO holds on to the reference.")
-    lora_rank: int = flag(16, "The rank of LoRA on all linear layers. 0 trains every weight.")
+    dpo_loss: str = flag("sigmoid", "The loss on a pair's margin.", choices=("sigmoid", "ipo"))
+    dpo_label_smoothing: float = flag(0.0, "The share of pairs that are taken to be mislabelled.")
+    dpo_sft_weight: float = flag(0.0, "The weight of a next-token loss on the chosen answers.")
+    lora_rank: int = flag(16, "The rank of LoRA. 0 trains every weight.")
     lora_alpha: int | None = flag(None, "LoRA's alpha. The default is the rank.")
+    lora_dropout: float = flag(0.0, "The dropout on LoRA's inputs.")
+    lora_target_modules: list[str] | None = flag(None, "The layers to adapt. Unset: all linear.")
+    lora_modules_to_save: list[str] | None = flag(None, "Modules to train whole, such as lm_head.")
+    lora_config: dict[str, Any] | None = flag(None, "Any other settings of LoraConfig, as JSON.")
     load_in_4bit: bool = flag(False, "Quantise the frozen weights with bitsandbytes (QLoRA).")
     merge: bool = flag(False, "Also save the model with its adapter merged, in OUTPUT_DIR/merged.")
     shard: bool = flag(False, "Shard weights and optimizer over the processes, with FSDP2.")
@@ -46,94 +58,50 @@ class RunSettings(DataSettings):
         for name in ("lora_alpha", "tp_size", "dpo_beta"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise InputError(f"--{name} must be positive, got {getattr(self, name)}")
-        dpo, sharded = self.objective == "dpo", self.shard or self.tp_size > 1
-        needs_lora = {"objective dpo": dpo, "load_in_4bit": self.load_in_4bit, "merge": self.merge}
-        for name, asked in needs_lora.items():
-            if asked and not self.lora_rank:
+        if not 0 <= self.lora_dropout < 1:
+            raise InputError(f"--lora_dropout must be from 0 to below 1, got {self.lora_dropout}")
+        if "" in (self.add_tokens or ()):
+            raise InputError("--add_tokens has an empty token")
+        for name in ("load_in_4bit", "merge"):
+            if getattr(self, name) and not self.lora_rank:
                 raise InputError(f"--{name} needs an adapter: set --lora_rank above 0")
-        if self.load_in_4bit and sharded:
+        if self.adapter and not self.lora_rank:
+            raise InputError(
+                "--adapter goes on training an adapter, but --lora_rank 0 trains every weight. "
+                "For that, run hf-attn merge first, and give its result as --model."
+            )
+        if self.load_in_4bit and (self.shard or self.tp_size > 1):
             raise InputError("4-bit weights cannot be sharded: unset --shard and --tp_size")
 
 
-class _Parser(HfArgumentParser):
-    @staticmethod
-    def _parse_dataclass_field(parser: argparse.ArgumentParser, field: Any) -> None:
-        if field.type == Sources | None:
-            parser.add_argument(f"--{field.name}", nargs="+", **field.metadata)
-        else:
-            HfArgumentParser._parse_dataclass_field(parser, field)
+def run_settings(values: Values) -> RunSettings:
+    return RunSettings(**_fields_of(RunSettings, values))
 
 
-def make_parser(command: str, usage: str) -> argparse.ArgumentParser:
-    classes: Any = (RunSettings, PackedTrainingArguments)
-    parser = _Parser(
-        classes,
-        prog=f"hf-attn {command}",
-        usage=f"hf-attn {command} [RECIPE] {usage} [flags]",
-        description=f"RECIPE is a YAML file of flags, or one of: {', '.join(recipes.built_in())}.",
-        allow_abbrev=False,
-    )
-    parser.set_defaults(**DEFAULTS)
-    # Our own flags stay at the top of --help, and Trainer's move below them.
-    stock = {setting.name for setting in fields(TrainingArguments)} - {"output_dir"}
-    listed = parser._optionals._group_actions
-    theirs = parser.add_argument_group("flags of transformers.TrainingArguments")
-    theirs._group_actions += [action for action in listed if action.dest in stock]
-    listed[:] = [action for action in listed if action.dest not in stock]
-    return parser
-
-
-def read_values(parser: argparse.ArgumentParser, argv: list[str], *required: str) -> Values:
-    if argv and not argv[0].startswith("-"):
-        argv = recipes.as_flags(argv[0], parser) + argv[1:]
-    parsed, unknown = parser.parse_known_args(argv)
-    values = vars(parsed)
-    if unknown:
-        name = unknown[0].lstrip("-").partition("=")[0]
-        raise InputError(
-            f"unknown flag {unknown[0]}. Did you mean --{recipes.nearest(name, values)}?"
-        )
-    for name in ("model", "data", *required):
-        if not values[name]:
-            raise InputError(
-                f"--{name} is required. For a first run, try: hf-attn train quickstart"
-            )
-    if values["learning_rate"] is None:
-        values["learning_rate"] = 2e-4 if values["lora_rank"] else 2e-5
-    return values
-
-
-def build(values: Values) -> tuple[RunSettings, PackedTrainingArguments]:
-    run = RunSettings(**{setting.name: values[setting.name] for setting in fields(RunSettings)})
-    names = {setting.name for setting in fields(PackedTrainingArguments)}
-    given = {name: value for name, value in values.items() if name in names}
+def training_arguments(values: Values) -> PackedTrainingArguments:
+    """Trainer's settings, for this machine. Under a launcher, this joins the processes."""
+    given = _fields_of(PackedTrainingArguments, values)
     # Without use_cpu, several CPU processes would each train a model of their own.
     given["use_cpu"] = given["use_cpu"] or not torch.accelerator.is_available()
     on_cuda = torch.cuda.is_available() and not given["use_cpu"]
     if on_cuda and given["bf16"] is None and given["fp16"] is None:
         given["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
     given["bf16"], given["fp16"] = bool(given["bf16"]), bool(given["fp16"])
-    if given["max_steps"] < 1 and not given["num_train_epochs"] > 0:
-        raise InputError(f"--num_train_epochs must be positive, got {given['num_train_epochs']}")
-    if given["metric_for_best_model"] not in (None, "loss", "eval_loss"):
-        raise InputError("--metric_for_best_model can only be loss, which is all that is measured")
-    try:
+    # A wrong or missing key in a mapping is reported as a TypeError.
+    with as_input_error("a setting is wrong", ValueError, TypeError, ImportError, OSError):
         args = PackedTrainingArguments(**given)
-        dummy = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
-        extra: Any = args.lr_scheduler_kwargs
-        get_scheduler(args.lr_scheduler_type, dummy, 0, 10**9, extra)
-    except TypeError as error:  # how transformers reports a wrong or missing key in a mapping
-        raise InputError(f"a setting such as lr_scheduler_kwargs is wrong: {error}") from error
-    return run, args
+        betas = (args.adam_beta1, args.adam_beta2)
+        trial = torch.optim.AdamW(
+            [torch.zeros(1)], args.learning_rate, betas, args.adam_epsilon, args.weight_decay
+        )
+        schedule: Any = args.lr_scheduler_kwargs
+        get_scheduler(args.lr_scheduler_type, trial, 0, 10**9, schedule)
+    if args.max_steps < 1 and not args.num_train_epochs > 0:
+        raise InputError(f"--num_train_epochs must be positive, got {args.num_train_epochs}")
+    if not 0 <= args.seed < 2**32:
+        raise InputError(f"--seed must be from 0 to {2**32 - 1}, got {args.seed}")
+    return args
 
 
-def worth_saving(values: Values, parser: argparse.ArgumentParser) -> Values:
-    """All our own settings. Of Trainer's, which vary by version, those that were changed."""
-    stock = {setting.name for setting in fields(TrainingArguments)} - DEFAULTS.keys()
-    untouched = vars(parser.parse_args([]))
-    return {
-        name: value
-        for name, value in values.items()
-        if name not in ("overwrite", "resume_from_checkpoint")
-        and (name not in stock or value != untouched[name])
-    }
+def _fields_of(cls: Any, values: Values) -> Values:
+    return {setting.name: values[setting.name] for setting in fields(cls) if setting.name in values}

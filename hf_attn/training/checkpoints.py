@@ -14,18 +14,24 @@ from hf_attn.training.loader import check_format
 
 STATE = "hf_attn_state.json"  # written first
 TRAINER_STATE = "trainer_state.json"  # which Trainer writes last
+LAST = ("last", "true")  # what the command line takes for the last checkpoint of its own folder
 # Left beside a new model, any of these could be loaded in its place.
-WEIGHTS = ("adapter_config.json", "adapter_model.safetensors", "config.json", "model*.safetensors*")
-
-
-def remove(folder: Path, patterns: tuple[str, ...]) -> None:
-    for file in [file for pattern in patterns for file in folder.glob(pattern)]:
-        file.unlink(missing_ok=True)
+WEIGHTS = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "config.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-?????-of-?????.safetensors",
+)
 
 
 def begin(folder: Path, state: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    remove(folder, (TRAINER_STATE, "optimizer.pt", "scheduler.pt", *WEIGHTS))  # an earlier run's
+    # An earlier attempt may have left these. peft would read its model card, even if cut short.
+    for pattern in (TRAINER_STATE, "optimizer.pt", "scheduler.pt", "README.md", *WEIGHTS):
+        for file in folder.glob(pattern):
+            file.unlink(missing_ok=True)
     (folder / STATE).write_text(json.dumps(state, indent=2))
 
 

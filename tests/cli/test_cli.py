@@ -9,40 +9,18 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_attn import PackedTrainer, load_samples
 from hf_attn.checks.tiny import random_model
 from hf_attn.cli.main import main
-from hf_attn.runs import recipes, settings
+from hf_attn.runs import recipes
+from tests.cli.support import LOSSES, STEADY, parsed, with_data, write
 from tests.helpers import tiny_config
 from tests.short_runs import assert_same_weights, load, mean_loss, torchrun, weights
 
 ROOT = Path(__file__).parents[2]
-LOSSES = r"loss on (\d+) (\S+) samples: (\S+) before, (\S+) after"
-STEADY = "--tokens_per_step 90 --adam_epsilon 1e-3 --warmup_steps 0".split()
-
-
-def write(file, rows):
-    file.write_text("\n".join(map(json.dumps, rows)))
-    return str(file)
-
-
-@pytest.fixture
-def given(tmp_path, model_folder):
-    """The flags of a short run."""
-    rows = [
-        {"prompt": f"say {n}", "completion": "yes " * (n % 3 + 1), "topic": n // 3}
-        for n in range(12)
-    ]
-    paths = ["--data", write(tmp_path / "data.jsonl", rows), "--output_dir", str(tmp_path / "out")]
-    return ["--model", model_folder, *paths, "--learning_rate", "5e-3", "--use_cpu"]
-
-
-def parsed(argv):
-    return settings.build(settings.read_values(settings.make_parser("train", ""), argv))
 
 
 def test_train_leaves_an_adapter_with_the_loss_it_printed(
@@ -66,10 +44,10 @@ def test_every_recipe_lowers_the_held_out_loss(recipe, given, tmp_path, capsys):
     flags = ["--holdout", "2", "--eval_strategy", "epoch", *STEADY]
     if recipe == "dpo":
         rows = [{"prompt": f"say {n}", "chosen": "yes", "rejected": "no"} for n in range(12)]
-        flags += ["--data", write(tmp_path / "pairs.jsonl", rows)]
+        given = with_data(given, write(tmp_path / "pairs.jsonl", rows))
     if recipe == "pretrain":
         rows = [{"text": "yes and no " * n} for n in range(24, 30)]
-        flags += ["--data", write(tmp_path / "texts.jsonl", rows)]
+        given = with_data(given, write(tmp_path / "texts.jsonl", rows))
     assert main(["train", recipe, *given, *flags]) == 0
     _, kind, before, after = re.search(LOSSES, capsys.readouterr().out).groups()
     assert kind == "held-out" and float(after) < float(before)
@@ -132,7 +110,8 @@ def test_streaming_other_columns_and_another_template(given, tmp_path, capsys):
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
     template += "{% if add_generation_prompt %}assistant: {% endif %}"
     (tmp_path / "chat.jinja").write_text(template)
-    flags = f"--data {data} --columns prompt=q completion=a --streaming --max_steps 3 --holdout 2"
+    flags = "--columns prompt=q completion=a --streaming --max_steps 3 --holdout 2"
+    given = with_data(given, data)
     assert main(["train", *given, *flags.split(), "--chat_template", f"{tmp_path}/chat.jinja"]) == 0
     assert "loss on 2 held-out samples" in capsys.readouterr().out
     assert (tmp_path / "out/chat_template.jinja").read_text() == template
@@ -154,8 +133,8 @@ def test_dpo_starts_at_its_reference_despite_dropout(given, tokenizer, tmp_path)
     )
     tokenizer.save_pretrained(tmp_path / "m")
     data = write(tmp_path / "pairs.jsonl", [{"prompt": "a", "chosen": "yes", "rejected": "no"}])
-    flags = ["--model", str(tmp_path / "m"), "--data", data, "--logging_steps", "1"]
-    assert main(["train", "dpo", *given, *flags]) == 0
+    flags = ["--model", str(tmp_path / "m"), "--logging_steps", "1"]
+    assert main(["train", "dpo", *with_data(given, data), *flags]) == 0
     state = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())
     assert state["log_history"][0]["loss"] == pytest.approx(math.log(2))
 
@@ -185,6 +164,19 @@ def test_a_group_is_held_out_whole(given, capsys):
         ("--metric_for_best_model accuracy", "can only be loss"),
         ("--streaming --max_steps 1 --holdout 2 --group_column topic", "whole groups"),
         ("--resume_from_checkpoint last", "cannot resume"),
+        ("--do_train false", "--do_train"),
+        ("--save_strategy best", "would never save"),
+        ("--max_steps many", "invalid int value: 'many'"),
+        ("--learning_rate -1", "learning rate"),
+        ("--seed -1", "--seed must be"),
+        ("--lora_dropout 1", "--lora_dropout must be"),
+        ('--lora_config {{"use_dore":true}}', "Did you mean use_dora"),
+        ('--lora_config {{"r":4}}', "use --lora_rank"),
+        ("--lora_config use_dora", "expected JSON"),
+        ("--adapter {tmp}", "cannot read the adapter"),
+        ("--model {tmp}", "cannot load the"),
+        ("--output_dir {tmp}/data.jsonl/out", "cannot write to"),
+        ("--eval_data {tmp}/long.jsonl", "long.jsonl, line 1 (301 tokens)"),
     ],
 )
 def test_a_mistake_gives_a_short_message_before_the_model_loads(
@@ -194,39 +186,7 @@ def test_a_mistake_gives_a_short_message_before_the_model_loads(
     write(tmp_path / "long.jsonl", [{"text": "x" * 300}])
     assert main(["train", *given, *flags.format(tmp=tmp_path).split()]) == 2
     assert message in capsys.readouterr().err
-
-
-def test_flags_override_a_recipe_which_overrides_the_defaults(tmp_path):
-    recipe = tmp_path / "mine.yaml"
-    text = "model: m\ndata: d\nlearning_rate: 3e-4\nsave_strategy: no\nseed: 1\ncolumns: {text: t}"
-    recipe.write_text(text, "utf-16")
-    run, arguments = parsed([str(recipe), "--seed", "2"])
-    assert (run.model, run.lora_rank, run.columns) == ("m", 16, ["text=t"])
-    assert (arguments.learning_rate, arguments.save_strategy, arguments.seed) == (3e-4, "no", 2)
-    for text, message in {
-        "lerning_rate: 1": "Did you mean learning_rate",
-        "seed: 1\nseed: 2": "seed is set twice",
-        "format: 2": "reads format 1",
-    }.items():
-        recipe.write_text(text)
-        with pytest.raises(ValueError, match=message):
-            parsed([str(recipe)])
-
-
-@pytest.mark.parametrize("recipe", recipes.built_in())
-def test_saved_settings_give_the_same_run(recipe, given, tmp_path):
-    parser, file = settings.make_parser("train", ""), tmp_path / "settings.yaml"
-    values = settings.read_values(parser, [recipe, *given, "--report_to", "none"])
-    recipes.write(file, settings.worth_saving(values, parser))
-    assert yaml.safe_load(file.read_text())["format"] == 1
-    assert parsed([str(file)]) == parsed([recipe, *given, "--report_to", "none"])
-
-
-def test_help_puts_our_flags_first(capsys):
-    with pytest.raises(SystemExit):
-        main(["train", "--help"])
-    printed = capsys.readouterr().out
-    assert printed.index("--group_column") < printed.index("--adam_beta1")
+    assert not (tmp_path / "out").exists()
 
 
 def test_inspect_reports_what_will_be_learnt(model_folder, tmp_path, capsys, monkeypatch):
@@ -256,9 +216,7 @@ def test_inspect_reports_what_will_be_learnt(model_folder, tmp_path, capsys, mon
 
 def test_the_quickstart_runs_from_a_wheel_outside_the_checkout(tmp_path, model_folder):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
-    )
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     install = [
         "pip",
         "install",

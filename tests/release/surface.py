@@ -12,7 +12,7 @@ import yaml
 from transformers import TrainingArguments
 
 import hf_attn
-from hf_attn.cli.main import main
+from hf_attn.cli import main as cli
 
 COMMANDS = ["train", "inspect", "check", "doctor", "bench"]
 # These vary with the version of transformers, so they are not ours to promise.
@@ -42,7 +42,7 @@ def flags(command):
         mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as print_help,
         contextlib.suppress(SystemExit),
     ):
-        main([command, "--help"])
+        cli.main([command, "--help_all" if command in getattr(cli, "HELP", ()) else "--help"])
     parser = print_help.call_args.args[0]
     takes_stock_settings = command in ("train", "inspect")
     return {

@@ -1,0 +1,39 @@
+"""`hf-attn generate`: a model's answer to one prompt, or a conversation with it."""
+
+import sys
+from collections.abc import Iterator
+
+from hf_attn.cli.terminal import say
+from hf_attn.runs.conversation import Conversation
+from hf_attn.runs.flags import FlagParser
+
+FLAGS = (
+    "model adapter chat_template chat_template_kwargs load_in_4bit use_cpu bf16 fp16 seed "
+    "prompt system max_new_tokens temperature"
+).split()
+
+
+def main(argv: list[str]) -> int:
+    parser = FlagParser("generate", FLAGS)
+    parser.add_argument("--prompt", help="The user's turn. Unset, each line of input is one.")
+    parser.add_argument("--system", help="A system message.")
+    parser.add_argument("--max_new_tokens", type=int, default=512, help="The longest answer.")
+    parser.add_argument("--temperature", type=float, help="0 is greedy. Unset, it is the model's.")
+    values = parser.read(argv, "model")
+    conversation = Conversation(values)
+    for turn in _typed_turns() if values["prompt"] is None else [values["prompt"]]:
+        conversation.reply(turn, lambda piece: say(piece, end=""))
+        say("")
+    return 0
+
+
+def _typed_turns() -> Iterator[str]:
+    if is_typed := sys.stdin.isatty():
+        say("Type a message, and press Enter. Ctrl-D ends the conversation.")
+    while True:
+        try:
+            line = input("\n> " if is_typed else "")
+        except EOFError:
+            return
+        if line.strip():
+            yield line

@@ -1,0 +1,132 @@
+"""What `--help` prints. It is plain text, as listing Trainer's flags takes seconds of imports."""
+
+DATA = """\
+data:
+  --data SOURCE...             files, folders, globs or names on the Hub
+  --split NAME                 the split to read (train)
+  --columns OURS=YOURS...      your names for our columns: prompt=q completion=a
+  --train_on WHAT              the targets: assistant, last, each_turn or all (assistant)
+  --chat_template T            a Jinja file, a tokenizer's JSON file or another model's name
+  --chat_template_kwargs JSON  variables for the template: '{"enable_thinking": false}'
+  --skip_bad_rows              skip and count broken rows instead of stopping
+  --max_samples N              use only this many rows, drawn at random
+  --max_length N               the longest sample (the model's context)
+  --overlong WHAT              for a longer one: error, truncate, drop or split (error)
+"""
+TUNED = """\
+  --model O                    a model or an adapter: a folder, or a name on the Hub
+  --adapter A                  the adapter, if --model names another base for it
+"""
+DEVICE = """\
+  --load_in_4bit               quantise the model's weights with bitsandbytes
+  --bf16, --fp16, --use_cpu    the precision and the device (the best that this machine has)
+"""
+
+TRAIN = f"""\
+usage: hf-attn train [RECIPE] --model M --data D --output_dir O [flags]
+
+Fine-tune a model. RECIPE is a YAML file of flags, which the command line overrides, or one of:
+dpo, fsdp, full, long, lora, pretrain, qlora, quickstart, reasoning. Defaults are in parentheses.
+
+model and folder:
+  --model M                    a folder, or a name on the Hub
+  --adapter A                  go on training this adapter; M is then its base by default
+  --add_tokens TOKEN...        add these tokens if they are new, and train their embeddings
+  --output_dir O               where the result, its checkpoints and its settings go
+  --resume_from_checkpoint C   last, or a checkpoint's folder
+  --overwrite                  replace the run that is in O
+  --merge                      also save the adapter merged into its model, in O/merged
+
+{DATA}\
+  --data_weights W...          the passes over each source in an epoch (1)
+  --eval_data SOURCE...        samples to measure the loss on
+  --holdout N                  or keep this many rows out of training for that
+  --streaming                  tokenise while training, in the file's order; needs --max_steps
+
+LoRA:
+  --lora_rank N                0 trains every weight (16)
+  --lora_alpha N               (the rank)
+  --lora_dropout P             (0)
+  --lora_target_modules M...   the layers to adapt (all linear ones)
+  --lora_modules_to_save M...  modules to train whole, such as lm_head
+  --lora_config JSON           any other setting of LoraConfig: '{{"use_dora": true}}'
+
+preference pairs:
+  --objective sft|dpo          (sft)
+  --dpo_beta B                 how strongly the model is held to its reference (0.1)
+  --dpo_loss sigmoid|ipo       (sigmoid)
+  --dpo_label_smoothing P      the share of pairs that are taken to be ranked wrongly (0)
+  --dpo_sft_weight W           the weight of a next-token loss on the chosen answers (0)
+
+steps:
+  --num_train_epochs N         (1), or --max_steps N
+  --tokens_per_step N          the size of an optimizer step, over all processes
+  --group_column NAME          rows with the same value in this column share a step
+  --learning_rate R            (2e-4 with LoRA, 2e-5 without)
+  --lr_scheduler_type NAME     linear, cosine, constant and others (linear)
+  --warmup_steps N             steps, or a share of them all (0)
+  --weight_decay W, --seed N   (0, 42)
+  --logging_steps N            how often the loss is logged (10); --report_to sends it on
+  --eval_steps N               how often the held-out loss is measured (at the start and the end)
+  --save_steps N               how often a checkpoint is saved (500); see also --save_total_limit
+
+memory and speed:
+  --max_tokens N               the most tokens in one forward (what suits the device)
+  --gradient_checkpointing     recompute activations instead of keeping them
+  --share_prefixes false       do not compute common beginnings only once
+{DEVICE}\
+  --shard                      shard the weights and the optimizer over the processes (FSDP2)
+  --tp_size N                  split each layer over this many processes
+  --context_parallel           split long samples over the processes
+
+--help_all lists every flag, with all those of transformers' TrainingArguments.
+"""
+INSPECT = f"""\
+usage: hf-attn inspect [RECIPE] --model M --data D [flags]
+
+Show what a model would learn from some data, and at what cost. No weights are loaded.
+
+  --model M                    a folder, or a name on the Hub
+  --show N                     the samples to print, with their targets marked (3)
+  --ranks N                    the processes to plan the steps for (1)
+  --json                       print the same as JSON
+
+{DATA}
+It takes every flag and recipe of hf-attn train. --help_all lists them.
+"""
+EVAL = f"""\
+usage: hf-attn eval --model O --data D [flags]
+
+Measure the loss (the mean over targets), the perplexity and the token accuracy.
+
+{TUNED}\
+  --json                       print the same as JSON
+  --holdout N                  measure only the rows that train held out with this flag
+  --max_tokens N               the most tokens in one forward (what suits the device)
+{DEVICE}
+{DATA}
+--help_all lists every flag.
+"""
+GENERATE = f"""\
+usage: hf-attn generate --model O [--prompt TEXT] [flags]
+
+Answer through the chat template. Without a prompt, each line of input is a turn of a conversation.
+
+{TUNED}\
+  --prompt TEXT                the user's message
+  --system TEXT                a system message
+  --max_new_tokens N           the longest answer (512)
+  --temperature T              0 is greedy (as the model's generation config says)
+  --seed N                     for sampling (42)
+  --chat_template T            a Jinja file, a tokenizer's JSON file or another model's name
+  --chat_template_kwargs JSON  variables for the template: '{{"enable_thinking": false}}'
+{DEVICE}"""
+MERGE = f"""\
+usage: hf-attn merge --model O --output_dir M
+
+Save an adapter and its base model as one plain model, in the base's own dtype.
+
+{TUNED}\
+  --output_dir M               a new or empty folder
+"""
+HELP = {"train": TRAIN, "inspect": INSPECT, "eval": EVAL, "generate": GENERATE, "merge": MERGE}

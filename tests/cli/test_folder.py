@@ -1,0 +1,139 @@
+"""A run never loses work: neither its own, nor another run's, nor the user's files."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from filelock import FileLock, Timeout
+from safetensors.torch import load_file
+
+from hf_attn import PackedTrainer
+from hf_attn.cli.main import main
+from hf_attn.runs import files
+from tests.cli.support import contents
+
+RESUME = ["--resume_from_checkpoint", "last"]
+OUT = Path("out")
+
+
+def test_a_run_holds_its_folder_and_a_second_one_is_refused(run, monkeypatch, capsys):
+    lock, stock = FileLock(OUT / f"{files.TEMPORARY}lock", blocking=False), PackedTrainer.evaluate
+
+    def evaluate(self, *others):  # which comes before the training, and after the saving
+        with pytest.raises(Timeout):
+            lock.acquire()
+        return stock(self, *others)
+
+    monkeypatch.setattr(PackedTrainer, "evaluate", evaluate)
+    assert run("--max_steps 1") == 0
+    with lock:
+        before = contents(OUT)
+        assert run("--overwrite") == main(["train", "out/settings.yaml", *RESUME]) == 2
+        assert contents(OUT) == before
+    assert capsys.readouterr().err.count("out is in use by another run") == 2
+
+
+def test_merge_keeps_out_of_a_folder_that_is_in_use_or_not_empty(model_folder, tmp_path, capsys):
+    command = ["merge", "--model", model_folder, "--output_dir", str(tmp_path)]
+    with FileLock(tmp_path / f"{files.TEMPORARY}lock"):
+        assert main(command) == 2 and "in use" in capsys.readouterr().err
+    (tmp_path / "notes.txt").touch()
+    assert main(command) == 2 and "is not empty" in capsys.readouterr().err
+
+
+def test_overwrite_removes_all_of_the_earlier_run_and_nothing_else(run, tmp_path):
+    assert run("--max_steps 3 --merge --output_dir out") == 0
+    assert run("--max_steps 1 --lora_rank 0 --output_dir fresh") == 0
+    shutil.copytree(OUT / "checkpoint-3", OUT / "checkpoint-best")
+    names = "merged/all.jsonl model_v1.safetensors model.safetensors.bak checkpoint-3/notes.txt"
+    for name in [*names.split(), "README.md"]:
+        with (OUT / name).open("a") as file:
+            file.write("mine")
+    mine = {k: v for k, v in contents(OUT).items() if v.endswith(b"mine") or "best" in str(k)}
+    assert run("--max_steps 1 --lora_rank 0 --overwrite --save_total_limit 1") == 0
+    assert mine.items() <= contents(OUT).items()
+    assert contents(OUT).keys() == contents(Path("fresh")).keys() | mine.keys()
+
+
+def test_overwrite_refuses_to_remove_its_own_inputs_or_anothers_model(run, model_folder, capsys):
+    assert run("--max_steps 1") == 0
+    shutil.copy("data.jsonl", OUT / "vocab.json")
+    before = contents(OUT)
+    for flags in ("--adapter out", "--data out/vocab.json", "--chat_template out/tokenizer.json"):
+        assert run(f"--overwrite {flags}") == 2
+        assert f"this run's {flags.split()[0]}" in capsys.readouterr().err
+    assert contents(OUT) == before
+    shutil.copytree(model_folder, "theirs")
+    Path("notes").mkdir()
+    Path("notes/settings.yaml").write_text("theme: dark")
+    for folder in ("theirs", "notes"):
+        before = contents(Path(folder))
+        assert run(f"--overwrite --output_dir {folder}") == 2 and contents(Path(folder)) == before
+        assert "was not written by a run" in capsys.readouterr().err
+
+
+def test_the_limit_keeps_the_last_checkpoints_and_the_best(run):
+    assert run("--max_steps 4 --save_steps 1 --save_total_limit 2") == 0
+    assert sorted(x.name for x in OUT.glob("checkpoint-*")) == ["checkpoint-3", "checkpoint-4"]
+    best = "--holdout 2 --eval_steps 1 --load_best_model_at_end --greater_is_better true"
+    assert run(f"--max_steps 3 --save_steps 1 --save_total_limit 1 --overwrite {best}") == 0
+    assert sorted(x.name for x in OUT.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-3"]
+
+
+@pytest.mark.parametrize("flags", ["--save_steps 1 --save_total_limit 1", "--save_steps 500"])
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_a_checkpoint(flags, run, capsys):
+    assert run(f"--max_steps 8 --learning_rate 1e25 {flags}") == 1
+    assert re.search(r"step \d is NaN or infinite.*data.jsonl, line \d", capsys.readouterr().err)
+    [checkpoint] = OUT.rglob("*.safetensors")
+    assert checkpoint.parent != OUT
+    assert all(weight.isfinite().all() for weight in load_file(checkpoint).values())
+
+
+def test_a_finished_run_trains_no_further(run):
+    assert run("--lr_scheduler_type constant --max_steps 3") == 0
+    before = contents(OUT)
+    (OUT / "adapter_model.safetensors").unlink()
+    assert main(["train", "out/settings.yaml", *RESUME]) == 0
+    after, result = contents(OUT), Path("adapter_model.safetensors")
+    assert after.keys() == before.keys() and after[result] == before[result]
+
+
+def test_a_copied_or_moved_run_goes_on_where_it_now_is(run, capsys):
+    assert run("--save_steps 1") == 0
+    original = contents(OUT)
+    shutil.copytree(OUT, "copy")
+    shutil.rmtree("copy/checkpoint-2")
+    assert main(["train", "copy/settings.yaml", "--overwrite"]) == 2
+    assert "which one to overwrite" in capsys.readouterr().err
+    assert main(["train", "copy/settings.yaml", *RESUME]) == 0
+    assert Path("copy/checkpoint-2").exists() and contents(OUT) == original
+    OUT.rename("moved")
+    resume = ["--resume_from_checkpoint", "moved/checkpoint-1"]
+    assert main(["train", "moved/settings.yaml", *resume]) == 0 and not OUT.exists()
+
+
+def test_a_result_without_checkpoints_is_not_trained_anew(run, capsys):
+    assert run("--save_strategy no") == 0
+    assert main(["train", "out/settings.yaml", *RESUME]) == 2
+    assert "no whole checkpoint" in capsys.readouterr().err
+
+
+def test_a_kill_or_a_full_disk_while_saving_leaves_a_run_that_resumes(given, tmp_path):
+    flags = "--max_steps 3 --save_steps 1 --save_total_limit 1 --lora_dropout 0.1".split()
+    script = [sys.executable, "-m", "tests.cli.crashes", "6", "0", tmp_path / "broken_run"]
+    ended = subprocess.run([*script, *given, *flags], capture_output=True, text=True, timeout=600)
+    assert ended.returncode == 0, ended.stderr
+    statuses = set(re.findall(r"ended with (\S+), and resumed", ended.stdout))
+    assert statuses >= {"1", "-9", "-25"}
+
+
+def test_files_are_replaced_together_or_not_at_all(tmp_path):
+    (tmp_path / "a.json").write_text("1")
+    with pytest.raises(OSError, match="full"), files.staged(tmp_path) as staging:
+        (staging / "a.json").write_text("2")
+        raise OSError("full")
+    assert [json.loads(file.read_text()) for file in tmp_path.iterdir()] == [1]
