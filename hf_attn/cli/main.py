@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 
 from hf_attn import __version__
@@ -39,6 +40,9 @@ def main(argv: list[str] | None = None) -> int:
             status: int = importlib.import_module(f"hf_attn.cli.{command}").main(argv[1:])
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:  # as after `| head`. Python would flush the output again as it ends.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
     except Exception as error:  # The tokenizers library reports a full disk as a bare Exception.
         if (message := _short_message(error, command)) is None:
             raise

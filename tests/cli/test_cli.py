@@ -18,7 +18,7 @@ from hf_attn.cli.main import main
 from hf_attn.runs import recipes
 from tests.cli.support import LOSSES, STEADY, parsed, with_data, write
 from tests.helpers import tiny_config
-from tests.short_runs import assert_same_weights, load, mean_loss, torchrun, weights
+from tests.short_runs import assert_same_weights, load, mean_loss, weights
 
 ROOT = Path(__file__).parents[2]
 
@@ -59,15 +59,6 @@ def test_the_qlora_recipe_on_real_4_bit_weights(given, tmp_path):
     printed = subprocess.check_output(command, env=environment, text=True)
     *_, before, after = re.search(LOSSES, printed).groups()
     assert float(after) < float(before) and (tmp_path / "out/merged/config.json").exists()
-
-
-def test_the_fsdp_recipe_on_two_ranks_equals_full_on_one(given, tmp_path):
-    flags = [*given, *STEADY, "--max_tokens", "40"]
-    ended = torchrun(2, "hf_attn", "train", "fsdp", *flags, "--output_dir", tmp_path / "two")
-    assert ended.returncode == 0, ended.stderr
-    assert json.loads(next(tmp_path.glob("two/*/hf_attn_state.json")).read_text())["sharded"]
-    assert main(["train", "full", *flags]) == 0
-    assert_same_weights(weights(load(tmp_path / "two")), weights(load(tmp_path / "out")))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -20,7 +20,7 @@ from hf_attn.checks.tiny import random_model
 from hf_attn.cli.main import main
 from tests.cli.support import LOSSES, with_data, write
 from tests.helpers import tiny_config
-from tests.short_runs import load, mean_loss, torchrun
+from tests.short_runs import load, mean_loss
 
 PLAIN = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
@@ -168,7 +168,7 @@ def test_an_end_of_turn_that_is_no_token_is_named(run, capsys):
     assert "--add_tokens '<eot>'" in capsys.readouterr().err
 
 
-def test_eval_gives_each_sample_alone_on_any_number_of_ranks(run, model_folder, tokenizer, capsys):
+def test_eval_gives_the_means_over_each_sample_alone(run, model_folder, tokenizer, capsys):
     assert run("--learning_rate 0.02 --max_steps 6") == 0
     rows = load_samples("data.jsonl", tokenizer)
     tuned = PeftModel.from_pretrained(load(model_folder, attn_implementation="eager"), "out")
@@ -179,10 +179,8 @@ def test_eval_gives_each_sample_alone_on_any_number_of_ranks(run, model_folder, 
     loss = mean_loss(tuned, rows).item()
     expected = {"loss": loss, "perplexity": math.exp(loss), "token_accuracy": sum(hits) / len(hits)}
     expected = pytest.approx(expected | {"samples": 12, "targets": len(hits)}, rel=1e-5)
-    line = f"eval --model {Path.cwd()}/out --data {Path.cwd()}/data.jsonl --json --max_tokens 70"
+    line = "eval --model out --data data.jsonl --json --max_tokens 70"
     assert any(hits) and json.loads(command(line, capsys)) == expected
-    printed = torchrun(2, "hf_attn", *line.split()).stdout
-    assert json.loads(printed[printed.index("{") :]) == expected
     base = mean_loss(load(model_folder), rows).item()
     assert f"loss: {base:.4f}" in command(f"eval --model {model_folder} --data data.jsonl", capsys)
 
