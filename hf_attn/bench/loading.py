@@ -1,52 +1,155 @@
-"""`load_samples` on files of growing size: CPU time and peak memory."""
+"""Loading data: a first load against the tokenizer alone, a start from the cache, and scaling."""
 
 import json
 import random
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from unittest.mock import patch
 
-from hf_attn.bench.measure import apart
+import datasets
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from hf_attn.bench.measure import Work, apart, race
 from hf_attn.bench.setup import Setup
 from hf_attn.bench.table import Table
-from hf_attn.data.load import load_samples
+from hf_attn.data.load import iter_samples, load_samples
+from hf_attn.data.messages import Message
+from hf_attn.data.samples import BATCH_ROWS
+from hf_attn.data.tables import worker_count
+from hf_attn.packing.planner import StepSize
 from hf_attn.training.meter import peak_memory
+from hf_attn.training.rows import RowReader
+from hf_attn.training.sources import open_data
 
 WORDS = "the a of model token sample pack rank step loss learns reads writes 7 42 , . why".split()
+STEP = StepSize(tokens=4096, samples=1)
 
 
 def run(setup: Setup) -> Iterator[Table]:
-    table = Table("loading JSON Lines, in seconds of CPU")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "rows.jsonl")
+        yield _by_size(setup, path)
+        for turns in (1, 4):
+            yield _against_the_tokenizer(setup, path, turns)
+        yield _scaling(setup, path)
+
+
+def _by_size(setup: Setup, path: Path) -> Table:
+    table = Table(f"loading JSON Lines on {worker_count()} cores")
+    table.notes.append("A start loads from the cache, surveys the rows and plans an epoch.")
     for rows in map(setup.scaled, (10**5, 10**6)):
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "rows.jsonl")
-            with path.open("w") as file:
-                file.writelines(f"{json.dumps(record)}\n" for record in _records(rows))
-            table.add(f"{rows:,} rows", apart(_measure, path, setup.tokenizer))
-    yield table
+        exchanges = _conversations(rows, 1)
+        _save(path, ({"prompt": q["content"], "completion": a["content"]} for q, a in exchanges))
+        table.add(f"{rows:,} rows", apart(_load_and_start, path, setup.tokenizer))
+    return table
 
 
-def _records(rows: int) -> Iterator[dict[str, str]]:
-    rng = random.Random(0)
-    for _ in range(rows):
-        prompt, completion = (" ".join(rng.choices(WORDS, k=rng.randint(5, 55))) for _ in range(2))
-        yield {"prompt": prompt, "completion": completion}
-
-
-def _measure(path: Path, tokenizer: Any) -> dict[str, float]:
-    import datasets
-
+def _load_and_start(path: Path, tokenizer: PreTrainedTokenizerBase) -> dict[str, float]:
     datasets.config.HF_DATASETS_CACHE = path.parent / "cache"
-    before, start = peak_memory("cpu"), time.process_time()
+    before, start = peak_memory("cpu"), time.perf_counter()
     rows = len(load_samples(path, tokenizer))
-    seconds, peak = time.process_time() - start, peak_memory("cpu")
-    load_samples(path, tokenizer)
+    seconds, peak = time.perf_counter() - start, peak_memory("cpu")
+    reader = RowReader(max_length=None, overlong="error", vocabulary=len(tokenizer))
+    cached = _cpu_ms(
+        lambda: next(open_data(load_samples(path, tokenizer), reader).batches(STEP, 0, 0))
+    )
     return {
         "rows": rows,
         "seconds": seconds,
-        "cached, ms": 1e3 * (time.process_time() - start - seconds),
-        "peak MiB": peak / 2**20,
+        "start, ms of CPU": cached,
         "added MiB": (peak - before) / 2**20,
     }
+
+
+def _against_the_tokenizer(setup: Setup, path: Path, turns: int) -> Table:
+    """The tokenizer gets the rows from memory, finds no targets and stores nothing."""
+    rows, tokenizer = setup.scaled(40_000 // turns), setup.tokenizer
+    conversations = list(_conversations(rows, turns))
+    _save(path, ({"messages": messages} for messages in conversations))
+
+    def template_alone() -> None:
+        for start in range(0, rows, BATCH_ROWS):
+            tokenizer.apply_chat_template(conversations[start : start + BATCH_ROWS])
+
+    def first_load() -> None:
+        with (
+            tempfile.TemporaryDirectory() as empty,
+            patch.object(datasets.config, "HF_DATASETS_CACHE", empty),
+        ):
+            load_samples(path, tokenizer)
+
+    contenders = {"apply_chat_template": template_alone, "hf_attn": first_load}
+    title = f"first load of {rows:,} conversations of {2 * turns} messages"
+    return race(title, contenders, setup.rounds, warm=True)
+
+
+def _scaling(setup: Setup, path: Path) -> Table:
+    """Each case takes a size, prepares its data and returns the work."""
+
+    def one_record(turn: list[Message], turns: int) -> Work:
+        _save(path, [{"messages": [{"role": "user", "content": "Go."}, *turn * turns]}])
+        return lambda: list(iter_samples(path, setup.tokenizer))
+
+    reply = {"role": "assistant", "content": "One more step."}
+    call = {**reply, "tool_calls": [{"name": "look", "arguments": {"at": "this"}}]}
+    cases: dict[str, tuple[Callable[[int], Work], int]] = {
+        "tool turns in a record": (
+            partial(one_record, [call, {"role": "tool", "content": "7"}]),
+            99,
+        ),
+        "replies in a row": (partial(one_record, [reply]), 199),
+        "tokens of a split document": (_split_document, 100_000),
+        "samples in a stream's step": (_streamed_step, 5_000),
+    }
+    table = Table("ten times the size, in ms of CPU")
+    for name, (prepare, full_size) in cases.items():
+        size = min(setup.scaled(full_size), full_size)
+        once, tenfold = (
+            min(_cpu_ms(work) for _ in range(setup.rounds + 1))
+            for work in map(prepare, (size, 10 * size))
+        )
+        table.add(name, {"size": size, "once": once, "tenfold": tenfold, "ratio": tenfold / once})
+    return table
+
+
+def _split_document(tokens: int) -> Work:
+    data = datasets.Dataset.from_dict({"input_ids": [np.full(tokens, 5)]})
+    reader = RowReader(max_length=256, overlong="split", vocabulary=8)
+
+    def epoch() -> None:
+        for batch in open_data(data, reader).batches(STEP, 0, 0):
+            list(map(batch.fetch, range(len(batch.lengths))))
+            if batch.ends_epoch:
+                return
+
+    return epoch
+
+
+def _streamed_step(samples: int) -> Work:
+    reader = RowReader(max_length=None, overlong="error", vocabulary=8)
+    rows, step = [{"input_ids": [5, 6, 7]}] * samples, StepSize(tokens=None, samples=samples)
+    return lambda: next(open_data(iter(rows), reader).batches(step, 0, 0))
+
+
+def _conversations(rows: int, turns: int) -> Iterator[list[Message]]:
+    rng = random.Random(0)
+    for _ in range(rows):
+        yield [
+            {"role": role, "content": " ".join(rng.choices(WORDS, k=rng.randint(5, 55)))}
+            for role in ("user", "assistant") * turns
+        ]
+
+
+def _save(path: Path, records: Iterable[object]) -> None:
+    with path.open("w") as file:
+        file.writelines(f"{json.dumps(record)}\n" for record in records)
+
+
+def _cpu_ms(work: Work) -> float:
+    start = time.process_time()
+    work()
+    return 1e3 * (time.process_time() - start)

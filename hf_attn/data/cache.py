@@ -25,15 +25,15 @@ ATTEMPTS = 3  # to read a source from start to end without its changing
 
 def cached_dataset(source: Source, options: Options) -> datasets.Dataset:
     for _ in range(ATTEMPTS):
-        before = source.modified()
-        folder = Path(datasets.config.HF_DATASETS_CACHE, "hf_attn", _key(source, options))
+        modified, identity = source.modified(), source.identity()
+        folder = Path(datasets.config.HF_DATASETS_CACHE, "hf_attn", _key(identity, options))
         folder.mkdir(parents=True, exist_ok=True)
         table, receipt = folder / "rows.arrow", folder / "receipt.json"
         with FileLock(folder / "lock"):
             if (report := _finished(table, receipt)) is None:
                 receipt.unlink(missing_ok=True)
                 _write(source, options, table, report := Report())
-                if source.modified() != before or _key(source, options) != folder.name:
+                if (source.modified(), source.identity()) != (modified, identity):
                     table.unlink()
                     continue
                 receipt.write_text(json.dumps({"bytes": table.stat().st_size, **asdict(report)}))
@@ -69,14 +69,14 @@ def _write(source: Source, options: Options, table: Path, report: Report) -> Non
         unfinished.unlink(missing_ok=True)
 
 
-def _key(source: Source, options: Options) -> str:
+def _key(identity: object, options: Options) -> str:
     tokenizer = options.tokenizer
     tokenizer("")  # clears the truncation and padding that the caller's last call left in it
     backend = tokenizer.backend_tokenizer
     parts = [
         [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
         [transformers.__version__, tokenizers.__version__],
-        source.identity(),
+        identity,
         [backend.to_str(), backend.encode_special_tokens],
         [tokenizer.chat_template, tokenizer.special_tokens_map, options.variables],
         [options.columns.mapping, options.columns.keep],

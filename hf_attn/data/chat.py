@@ -12,22 +12,19 @@ marks that a second rendering carries at the end of every message and function n
 Nothing searches the messages for special tokens, so their text cannot move a target.
 """
 
-import re
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from hf_attn.data.messages import Message, Tool, reasoning_of, with_calls
+from hf_attn.data.marks import Mark, marked
+from hf_attn.data.messages import Message, Tool, reasoning_of
 from hf_attn.data.report import Note
 from hf_attn.data.template import TAG, ChatTemplate
 from hf_attn.errors import InputError
 
 Span = tuple[int, int]  # characters of the text that the model sees
-Mark = tuple[int, int]  # a message, and its content (0) or one of its calls
-PREFIX = "hfattn5c1e"  # letters and digits, which no template escapes
-MARK = re.compile(PREFIX + r"(\d+)x(\d+)z")
-CLOSING_TAG = re.compile(r"</\w+>\Z")
+SYSTEM_ROLES = ("system", "developer")
 LEFT_OUT = "{} that the chat template leaves out"
 
 
@@ -52,11 +49,33 @@ class Chat:
         self.template, self.messages = template, messages
         self.tools, self.variables = tools, variables
         self.text = self.render(messages)
-        self.marked = [_marked(message, index) for index, message in enumerate(messages)]
-        text, self.marks = _unmarked(self.render(self.marked))
+        # Most templates only wrap the contents. Without those, all records of the same roles have
+        # the same marked renderings, and these are made once.
+        contents = {
+            (index, 0): content
+            for index, message in enumerate(messages)
+            if (content := message["content"]) and content == content.strip()
+            if message["role"] not in SYSTEM_ROLES  # whose text may steer the generation prompt
+        }
         # Where the marks change what the template does, it must only ever append.
-        self.anchored = text == self.text
+        self.anchored = self._mark(contents) or self._mark({})
         self.ends = {index: place for (index, _), place in self.marks.items()}  # of shown messages
+
+    def _mark(self, apart: dict[Mark, str]) -> bool:
+        """Find the marks, with these contents put in afterwards. True if that gives the text."""
+        self.apart = apart
+        self.marked = [
+            marked(message, index, with_content=(index, 0) not in apart)
+            for index, message in enumerate(self.messages)
+        ]
+        text, self.marks = self._render_marked(self.marked, prompt=False)
+        return text == self.text
+
+    def _render_marked(
+        self, messages: list[Message], *, prompt: bool
+    ) -> tuple[str, dict[Mark, int]]:
+        rendering = self.template.render_marked(messages, self.tools, self.variables, prompt=prompt)
+        return rendering.joined(self.apart)
 
     def render(self, messages: list[Message], *, prompt: bool = False) -> str:
         return self.template.render(messages, self.tools, self.variables, prompt=prompt)
@@ -111,7 +130,7 @@ class Chat:
     def _context(self, index: int) -> list[Message]:
         """Enough of the history to frame a reply as all of it does, which would be quadratic."""
         start = self._context_starts[index]
-        system = [0] if self.messages[0]["role"] in ("system", "developer") else []
+        system = [0] if self.messages[0]["role"] in SYSTEM_ROLES else []
         opening = sorted({*system, self._questions[start]})
         return [self.marked[n] for n in opening if n < start] + self.marked[start:index]
 
@@ -144,7 +163,7 @@ class Chat:
         return start, end
 
     def _tail(self, messages: list[Message], last: int, *, prompt: bool) -> Tail:
-        text, marks = _unmarked(self.render(messages, prompt=prompt))
+        text, marks = self._render_marked(messages, prompt=prompt)
         shared = [mark for mark in marks if mark in self.marks] if self.anchored else []
         if not shared:
             return Tail(0, text, False)
@@ -187,28 +206,6 @@ class Chat:
                 return following.end()
             return tail.at + len(agreed)
         raise _unlocated(index)
-
-
-def _marked(message: Message, index: int) -> Message:
-    def named(function: dict[str, Any], number: int) -> dict[str, Any]:
-        return {**function, "name": f"{function['name']}{PREFIX}{index}x{number}z"}
-
-    marked, content = with_calls(message, named), message["content"]
-    if place := len(body := content.rstrip()):  # inside the spaces, which templates may trim
-        if message["role"] == "user" and (tag := CLOSING_TAG.search(body[-40:])):
-            place -= len(tag[0])  # Templates know a tool's result by the tags around it.
-        marked["content"] = f"{content[:place]}{PREFIX}{index}x0z{content[place:]}"
-    return marked
-
-
-def _unmarked(text: str) -> tuple[str, dict[Mark, int]]:
-    """The text without its marks, and where each one first was, in the order of the text."""
-    pieces = MARK.split(text)
-    places = accumulate(map(len, pieces[::3]))
-    marks: dict[Mark, int] = {}
-    for index, number, place in zip(pieces[1::3], pieces[2::3], places, strict=False):
-        marks.setdefault((int(index), int(number)), place)
-    return "".join(pieces[::3]), marks
 
 
 def _unlocated(index: int) -> InputError:

@@ -37,12 +37,7 @@ def read_lines(path: Path, report: Report) -> Iterator[str]:
         text = io.TextIOWrapper(file, encoding, "surrogateescape")
         try:
             for number, line in enumerate(iter(partial(text.readline, MAX_CHARACTERS + 1), ""), 1):
-                # A line may hold a whole JSON array, so each string in it is decoded alone.
-                strings = line.encode(errors="surrogateescape").split(b'"')
-                decoded, encodings = zip(*map(guess_bytes, strings), strict=True)
-                if "sloppy-windows-1252" in encodings:
-                    report.add(NOT_UTF8, f"{path}, line {number}", advice=SAVE_AS_UTF8)
-                yield '"'.join(decoded)
+                yield line if line.isascii() else _decoded(line, f"{path}, line {number}", report)
         except UnicodeDecodeError as error:
             raise InputError(
                 f"{path}: it starts as {encoding}, but has {error.reason}. Save it as UTF-8."
@@ -51,3 +46,12 @@ def read_lines(path: Path, report: Report) -> Iterator[str]:
 
 def is_cut(line: str) -> bool:
     return len(line) > MAX_CHARACTERS and not line.endswith("\n")
+
+
+def _decoded(line: str, where: str, report: Report) -> str:
+    """A line may hold a whole JSON array, so each string in it is decoded alone."""
+    strings = line.encode(errors="surrogateescape").split(b'"')
+    decoded, encodings = zip(*map(guess_bytes, strings), strict=True)
+    if "sloppy-windows-1252" in encodings:
+        report.add(NOT_UTF8, where, advice=SAVE_AS_UTF8)
+    return '"'.join(decoded)

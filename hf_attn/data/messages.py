@@ -212,7 +212,7 @@ def _match_results(messages: list[Message]) -> None:
                     continue
                 fits = (call for call in waiting if call["id"] == message["tool_call_id"])
             else:
-                fits = (call for call in waiting if call["function"]["name"] == message.get("name"))
+                fits = (x for x in waiting if message.get("name") in (None, x["function"]["name"]))
             waiting.remove(call := next(fits, waiting[0]))
             message.setdefault("tool_call_id", call["id"])
             message["name"] = message.get("name") or call["function"]["name"]

@@ -1,5 +1,6 @@
 """A source's rows as Arrow record batches, tokenised on all cores."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -70,6 +71,7 @@ def _converted(remaining: Iterator[Chunk], options: Options, schema: pa.Schema) 
 def _start_worker(options: Options, schema: pa.Schema) -> None:
     global _job
     _job = options, schema
+    gc.freeze()  # Collections would walk, and so copy, every object of the parent.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The tokenizer's threads were not forked.
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from hf_attn.data.marks import MarkedText
 from hf_attn.data.messages import Message, Tool, with_calls
 from hf_attn.errors import InputError
 
@@ -17,6 +18,7 @@ TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # how special tokens are spelled
 # These steer `apply_chat_template` itself, and would never reach the template.
 RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages"}
 RESERVED -= {"documents"}
+REMEMBERED, REMEMBERED_CHARACTERS = 1000, 20_000  # renderings that are kept, and the size of each
 
 QUESTION = {"role": "user", "content": "TrialQuestion"}
 ANSWER = {"role": "assistant", "content": "TrialAnswer"}
@@ -41,6 +43,7 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         self.eos_token = tokenizer.eos_token
         self._words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
+        self._remembered: dict[str, MarkedText] = {}
 
     def mentions(self, name: str) -> bool:
         """Whether the template can be reading a variable or a key of this name."""
@@ -61,6 +64,24 @@ class ChatTemplate:
             messages = list(map(_in_parts, messages))
         return self._apply(messages, tools, variables, prompt)
 
+    def render_marked(
+        self,
+        messages: list[Message],
+        tools: list[Tool] | None,
+        variables: Mapping[str, Any],
+        *,
+        prompt: bool,
+    ) -> MarkedText:
+        """`render` for marked messages, which are often the same from one record to the next."""
+        key = repr((messages, tools, variables, prompt))
+        if (found := self._remembered.get(key)) is None:
+            found = MarkedText.read(self.render(messages, tools, variables, prompt=prompt))
+            if len(self._remembered) == REMEMBERED:
+                self._remembered.clear()
+            if len(key) <= REMEMBERED_CHARACTERS:
+                self._remembered[key] = found
+        return found
+
     @cached_property
     def first_tag_after_a_reply(self) -> str:
         """The end-of-turn token, as it is written in the middle of a conversation."""
@@ -76,9 +97,8 @@ class ChatTemplate:
     def unasked_prompt(self) -> str:
         """The generation prompt, if the template writes it even after the last reply."""
         ending = self._after(ANSWER, [QUESTION, ANSWER])
-        if ending != self._after(QUESTION, [QUESTION]) or not (tag := TAG.search(ending)):
-            return ""
-        return ending[tag.end() :]
+        prompt = self._after(QUESTION, [QUESTION], prompt=True)
+        return ending[tag.end() :] if ending == prompt and (tag := TAG.search(ending)) else ""
 
     @cached_property
     def header_after_a_call(self) -> str:
@@ -110,13 +130,15 @@ class ChatTemplate:
         arguments = FUNCTION["arguments"]
         return (not as_object or str(arguments) in as_object) and json.dumps(arguments) in as_text
 
-    def _after(self, message: Message, conversation: list[Message]) -> str:
-        return self._trial(conversation, None).partition(message["content"])[2]
+    def _after(self, message: Message, conversation: list[Message], *, prompt: bool = False) -> str:
+        return self._trial(conversation, None, prompt=prompt).partition(message["content"])[2]
 
-    def _trial(self, messages: list[Message], tools: list[Tool] | None) -> str:
+    def _trial(
+        self, messages: list[Message], tools: list[Tool] | None, *, prompt: bool = False
+    ) -> str:
         """What `render` gives, or nothing if the template refuses."""
         try:
-            return self.render(messages, tools, {})
+            return self.render(messages, tools, {}, prompt=prompt)
         except InputError:
             return ""
 

@@ -269,3 +269,15 @@ def test_a_templates_own_refusal_is_passed_on(tokenizer, load):
     tokenizer = styled(tokenizer, "{{ raise_exception('Roles must alternate') }}")
     with pytest.raises(ValueError, match=r"line 1: .*Roles must alternate"):
         load({"messages": chat("q", "a")}, tokenizer)
+
+
+def test_a_system_message_may_steer_the_generation_prompt(tokenizer, tmp_path):
+    template = CHATML.replace(
+        "assistant\n{%", "assistant\n{{ '<q>' if '/quick' in messages[0].content }}{%"
+    )
+    systems = [[{"role": "system", "content": text}] for text in ("/slow", "/quick")]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": s + chat("q", "<q>a")} for s in systems])
+    found = [
+        runs(row["labels"], tokenizer) for row in iter_samples(path, styled(tokenizer, template))
+    ]
+    assert found == [["<q>a<|im_end|>"], ["a<|im_end|>"]]
