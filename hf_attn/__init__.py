@@ -16,11 +16,12 @@ if not _only_asks_for_help():  # `hf-attn --help` should not wait for torch and 
     from hf_attn.attention.seq_info import SeqInfo
     from hf_attn.errors import UnsupportedError
     from hf_attn.integration.attention import register as _register
-    from hf_attn.integration.forward_context import ForwardContext, observe
+    from hf_attn.integration.forward_context import ForwardContext
+    from hf_attn.integration.observe import observe
     from hf_attn.packing.collator import PackingCollator
     from hf_attn.parallel.metadata import DPMetadata
     from hf_attn.patches.apply import patch, unpatch
-    from hf_attn.patches.logprobs import sequence_logprobs
+    from hf_attn.patches.logprobs import sequence_logprobs, token_logprobs
 
     _register()
 
@@ -66,6 +67,7 @@ __all__ = [
     "run_attention",
     "select_attention_backend",
     "sequence_logprobs",
+    "token_logprobs",
     "unpatch",
 ]
 

@@ -1,167 +1,211 @@
-"""The language model's forward: in training, logits only at targets, and never all at once.
+"""The language model's forward: in training, logits only at the targets, and never all at once.
 
-The model's own forward still runs, asked for one position's logits, so its router loss and outputs
-stay its own. The backbone leaves its hidden states on the call's `Job`, for our loss function.
+The model's own forward still runs, without labels and for one position's logits, so its outputs
+stay its own. The backbone's exit hands the hidden states to the call's `TargetScorer`.
 """
 
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from transformers.loss.loss_utils import ForCausalLMLoss
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from hf_attn.integration.keywords import GATHER_IDS
+from hf_attn.errors import InputError
+from hf_attn.integration.forward_context import CONTEXT, Arguments, ForwardContext, continued
+from hf_attn.integration.state import patch_options, state_of
+from hf_attn.integration.unavailable import Unavailable
 from hf_attn.loss.chunked import IGNORE_INDEX, Logits, summed_loss
-from hf_attn.patches.family import Family, Settings
+from hf_attn.models.capabilities import of_backbone, why_own_loss
+from hf_attn.models.families import FAMILIES
+from hf_attn.patches.mechanism import runs_stock_forward
 
-JOB = "hf_attn_loss"
 NO_LOGITS = (
     "hf_attn.patch computes no logits when training with labels. To get them, call the model with "
     "return_logits=True, or use model.eval() or patch(model, fused_loss=False)."
 )
+Head = Callable[[Tensor], Tensor]
 
 
-class MissingLogits:
-    """Stands where the logits would be, and tells whoever uses it how to get them."""
+class TargetScorer:
+    """Computes one forward pass's loss from its last hidden states, at the targets alone.
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(NO_LOGITS)
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise ValueError(NO_LOGITS)
-
-    __getitem__ = __iter__ = __len__ = __array__ = __neg__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __radd__ = __rsub__ = __rmul__ = _refuse
-    __torch_function__: Any = classmethod(_refuse)  # type: ignore[arg-type]
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __repr__(self) -> str:
-        return f"<{NO_LOGITS}>"
-
-
-class Job:
-    """One forward's loss. It travels with the call."""
-
-    hidden: Tensor  # [B, T, width]
+    Attributes:
+        targets: The label that each flattened position predicts.
+        gather_ids: The positions that have one. None where finding them would break a graph.
+        result: What `score` gave for those positions.
+    """
 
     def __init__(
-        self, head: Any, logits: Logits, targets: Tensor, score: Callable[..., Tensor] = summed_loss
+        self, model: PreTrainedModel, arguments: Arguments, score: Callable[..., Tensor]
     ) -> None:
-        self.head, self.logits, self.shape, self.score = head, logits, targets.shape, score
-        self.targets = targets.flatten()
-        self.total: Tensor | None = None
-        self.gather_ids = None
-        if not torch.compiler.is_compiling():  # A graph cannot have a size that depends on values.
-            self.gather_ids = (self.targets != IGNORE_INDEX).nonzero().squeeze(1)
+        targets = shifted_labels(arguments)
+        self.head: nn.Module = model.get_output_embeddings()
+        self.logits, self.score = _logits_of(model), score
+        self.shape, self.targets = targets.shape, targets.flatten()
+        self.gather_ids = _target_positions(arguments, self.targets)
+        self.result: Tensor | None = None
 
-    def summed(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        if hidden.shape[:2] != self.shape:
-            raise ValueError(
-                f"the labels have shape {tuple(self.shape)}, but the input has "
-                f"{tuple(hidden.shape[:2])}. Give one label for each token."
+    @contextmanager
+    def scoring(self, arguments: Arguments) -> Iterator[Arguments]:
+        """The arguments for a call of the model that leaves the loss in `result`."""
+        context = continued(arguments)
+        context.gather_ids = self.gather_ids
+        own = {name: value for name, value in arguments.items() if "labels" not in name}
+        own |= {CONTEXT: context, "return_dict": True}
+        if not hasattr(self.head, "unshard"):
+            context._score = self._from_backbone
+            yield own | {"logits_to_keep": 1}
+            return
+        # FSDP wraps this head, whose weights are then whole only in the model's own call of it.
+        before = vars(self.head).get("forward")
+        vars(self.head)["forward"] = partial(self._through, self.head.forward)
+        try:
+            yield own
+        finally:
+            del vars(self.head)["forward"]
+            if before is not None:
+                vars(self.head)["forward"] = before
+
+    def _from_backbone(self, hidden: Tensor, tokens: Tensor | None) -> None:
+        self._through(self.head, hidden, tokens)
+
+    def _through(self, head: Head, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """`tokens` says which hidden state stands at each position, if some are shared."""
+        count = hidden.shape[0] * hidden.shape[1] if tokens is None else tokens.shape[0]
+        if count != self.targets.shape[0] or (tokens is None and hidden.shape[:2] != self.shape):
+            raise InputError(
+                f"the labels have shape {tuple(self.shape)}, but the input has {count} tokens. "
+                "Give one label for each token."
             )
         hidden, targets = hidden.flatten(0, 1), self.targets
         if self.gather_ids is not None:
             # With no target, one ignored row: a tensor-parallel head cannot take none.
             rows = self.gather_ids if len(self.gather_ids) else self.gather_ids.new_zeros(1)
-            hidden, targets = hidden.index_select(0, rows.to(hidden.device)), targets[rows]
-        self.total = self.score(head, hidden, targets.to(hidden.device), self.logits)
-        return self.total
-
-    def loss(self, divisor: Tensor | int | None) -> Tensor:
-        total = self.summed(self.head, self.hidden) if self.total is None else self.total
-        if divisor is None:
-            divisor = (self.targets != IGNORE_INDEX).sum()
-        if isinstance(divisor, Tensor):
-            divisor = divisor.to(total.device)
-            return total / divisor.masked_fill(divisor == 0, 1)
-        return total / (divisor or 1)
+            targets = targets[rows]
+            tokens = rows if tokens is None else tokens[rows.to(tokens.device)]
+        if tokens is not None:
+            hidden = hidden.index_select(0, tokens.to(hidden.device))
+        self.result = self.score(head, hidden, targets.to(hidden.device), self.logits)
+        return self.result
 
 
-def forward(model: Any, original: Callable[..., Any], settings: Settings, /, **kwargs: Any) -> Any:
-    wants_logits = kwargs.pop("return_logits", None)
+def forward(
+    model: PreTrainedModel, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    arguments = state_of(model).by_name(args, kwargs)
+    wants_logits = arguments.pop("return_logits", None)
     wants_logits = not model.training if wants_logits is None else wants_logits
-    wants_logits = wants_logits or not _is_zero(kwargs.get("logits_to_keep", 0))
-    if kwargs.get("labels") is None:
-        return original(**kwargs)
-    drop_targets_of_padding(kwargs)
-    fused = settings.fused_loss and model.loss_function is loss_function
-    if settings.family is None or wants_logits or not fused or "ignore_index" in kwargs:
-        return original(**kwargs)
-    logits = logits_of(model.config, settings.family)
-    job = Job(model.get_output_embeddings(), logits, shifted(kwargs))
-    as_dict = wants_dict(model.config, kwargs)
-    kwargs = {**kwargs, JOB: job, GATHER_IDS: job.gather_ids, "return_dict": True}
-    if hasattr(job.head, "unshard"):
-        with summing_inside(job.head, job):
-            output = original(**kwargs)
-    else:
-        output = original(**{**kwargs, "logits_to_keep": 1})
-    output.logits = MissingLogits()
-    return output if as_dict else output.to_tuple()
+    if arguments.get("labels") is None:
+        return _call(model, original, args, arguments)
+    drop_targets_of_padding(arguments)
+    kept = arguments.get("logits_to_keep", 0)
+    unusual = "ignore_index" in arguments or not (isinstance(kept, int) and kept == 0)
+    options = patch_options(state_of(model).backbones[0])
+    if wants_logits or unusual or not (options and options.fused_loss and can_fuse(model)):
+        return _finite_without_targets(_call(model, original, args, arguments), arguments)
+
+    scorer = TargetScorer(model, arguments, summed_loss)
+    with scorer.scoring(arguments) as inputs:
+        output = original(**inputs)
+    assert scorer.result is not None
+    loss = scorer.result / _divisor(arguments.get("num_items_in_batch"), scorer)
+    if output.get("aux_loss") is not None:
+        weight = model.config.get_text_config().router_aux_loss_coef
+        loss = loss + weight * output.aux_loss.to(loss.device)
+    output = type(output)(**{**output, "loss": loss, "logits": Unavailable(NO_LOGITS)})
+    as_dict = arguments.get("return_dict")
+    return (
+        output if (model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
+    )
 
 
-@contextmanager
-def summing_inside(head: Any, job: Job) -> Iterator[None]:
-    """For a head that FSDP wraps, whose weights are whole only in the model's own call of it."""
-    own = vars(head).get("forward")
-    head.forward = partial(job.summed, head.forward)
-    try:
-        yield
-    finally:
-        del head.forward
-        if own is not None:
-            head.forward = own
+def can_fuse(model: PreTrainedModel) -> bool:
+    """Asked at each call, since others may replace the forward or the loss at any time."""
+    backbone = state_of(model).backbones[0]
+    if of_backbone(backbone.config, type(backbone), patched=True).why_not_fuse_loss:
+        return False
+    return why_own_loss(model) is None and runs_stock_forward(model)
 
 
-def loss_function(*args: Any, **kwargs: Any) -> Any:
-    """Takes the place of transformers' causal loss, and is the same without a `Job`."""
-    if (job := kwargs.get(JOB)) is None:
-        return ForCausalLMLoss(*args, **kwargs)
-    return job.loss(kwargs.get("num_items_in_batch"))
-
-
-def wants_dict(config: Any, kwargs: dict[str, Any]) -> bool:
-    return bool(config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"])
-
-
-def _is_zero(value: Any) -> bool:
-    return isinstance(value, int) and value == 0
-
-
-def shifted(kwargs: dict[str, Any]) -> Tensor:
+def shifted_labels(arguments: Arguments) -> Tensor:
     """For each position, the label that it predicts."""
-    given: Tensor | None = kwargs.get("shift_labels")
-    return F.pad(kwargs["labels"][..., 1:], (0, 1), value=IGNORE_INDEX) if given is None else given
+    given: Tensor | None = arguments.get("shift_labels")
+    if given is not None:
+        return given
+    return F.pad(arguments["labels"][..., 1:], (0, 1), value=IGNORE_INDEX)
 
 
-def logits_of(config: Any, family: Family) -> Logits:
-    def setting(name: str | None) -> Any:
-        return None if name is None else getattr(config, name)
-
-    scale = (setting(family.logit_scale) or 1.0) / (setting(family.logit_divisor) or 1.0)
-    return Logits(vocabulary=config.vocab_size, scale=scale, softcap=setting(family.logit_softcap))
-
-
-def drop_targets_of_padding(kwargs: dict[str, Any]) -> None:
+def drop_targets_of_padding(arguments: Arguments) -> None:
     """A padded position has no output to predict from, as a sample alone has no such position."""
-    mask, ahead = kwargs.get("attention_mask"), kwargs.get("shift_labels") is not None
+    mask, ahead = arguments.get("attention_mask"), arguments.get("shift_labels") is not None
     name = "shift_labels" if ahead else "labels"
-    if not isinstance(mask, Tensor) or mask.shape != kwargs[name].shape:
+    if not isinstance(mask, Tensor) or mask.shape != arguments[name].shape:
         return
-    padded = (mask == 0).to(kwargs[name].device)
-    stray = (padded if ahead else F.pad(padded[..., :-1], (1, 0))) & (kwargs[name] != IGNORE_INDEX)
+    padded = (mask == 0).to(arguments[name].device)
+    stray = padded if ahead else F.pad(padded[..., :-1], (1, 0))
+    stray = stray & (arguments[name] != IGNORE_INDEX)
     if not torch.compiler.is_compiling() and stray.any():
         warnings.warn(
             "Some labels would be predicted from padding, and hf_attn leaves them out of the loss. "
             "Set the labels of padding, and of the first token after it, to -100.",
             stacklevel=1,
         )
-    kwargs[name] = kwargs[name].masked_fill(stray, IGNORE_INDEX)
+    arguments[name] = arguments[name].masked_fill(stray, IGNORE_INDEX)
+
+
+def _call(
+    model: PreTrainedModel,
+    original: Callable[..., Any],
+    args: tuple[Any, ...],
+    arguments: Arguments,
+) -> Any:
+    args, kwargs = state_of(model).as_call(args, arguments)
+    return original(*args, **kwargs)
+
+
+def _target_positions(arguments: Arguments, targets: Tensor) -> Tensor | None:
+    if torch.compiler.is_compiling():  # A graph cannot have a size that depends on values.
+        return None
+    context: ForwardContext | None = arguments.get(CONTEXT)
+    labels = arguments["labels" if arguments.get("shift_labels") is None else "shift_labels"]
+    if context is not None and context._knows_targets_of(labels):
+        return context.gather_ids
+    return (targets != IGNORE_INDEX).nonzero().squeeze(1)  # which waits for the device
+
+
+def _divisor(given: Tensor | int | None, scorer: TargetScorer) -> Tensor | int:
+    assert scorer.result is not None
+    count = (scorer.targets != IGNORE_INDEX).sum() if given is None else given
+    if not isinstance(count, Tensor):
+        return count or 1
+    count = count.to(scorer.result.device)
+    return count.masked_fill(count == 0, 1)
+
+
+def _finite_without_targets(output: Any, arguments: Arguments) -> Any:
+    """The mean over no targets is 0 here, as in the fused loss, where transformers gives NaN."""
+    loss = output[0]
+    if not isinstance(loss, Tensor) or loss.ndim:
+        return output
+    none = (shifted_labels(arguments) == IGNORE_INDEX).all().to(loss.device)
+    loss = loss.masked_fill(none & loss.isnan(), 0)
+    if isinstance(output, tuple):
+        return loss, *output[1:]
+    output.loss = loss
+    return output
+
+
+def _logits_of(model: PreTrainedModel) -> Logits:
+    config, family = model.config.get_text_config(), FAMILIES[model.config.model_type]
+    scale, divisor, softcap = (
+        None if name is None else getattr(config, name)
+        for name in (family.logit_scale, family.logit_divisor, family.logit_softcap)
+    )
+    return Logits(
+        vocabulary=config.vocab_size, scale=(scale or 1.0) / (divisor or 1.0), softcap=softcap
+    )

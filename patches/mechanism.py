@@ -1,102 +1,133 @@
 """Replacing a method on one module, reversibly.
 
-The replacement is a bound method in the module's own `__dict__`, and its record lies beside it. So
-no class changes, other models are untouched, and `deepcopy` carries both over to the copy.
+No class changes, so other models are untouched, and a copy or a pickle of the module carries the
+replacement along. Hub kernels remove such a method, so only speed may rest on one. Where exactness
+does, use a hook.
 """
 
-import inspect
-import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
 from torch import nn
 
-RECORDS = "_hf_attn_patches"
-Replacement = Callable[..., Any]  # takes the module, the original method, settings, then keywords
+from hf_attn.models.parts import is_stock
+
+REPLACED = "_hf_attn_replaced"  # on the module: its `ReplacedMethod`s, by their slots
+Method = Callable[..., Any]
+Replacement = Callable[..., Any]  # takes the module, the original method, then the call's arguments
 
 
-@dataclass(frozen=True, kw_only=True)
-class Target:
-    path: str  # dotted, from a root module to the method; `*` stands for each child
-    replacement: Replacement
-    required: bool = True
+class ReplacedMethod:
+    """Stands in a module's own attributes, and passes for a bound method.
 
+    Attributes:
+        previous: What stood there before. None for the class's method, which is looked up at each
+            call, so that a later change of the class holds.
+        function: None once undone, if someone's wrapper still calls this.
+    """
 
-@dataclass(kw_only=True)
-class Record:
-    previous: Any  # what the module's own __dict__ held, or None for its class's method
-    function: Any  # what we put there
-    replacement: Replacement | None  # None once undone, but still inside someone's wrapper
-    settings: Any
+    def __init__(self, module: nn.Module, name: str, previous: Method | None) -> None:
+        self.__self__, self.__name__, self.previous = module, name, previous
+        self.function: Replacement | None = None
 
-
-def locate(root: nn.Module, target: Target) -> list[tuple[nn.Module, str]]:
-    """The modules and the method's name. Changes nothing, so it comes before any `replace`."""
-    *steps, method = target.path.split(".")
-    modules: list[Any] = [root]
-    for step in steps:
-        if step == "*":
-            modules = [child for module in modules for child in module.children()]
-        else:
-            modules = [getattr(module, step) for module in modules if hasattr(module, step)]
-    if found := [(module, method) for module in modules if hasattr(type(module), method)]:
-        return found
-    problem = f"{type(root).__name__} has no {target.path}"
-    if target.required:
-        raise ValueError(
-            f"{problem}, so it cannot be patched and was left as it is. With this version of "
-            'transformers, use attn_implementation="hf_attn" alone.'
-        )
-    warnings.warn(f"{problem}, so that part is not patched.", stacklevel=1)  # shown once
-    return []
-
-
-def replace(module: nn.Module, method: str, replacement: Replacement, settings: Any) -> None:
-    records = vars(module).setdefault(RECORDS, {})
-    if method in records and method in vars(module):
-        records[method].replacement, records[method].settings = replacement, settings
-        return
-    stock = getattr(type(module), method)
-    names = tuple(inspect.signature(stock).parameters)[1:]
-
-    @wraps(stock)  # Trainer and generate read the signature.
-    def function(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        record = getattr(self, RECORDS, {}).get(method)
-        original = (
-            partial(stock, self) if record is None or record.previous is None else record.previous
-        )
-        if record is None or record.replacement is None:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        original = self.previous
+        if original is None:
+            original = partial(getattr(type(self.__self__), self.__name__), self.__self__)
+        if self.function is None:
             return original(*args, **kwargs)
-        named = dict(zip(names, args, strict=False))
-        return record.replacement(self, original, record.settings, **named, **kwargs)
+        return self.function(self.__self__, original, *args, **kwargs)
 
-    previous = vars(module).get(method)
-    records[method] = Record(
-        previous=previous, function=function, replacement=replacement, settings=settings
-    )
-    vars(module)[method] = MethodType(function, module)
+    @property
+    def __wrapped__(self) -> Method:  # Trainer and generate read the signature.
+        return MethodType(getattr(type(self.__self__), self.__name__), self.__self__)
+
+    @property
+    def __func__(self) -> Method:  # accelerate wraps this, and binds it again.
+        @wraps(getattr(type(self.__self__), self.__name__))
+        def unbound(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            # A deep copy shares this function, and has a replacement of its own.
+            slots = getattr(module, REPLACED, {}).values()
+            own = next((x for x in slots if x.__name__ == self.__name__), self)
+            return own(*args, **kwargs)
+
+        return unbound
+
+
+def replace(module: nn.Module, name: str, function: Replacement) -> None:
+    """Route calls of the method through `function`. Whatever is there now stays the original."""
+    own = vars(module)
+    # accelerate's device hook moves the inputs and then calls `_old_forward`, so it keeps running.
+    slot = "_old_forward" if name == "forward" and "_old_forward" in own else name
+    replaced = own.setdefault(REPLACED, {})
+    present = own.get(slot)
+    if not isinstance(present, ReplacedMethod):
+        if slot in replaced and _wraps_ours(present, replaced[slot]):
+            present = replaced[slot]
+        else:
+            previous = None if _is_class_method(module, name, present) else present
+            present = own[slot] = ReplacedMethod(module, name, previous)
+    if slot in replaced and replaced[slot] is not present:
+        replaced[slot].function = None
+    replaced[slot], present.function = present, function
 
 
 def restore(module: nn.Module) -> None:
-    records = vars(module).get(RECORDS, {})
-    for method, record in list(records.items()):
-        if getattr(vars(module).get(method), "__func__", None) is not record.function:
-            record.replacement = None  # Someone has wrapped ours since. It now passes calls on.
+    """Undo every `replace`. One that someone has wrapped since stays, and passes calls on."""
+    own = vars(module)
+    for slot, method in own.pop(REPLACED, {}).items():
+        method.function = None
+        if own.get(slot) is not method:
             continue
-        del records[method], vars(module)[method]
-        if record.previous is not None:
-            vars(module)[method] = record.previous
-    if not records:
-        vars(module).pop(RECORDS, None)
+        if method.previous is not None:
+            own[slot] = method.previous
+        elif slot == method.__name__:
+            del own[slot]
+        else:
+            own[slot] = method.__wrapped__
 
 
-def is_replaced(module: nn.Module) -> bool:
-    return any(record.replacement for record in vars(module).get(RECORDS, {}).values())
+def previous_forward(module: nn.Module) -> Method | None:
+    """Someone else's forward that runs under ours, or None if the class's does."""
+    for method in getattr(module, REPLACED, {}).values():
+        if method.__name__ == "forward" and method.previous is not None:
+            previous: Method = method.previous
+            return previous
+    return None
 
 
-def wrapped_before(module: nn.Module, method: str) -> bool:
-    """Whether the original is someone else's wrapper, which must then still be called."""
-    return getattr(module, RECORDS)[method].previous is not None
+def runs_stock_forward(module: nn.Module) -> bool:
+    """Whether the original of our forward is transformers' own, at most under autocast."""
+    previous = previous_forward(module)
+    if previous is not None and _is_autocast_wrapper(previous):
+        previous = vars(module).get("_original_forward")
+        if isinstance(previous, ReplacedMethod):
+            previous = previous.previous
+    return _is_class_method(module, "forward", previous) and is_stock(type(module).forward)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether a call of the module starts in a forward that is neither ours nor accelerate's."""
+    own = vars(module)
+    method = own.get("_old_forward", own.get("forward"))
+    if method is not None and _is_autocast_wrapper(method):
+        method = own.get("_original_forward")
+    return not (isinstance(method, ReplacedMethod) or _is_class_method(module, "forward", method))
+
+
+def _is_class_method(module: nn.Module, name: str, method: Method | None) -> bool:
+    return method is None or (
+        isinstance(method, MethodType) and method.__func__ is getattr(type(module), name)
+    )
+
+
+def _is_autocast_wrapper(method: Method) -> bool:
+    return getattr(method, "__module__", None) == "accelerate.utils.operations"
+
+
+def _wraps_ours(method: Method | None, ours: ReplacedMethod) -> bool:
+    """Whether it is accelerate's autocast around our own method."""
+    wrapped = vars(ours.__self__).get("_original_forward")
+    return method is not None and _is_autocast_wrapper(method) and wrapped is ours

@@ -1,10 +1,13 @@
-"""Reading sample boundaries out of positions and masks, on the host."""
+"""Reading sample boundaries out of positions and masks on the host, and sending indices back."""
 
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
+
+from hf_attn.errors import InputError
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
@@ -20,7 +23,7 @@ def to_host(values: Any) -> NDArray[Any]:
     if not isinstance(values, torch.Tensor):
         return np.asarray(values)
     if torch.compiler.is_compiling():
-        raise ValueError(BUILD_BEFOREHAND)
+        raise InputError(BUILD_BEFOREHAND)
     values = values.detach().cpu()
     return np.asarray((values.float() if values.dtype == torch.bfloat16 else values).numpy())
 
@@ -28,7 +31,7 @@ def to_host(values: Any) -> NDArray[Any]:
 def read_integers(values: Any, name: str) -> Ints:
     array = to_host(values)
     if array.size and array.dtype.kind not in "iu":
-        raise ValueError(f"{name} must hold integers, got {array.dtype} values {preview(array)}")
+        raise InputError(f"{name} must hold integers, got {array.dtype} values {preview(array)}")
     return array.astype(np.int64, copy=False)
 
 
@@ -36,9 +39,9 @@ def read_mask(mask: Any) -> Ints:
     """A 2-D mask as integers: 0 for padding, else 1 or the token's segment number."""
     array = to_host(mask)
     if array.ndim != 2:
-        raise ValueError(f"attention_mask must be [batch, length], got shape {array.shape}")
+        raise InputError(f"attention_mask must be [batch, length], got shape {array.shape}")
     if (bad := ~np.isfinite(array) | (array < 0) | (array != np.floor(array))).any():
-        raise ValueError(
+        raise InputError(
             "a 2-D attention_mask holds 0 for padding and 1 for tokens, got "
             f"{preview(array[bad])}. Give an additive mask four dimensions."
         )
@@ -49,7 +52,7 @@ def read_positions(position_ids: Any) -> Ints:
     """Positions as [axes, B, T]. Of Qwen-VL's four axes, the first counts tokens and suffices."""
     positions = read_integers(position_ids, "position_ids")
     if not 1 <= positions.ndim <= 3:
-        raise ValueError(
+        raise InputError(
             "position_ids must be [length], [batch, length] or [axes, batch, length], "
             f"got shape {positions.shape}"
         )
@@ -81,6 +84,23 @@ def positions_within(lengths: Ints) -> Ints:
     """Each token's index in its segment: lengths [2, 3] give [0, 1, 0, 1, 2]."""
     index: Ints = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
     return index
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Only CUDA copies out of the array at once. Elsewhere it must not go before the copy ends."""
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+
+
+def varying(tensor: Tensor) -> Tensor:
+    """Tell torch.compile that the last size varies, before it learns that by recompiling."""
+    if not torch.compiler.is_compiling():
+        torch._dynamo.maybe_mark_dynamic(tensor, tensor.ndim - 1)
+    return tensor
+
+
+def restrict(mask: Tensor, allowed: Tensor) -> Tensor:
+    """A boolean or additive mask that also hides whatever `allowed` does not allow."""
+    return mask & allowed if mask.dtype == torch.bool else torch.where(allowed, mask, -torch.inf)
 
 
 def preview(values: Any) -> str:

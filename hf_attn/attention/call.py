@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from hf_attn.attention import merge
-from hf_attn.attention.boundaries import positions_within
+from hf_attn.attention.boundaries import positions_within, upload
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.attention.layout import upload
 from hf_attn.attention.seq_info import SeqInfo
 
 HALF = (torch.float16, torch.bfloat16)

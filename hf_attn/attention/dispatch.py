@@ -1,25 +1,17 @@
-"""`run_attention`: check the call, lay it out, choose a kernel, run it."""
+"""`run_attention`: check the call, and run it with or without torch.compile."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from hf_attn.attention import boundaries, opaque
+from hf_attn.attention import eager, opaque
 from hf_attn.attention.backends.sdpa_blocks import attend_masked
+from hf_attn.attention.boundaries import BUILD_BEFOREHAND
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.attention.layout import (
-    Layout,
-    Tokens,
-    build_layout,
-    check_totals,
-    real_tokens,
-    restrict,
-    same_sample,
-)
 from hf_attn.attention.selection import select
 from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.attention.slices import Slices, check_totals
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,7 +29,7 @@ class AttentionContext:
     seq_info: SeqInfo | None = None
     attention_mask: Tensor | None = None
     sinks: Tensor | None = None
-    _layout: Layout | None = field(default=None, repr=False)  # when an earlier layer worked it out
+    _slices: Slices | None = field(default=None, repr=False)  # from a model, in place of seq_info
 
 
 def run_attention(
@@ -59,16 +51,12 @@ def run_attention(
     """
     config, context = config or AttentionConfig(), context or AttentionContext()
     q, k, v = _prepared(q, k, v, context)
-    layout = _ready_layout(q, k, config, context)
-    if layout is None and torch.compiler.is_compiling():
-        return opaque.attend(
-            q, k, v, config, context.seq_info, context.attention_mask, context.sinks
-        )
-    layout = layout or _host_layout(q, k, config, context)
+    attend = _compiled if torch.compiler.is_compiling() else eager.attend
+    given = context._slices or context.seq_info, context.attention_mask, context.sinks
     if torch.is_autocast_enabled(q.device.type):
         with torch.autocast(q.device.type, enabled=False):
-            return _attend(q, k, v, layout, config, context.sinks)
-    return _attend(q, k, v, layout, config, context.sinks)
+            return attend(q, k, v, config, *given)
+    return attend(q, k, v, config, *given)
 
 
 def select_attention_backend(
@@ -82,115 +70,46 @@ def select_attention_backend(
     """The name of the backend that `run_attention` would use for the same arguments."""
     config, context = config or AttentionConfig(), context or AttentionContext()
     q, k, v = _prepared(q, k, v, context)
-    layout = _ready_layout(q, k, config, context) or _host_layout(q, k, config, context)
-    config = _kernel_config(q, k, layout, config)
-    return select(q, k, v, layout.seq_info, config, context.sinks, layout.mask is not None)[0]
+    slices, mask = eager.resolve(q, k, config, context.seq_info, context.attention_mask)
+    config, seq_info = eager.kernel_config(q, k, slices, config), slices and slices.seq_info
+    return select(q, k, v, seq_info, config, context.sinks, mask is not None)[0]
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, config: AttentionConfig, sinks: Tensor | None
+def _compiled(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    config: AttentionConfig,
+    given: eager.Boundaries,
+    mask: Tensor | None,
+    sinks: Tensor | None,
 ) -> Tensor:
-    config, seq_info = _kernel_config(q, k, layout, config), layout.seq_info
-    _, kernel = select(q, k, v, seq_info, config, sinks, layout.mask is not None)
-    if layout.mask is not None:  # Only sdpa accepts one.
-        return attend_masked(q, k, v, layout.mask, config, sinks)
-    shape = (*q.shape[:-1], v.shape[-1])
-    if seq_info is not None:
-        q, k, v = _pack(q, layout.q_index), _pack(k, layout.kv_index), _pack(v, layout.kv_index)
-    if q.shape[0] * q.shape[1] == 0:  # Zeros, tied to the inputs so that their gradients exist.
-        nothing = sum(x[:0].sum() for x in (q, k, v, sinks) if x is not None)
-        return q.new_zeros(shape) + nothing
-    if torch.compiler.is_compiling() and (sinks is not None or not kernel.traceable):
-        out = opaque.attend(q, k, v, config, seq_info, None, sinks)
-    else:
-        out = kernel.attend(q, k, v, seq_info, config, sinks)
-    if layout.q_index is not None:
-        padded = out.new_zeros(shape[0] * shape[1], *shape[2:])
-        out = padded.index_copy(0, layout.q_index, out.squeeze(0))
-    return out if seq_info is None else out.reshape(shape)
-
-
-def _pack(rows: Tensor, index: Tensor | None) -> Tensor:
-    tokens = rows.flatten(0, 1)
-    return (tokens if index is None else tokens.index_select(0, index)).unsqueeze(0)
-
-
-def _kernel_config(
-    q: Tensor, k: Tensor, layout: Layout, config: AttentionConfig
-) -> AttentionConfig:
-    """Without the chunks, which the layout has made segments, or a window that hides nothing."""
-    window, info = config.sliding_window, layout.seq_info
-    if window is not None and not torch.compiler.is_compiling():
-        longest = (info.max_seqlen_q, info.max_seqlen_k) if info else (q.shape[1], k.shape[1])
-        window = window if window < max(longest) else None
-    if window == config.sliding_window and config.chunk_size is None:
-        return config
-    return replace(config, sliding_window=window, chunk_size=None)
-
-
-def _ready_layout(
-    q: Tensor, k: Tensor, config: AttentionConfig, context: AttentionContext
-) -> Layout | None:
-    """The layout, if it takes no work on the host."""
-    seq_info, mask = context.seq_info, context.attention_mask
-    if context._layout is not None:
-        return context._layout
+    """`eager.attend`, reading so little of the boundaries that a new packing reuses the graph."""
+    slices = Slices(given) if isinstance(given, SeqInfo) else given
+    seq_info = slices and slices.seq_info
+    if slices is not None and slices.depends_on_places(config):
+        out: Tensor = _uncompiled(q, k, v, config, slices, mask, sinks)
+        return out
+    if mask is not None and mask.ndim == 4 and slices is None:
+        select(q, k, v, None, config, sinks, True)  # which refuses a backend that takes no mask
+        return attend_masked(q, k, v, mask, config, sinks)
     if mask is not None:
-        return Layout(mask=mask) if mask.ndim == 4 and seq_info is None else None
-    if config.chunk_size is not None:
-        return None
-    if seq_info is None:
-        return Layout() if q.shape[1] <= k.shape[1] else None
-    check_totals(seq_info, q.shape[0] * q.shape[1], k.shape[0] * k.shape[1])
-    if not seq_info._regular:
-        return None
-    if seq_info.cu_seqlens_q.device != q.device:
-        return None
-    return Layout(seq_info=seq_info)
-
-
-def _host_layout(
-    q: Tensor, k: Tensor, config: AttentionConfig, context: AttentionContext
-) -> Layout:
-    seq_info, mask = context.seq_info, context.attention_mask
-    if mask is not None and mask.ndim == 2:
-        return build_layout(_masked_tokens(mask, q.shape[1], config, seq_info), config, q.device)
-
-    def tokens() -> Tokens:
-        return real_tokens(np.ones(q.shape[:2], bool), np.ones(k.shape[:2], bool), seq_info)
-
-    if mask is not None:
-        return Layout(mask=restrict(mask, same_sample(tokens(), q.device)))
-    if seq_info is None:
-        return build_layout(tokens(), config, q.device)
-    key = (
-        config.causal,
-        config.sliding_window,
-        config.chunk_size,
-        q.shape[:2],
-        k.shape[1],
-        q.device,
-    )
-    return seq_info._once(key, lambda: build_layout(tokens(), config, q.device))
-
-
-def _masked_tokens(
-    mask: Tensor, queries: int, config: AttentionConfig, seq_info: SeqInfo | None
-) -> Tokens:
-    numbers = boundaries.read_mask(mask)
-    (rows, keys), kv_real = numbers.shape, numbers > 0
-    if seq_info is None and numbers.max(initial=0) > 1:
-        if queries != keys:
-            raise ValueError(
-                f"a mask of segment numbers needs as many queries as keys, got {queries} and "
-                f"{keys}. Pass a SeqInfo with kv_lengths."
+        return opaque.attend(q, k, v, config, seq_info, mask, sinks)
+    if isinstance(given, SeqInfo):
+        check_totals(given, q.shape[0] * q.shape[1], k.shape[0] * k.shape[1])
+    ready = q.shape[1] <= k.shape[1] if slices is None else slices.suits_kernels(config, q.device)
+    if ready and config.chunk_size is None and sinks is None:
+        _, kernel = select(q, k, v, seq_info, config, sinks, False)
+        if kernel.traceable:
+            return eager.gathered(
+                q, k, v, slices, lambda *qkv: kernel.attend(*qkv, seq_info, config, sinks)
             )
-        seq_info = SeqInfo.from_lengths(boundaries.segment_lengths(numbers))
-    aligned = config.causal or config.sliding_window or config.chunk_size
-    if queries != keys and not aligned:
-        return real_tokens(np.ones((rows, queries), bool), kv_real, seq_info)
-    q_real = np.pad(kv_real, ((0, 0), (queries, 0)))[:, keys:]
-    return real_tokens(q_real, kv_real, seq_info)
+    return eager.gathered(
+        q, k, v, slices, lambda *qkv: opaque.attend(*qkv, config, seq_info, None, sinks)
+    )
+
+
+_uncompiled = torch.compiler.disable(eager.attend, reason=BUILD_BEFOREHAND)
 
 
 def _prepared(

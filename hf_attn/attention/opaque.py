@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_attn.attention import eager
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.seq_info import SeqInfo
 
@@ -52,8 +53,6 @@ def attend(
 
 def _run(*arguments: Any) -> tuple[Tensor, list[Tensor]]:
     """The output, and the leaves that it was computed from."""
-    from hf_attn.attention.dispatch import AttentionContext, run_attention  # which calls this file
-
     *inputs, mask, cu_seqlens, seed, backend, causal = arguments[:9]
     window, chunk, scale, softcap, dropout, training = arguments[9:]
     config = AttentionConfig(
@@ -74,9 +73,7 @@ def _run(*arguments: Any) -> tuple[Tensor, list[Tensor]]:
     with torch.inference_mode(False), torch.set_grad_enabled(training), _seeded(seed, device):
         leaves = [x.detach().requires_grad_() if training else x for x in inputs if x is not None]
         sinks = leaves[3] if len(leaves) > 3 else None
-        context = AttentionContext(seq_info=seq_info, attention_mask=mask, sinks=sinks)
-        q, k, v = (x.transpose(1, 2) for x in leaves[:3])
-        return run_attention(q, k, v, config=config, context=context), leaves
+        return eager.attend(leaves[0], leaves[1], leaves[2], config, seq_info, mask, sinks), leaves
 
 
 @lru_cache(maxsize=8)

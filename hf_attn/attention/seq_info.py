@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 
 from hf_attn.attention import boundaries
-from hf_attn.attention.boundaries import preview
+from hf_attn.attention.boundaries import preview, varying
 
 INT32_MAX = 2**31 - 1
 T = TypeVar("T")
@@ -59,15 +59,15 @@ class SeqInfo:
             lengths=lengths,
             kv_lengths=kv_lengths,
             # Two tensors even when equal: flash-attn 2 does not compile when given one twice.
-            cu_seqlens_q=_dynamic(host[0].clone()),
-            cu_seqlens_k=_dynamic(host[1].clone()),
+            cu_seqlens_q=varying(host[0].clone()),
+            cu_seqlens_k=varying(host[1].clone()),
             max_seqlen_q=longest[0],
             max_seqlen_k=longest[1],
             _longest=longest if torch.compiler.is_compiling() else tuple(map(DynamicInt, longest)),
             _totals=(sums[0][-1], sums[1][-1]),
             _square=lengths == kv_lengths,
             _regular=all(0 < q <= k for q, k in zip(lengths, kv_lengths, strict=True)),
-            _host_cu_seqlens=_dynamic(host),
+            _host_cu_seqlens=varying(host),
             _filler=filler,
             _given=lengths if given is None else given,
             _memo={},
@@ -129,8 +129,8 @@ class SeqInfo:
         moved = object.__new__(SeqInfo)
         vars(moved).update(
             vars(self),
-            cu_seqlens_q=_dynamic(move(self.cu_seqlens_q)),
-            cu_seqlens_k=_dynamic(move(self.cu_seqlens_k)),
+            cu_seqlens_q=varying(move(self.cu_seqlens_q)),
+            cu_seqlens_k=varying(move(self.cu_seqlens_k)),
         )
         return moved
 
@@ -162,13 +162,6 @@ class SeqInfo:
     def __repr__(self) -> str:
         keys = "" if self._square else f", kv_lengths={preview(self.kv_lengths)}"
         return f"SeqInfo(lengths={preview(self.lengths)}{keys})"
-
-
-def _dynamic(tensor: Tensor) -> Tensor:
-    """Tell torch.compile that the segment count varies, before it learns that by recompiling."""
-    if not torch.compiler.is_compiling():
-        torch._dynamo.maybe_mark_dynamic(tensor, tensor.ndim - 1)
-    return tensor
 
 
 def _checked(values: Any, name: str) -> tuple[int, ...]:

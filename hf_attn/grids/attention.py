@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_attn.attention.boundaries import upload
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, _prepared, run_attention
-from hf_attn.attention.layout import upload
 from hf_attn.attention.selection import requested_backend
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.grids import flex, tiles

@@ -16,10 +16,9 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils._triton import has_triton
 
 from hf_attn.attention.backends.flex import BLOCK, MOST_GRAPHS, listed_blocks
-from hf_attn.attention.boundaries import Ints
+from hf_attn.attention.boundaries import Ints, upload
 from hf_attn.attention.call import HALF
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.attention.layout import upload
 from hf_attn.grids import windows
 from hf_attn.grids.windows import Grid
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from hf_attn.attention.backends.sdpa_blocks import attend_masked
+from hf_attn.attention.boundaries import upload
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.attention.layout import upload
 from hf_attn.grids import windows
 from hf_attn.grids.windows import Grid
 

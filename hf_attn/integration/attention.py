@@ -7,22 +7,24 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_attn.attention.backends.sdpa_blocks import attend_one_query
+from hf_attn.attention.boundaries import restrict
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, run_attention
-from hf_attn.attention.layout import restrict
-from hf_attn.integration import families, guards, paged, towers
+from hf_attn.attention.selection import requested_backend
+from hf_attn.errors import UnsupportedError
+from hf_attn.integration import guards, hooks, paged, router
+from hf_attn.integration.closures import Rule
+from hf_attn.integration.forward_context import CONTEXT, NAME, Arguments, ForwardContext
 from hf_attn.integration.mask import MaskRequest, make_mask
-from hf_attn.integration.reader import Mask, Route
-from hf_attn.integration.router import route
+from hf_attn.integration.router import Visibility
 
-NAME = "hf_attn"
+Mask = MaskRequest | Tensor | None
 
 
 def register() -> None:
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, make_mask)
-    nn.modules.module.register_module_module_registration_hook(families.refuse_if_never_called)
-    nn.modules.module.register_module_module_registration_hook(towers.hook_if_tower)
+    hooks.attach_to_new_models()
 
 
 def attention_forward(
@@ -37,62 +39,85 @@ def attention_forward(
 ) -> tuple[Tensor, None]:
     """Causality and windows follow the mask, as in eager attention: some models tell only it."""
     if kwargs.get("output_attentions"):
-        raise ValueError('hf_attn keeps no attention weights: use "eager" for output_attentions')
+        raise UnsupportedError(
+            'hf_attn keeps no attention weights: use "eager" for output_attentions'
+        )
     if kwargs.get("block_indices") is not None:
-        raise ValueError('hf_attn has no block-sparse attention: load this model with "eager"')
+        raise UnsupportedError(
+            'hf_attn has no block-sparse attention: load this model with "eager"'
+        )
     if kwargs.get("cache") is not None and "read_index" in kwargs:
         key, value = paged.update_cache(module, key, value, kwargs)
         attention_mask = None
     elif kwargs.get("block_table") is not None:
         key, value = paged.append_and_gather(key, value, kwargs)
-    if isinstance(attention_mask, Tensor):
-        attention_mask = attention_mask[..., : key.shape[2]]
-        if kwargs.get("indices") is not None:
-            attention_mask = restrict(attention_mask, _selected(kwargs["indices"], key.shape[2]))
-    found = route(module, query, key, attention_mask, kwargs)
-    if kwargs.get("position_bias") is not None:
-        found = _with_bias(found, attention_mask, kwargs["position_bias"])
     softcap, sinks = kwargs.get("softcap") or None, kwargs.get("s_aux", kwargs.get("sinks"))
-    if found.decoding and not dropout and softcap is None and sinks is None:
-        # One query is so little work that even choosing a kernel would show in the time.
-        return attend_one_query(query, key, value, found.mask, scaling), None
+    context: ForwardContext | None = kwargs.get(CONTEXT)
+    q, k = query.transpose(1, 2), key.transpose(1, 2)
+
+    if not isinstance(attention_mask, MaskRequest):
+        if attention_mask is not None:
+            attention_mask = _over_keys(attention_mask, key.shape[2], kwargs.get("indices"))
+        seen = router.without_request(module, attention_mask, context, q, k, kwargs)
+    elif _decodes(attention_mask, kwargs):
+        mask = attention_mask.decode_mask
+        seen = Visibility(Rule(), mask=None if mask is None else mask.to(query.device))
+        if not dropout and softcap is None and sinks is None and "position_bias" not in kwargs:
+            # One query is so little work that even choosing a kernel would show in the time.
+            return attend_one_query(query, key, value, seen.mask, scaling), None
+    else:
+        context = attention_mask.context if context is None else context
+        seen = router.under_request(attention_mask, context, q, k, kwargs)
+    if context is not None and not torch.compiler.is_compiling():
+        context._reached_attention = True
+    if kwargs.get("position_bias") is not None:
+        seen = _with_bias(seen, attention_mask, context, kwargs["position_bias"])
+
     config = AttentionConfig(
-        causal=found.rule.causal,
-        sliding_window=found.rule.sliding_window,
-        chunk_size=found.rule.chunk_size,
+        causal=seen.rule.causal,
+        sliding_window=seen.rule.sliding_window,
+        chunk_size=seen.rule.chunk_size,
         scale=scaling,
         softcap=softcap,
         dropout=dropout,
     )
-    context = AttentionContext(
-        seq_info=found.seq_info,
-        attention_mask=found.mask,
-        sinks=sinks,
-        _layout=found.layout,
-    )
-    # Models `view` the result, as they can eager's.
-    return run_attention(query, key, value, config=config, context=context).contiguous(), None
+    local = AttentionContext(attention_mask=seen.mask, sinks=sinks, _slices=seen.slices)
+    if context is not None and context._remote is not None:
+        out = context._remote.attend(module, query, key, value, config, local)
+    else:
+        out = run_attention(query, key, value, config=config, context=local)
+    return out.contiguous(), None  # Models `view` the result, as they can eager's.
 
 
-def _with_bias(found: Route, mask: Mask, bias: Tensor) -> Route:
+def _decodes(request: MaskRequest, kwargs: Arguments) -> bool:
+    """Whether the short path applies: one query a row, under a mask that is only [B, 1, 1, S]."""
+    explicit = kwargs.get("seq_info") is not None or kwargs.get("cu_seq_lens_q") is not None
+    return request.decoding and not explicit and requested_backend("auto") in ("auto", "sdpa")
+
+
+def _with_bias(
+    seen: Visibility, mask: Mask, context: ForwardContext | None, bias: Tensor
+) -> Visibility:
     """A learned bias on the scores, as T5's, makes any mask a general one."""
     guards.warn_general_mask()
-    if found.packed:
-        raise ValueError(
+    if context is not None and context._is_packed:
+        raise UnsupportedError(
             f"this model's position bias runs over the whole row. {guards.PAD_INSTEAD}"
         )
     dense = mask.dense() if isinstance(mask, MaskRequest) else mask
-    if dense is None and found.rule.causal:
+    if dense is None and seen.rule.causal:
         queries, keys = bias.shape[-2:]
         dense = bias.new_ones((queries, keys), dtype=torch.bool).tril(keys - queries)
     if dense is not None:
         bias = restrict(bias, dense) if dense.dtype == torch.bool else bias + dense
-    return Route(rule=found.rule, mask=bias)
+    return Visibility(seen.rule, mask=bias)
 
 
-def _selected(indices: Tensor, keys: int) -> Tensor:
-    """[B, 1, T, S], from each query's chosen keys [B, T, k]. Those out of range choose nothing."""
+def _over_keys(mask: Tensor, keys: int, indices: Tensor | None) -> Tensor:
+    """The mask over the layer's keys, or over those that each query has chosen, [B, T, k]."""
+    if indices is None:
+        return mask[..., :keys]
     indices = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
     chosen = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
     chosen = chosen.scatter(-1, indices, True)[..., :keys]
-    return chosen[:, None] if chosen.ndim == 3 else chosen
+    return restrict(mask[..., :keys], chosen[:, None] if chosen.ndim == 3 else chosen)

@@ -30,7 +30,7 @@ def read_rule(function: MaskFunction) -> Rule | None:
             rule = replace(rule, sliding_window=held["sliding_window"] + 1)
         elif maker == "chunked_overlay":
             rule = replace(rule, chunk_size=held["chunk_size"])
-        # transformers' packing overlay is left out: the router finds the same boundaries.
+        # transformers' packing overlay is left out: the entry finds the same boundaries.
         elif maker not in ("bidirectional_mask_function", "packed_sequence_mask_function"):
             return None
     return rule

@@ -1,23 +1,44 @@
-"""`ForwardContext`, one forward's facts, and `observe`, which collects them."""
+"""`ForwardContext`: everything that hf_attn knows about one forward pass."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Protocol, TypeVar
 
+import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from hf_attn.attention.boundaries import preview
+from hf_attn.attention.boundaries import BUILD_BEFOREHAND, preview
+from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.dispatch import AttentionContext
 from hf_attn.attention.mode import ForwardMode
-from hf_attn.integration.keywords import OBSERVERS
+from hf_attn.attention.slices import Slices
+from hf_attn.packing.prefix_tree import PrefixTree
+from hf_attn.packing.repacking import Repacking
 from hf_attn.parallel.metadata import DPMetadata
 
-Lengths = tuple[tuple[int, ...], tuple[int, ...]]
+NAME = "hf_attn"  # as `attn_implementation` takes it
+CONTEXT = "hf_attn_context"  # the one keyword that carries our state through a model
+Arguments = dict[str, Any]  # a model's arguments, by name
+T = TypeVar("T")
+
+
+class RemoteKeys(Protocol):
+    """Attention for queries that also see keys from another rank or an earlier forward pass."""
+
+    def attend(
+        self,
+        module: nn.Module,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        config: AttentionConfig,
+        context: AttentionContext,
+    ) -> Tensor: ...
 
 
 class ForwardContext:
-    """The same view of a forward, whether it came packed, padded or from a cache.
+    """One forward pass, seen the same way whether it came packed, padded or on top of a cache.
+
+    The entry makes it, and it travels with the call to every layer. `observe` collects them.
 
     Attributes:
         block_tables: [samples, blocks], where each sample's keys lie, if the cache sent them so.
@@ -26,21 +47,56 @@ class ForwardContext:
         memo: What the first layer worked out, for the others.
     """
 
-    def __init__(self, count: Callable[[], Lengths], block_tables: Tensor | None = None) -> None:
-        self._count = count  # not called unless someone asks: decoding would wait for the device
-        self.block_tables = block_tables
-        self.gather_ids: Tensor | None = None
-        self.dp_metadata: DPMetadata | None = None
-        self._shared = False  # What a sample did not compute itself is a prefix, not a cache.
+    # What callers ask for. They pass a context under `CONTEXT`, and each stage copies it.
+    dp_metadata: DPMetadata | None = None
+    gather_ids: Tensor | None = None
+    _gathered_from: tuple[Tensor, int] | None = None  # the labels of gather_ids, and their version
+    _remote: RemoteKeys | None = None
+    # Gets the last hidden states, and, if shared tokens stand there once, each position's token.
+    _score: Callable[[Tensor, Tensor | None], None] | None = None
+
+    # What the models around the backbone saw, and may not pass on.
+    _keep_rows: bool = False  # An adapter treats each row in its own way.
+    _outer_mask: Tensor | None = None
+    _outer_ids: Tensor | None = None
+    _has_media: bool = False
+
+    # What the entry read.
+    block_tables: Tensor | None = None
+    _tree: PrefixTree | None = None
+    _shape: tuple[int, int] | None = None  # the rows, and the new tokens in each
+    _slices: Slices | None = None  # None if each row is one sample without padding
+    _unread_mask: Tensor | None = None  # padding beside a SeqInfo, which compiled code cannot read
+    _has_past: bool = False  # Its cache holds earlier tokens, or may.
+    _repacking: Repacking | None = None
+    _restore: Arguments | None = None  # the caller's options that the exit must honour
+    _reached_attention: bool = False
+    _samples: tuple[tuple[int, int], ...] = ()  # new and total tokens; counted only for `observe`
+
+    def __init__(
+        self, *, dp_metadata: DPMetadata | None = None, remote: RemoteKeys | None = None
+    ) -> None:
+        self.dp_metadata, self._remote = dp_metadata, remote
         self.memo: dict[Hashable, Any] = {}
 
-    @cached_property
-    def _samples(self) -> list[tuple[int, int]]:
-        return [(new, total) for new, total in zip(*self._count(), strict=True) if new]
+    def _know_targets(self, labels: Tensor, positions: Tensor) -> None:
+        """Note the positions that predict one of `labels`, so that the loss need not wait."""
+        self.gather_ids, self._gathered_from = positions, (labels, labels._version)
+
+    def _knows_targets_of(self, labels: Tensor) -> bool:
+        """False if the labels have been replaced or changed since."""
+        known = self._gathered_from
+        return known is not None and known[0] is labels and known[1] == labels._version
+
+    @property
+    def _is_packed(self) -> bool:
+        if self._slices is None or self._shape is None:
+            return False
+        return self._slices.is_packed(*self._shape)
 
     @property
     def query_lengths(self) -> tuple[int, ...]:
-        """Each sample's real tokens in this forward."""
+        """Each sample's real tokens in this forward pass."""
         return tuple(new for new, _ in self._samples)
 
     @property
@@ -55,7 +111,8 @@ class ForwardContext:
     @property
     def num_decodes(self) -> int:
         """Samples that add one token to cached ones."""
-        return 0 if self._shared else sum(new == 1 < total for new, total in self._samples)
+        shares = self._repacking is not None and self._repacking.path is not None
+        return 0 if shares else sum(new == 1 < total for new, total in self._samples)
 
     @property
     def num_prefills(self) -> int:
@@ -85,41 +142,23 @@ class ForwardContext:
         )
 
 
-@contextmanager
-def observe(model: nn.Module) -> Iterator[list[ForwardContext]]:
-    """Collect one `ForwardContext` for each forward of `model`, to see how it was understood.
-
-    with hf_attn.observe(model) as forwards:
-        model(**batch)
-    print(forwards[0].query_lengths)
-    """
-    backbones = text_backbones(model)
-    if not any(module.config._attn_implementation == "hf_attn" for module in backbones):
-        raise ValueError(
-            'nothing to observe: patch the model, or load it with attn_implementation="hf_attn"'
-        )
-    forwards: list[ForwardContext] = []
-
-    def announce(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        pending = [forwards]  # Each kind of layer reports. The first one counts.
-
-        def report(context: ForwardContext) -> None:
-            if pending:
-                pending.pop().append(context)
-
-        return args, {**kwargs, OBSERVERS: (*kwargs.get(OBSERVERS, ()), report)}
-
-    with ExitStack() as hooks:
-        for module in backbones:
-            hooks.enter_context(module.register_forward_pre_hook(announce, with_kwargs=True))
-        yield forwards
+def continued(arguments: Mapping[str, Any]) -> ForwardContext:
+    """A new context with what the callers have put in theirs. A batch may be run twice."""
+    given: ForwardContext | None = arguments.get(CONTEXT)
+    if given is None:
+        return ForwardContext()
+    context = ForwardContext(dp_metadata=given.dp_metadata, remote=given._remote)
+    context.gather_ids, context._gathered_from = given.gather_ids, given._gathered_from
+    context._score, context._tree = given._score, given._tree
+    context._keep_rows, context._has_media = given._keep_rows, given._has_media
+    context._outer_mask, context._outer_ids = given._outer_mask, given._outer_ids
+    return context
 
 
-def text_backbones(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if _is_text_backbone(module)]
-
-
-def _is_text_backbone(module: Any) -> bool:
-    if not isinstance(module, PreTrainedModel) or not hasattr(module.config, "vocab_size"):
-        return False
-    return sum(isinstance(inner, PreTrainedModel) for inner in module.modules()) == 1
+@torch.compiler.disable(reason=BUILD_BEFOREHAND)
+def once(memo: dict[Hashable, Any], key: Hashable, work: Callable[..., T], *given: object) -> T:
+    """`work(*given)`, which reads tensors on the host, done by the first layer for all of them."""
+    if key not in memo:
+        memo[key] = work(*given)
+    result: T = memo[key]
+    return result

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hf_attn.attention.boundaries import preview
 from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.errors import UnsupportedError
 
 
 @torch.compiler.disable
@@ -17,7 +18,7 @@ def append_and_gather(key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> tup
     """
     seq_info = SeqInfo.from_cu_seqlens(kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"])
     if seq_info.lengths != (1,) * key.shape[2]:
-        raise ValueError(
+        raise UnsupportedError(
             f"block tables need one new token a sample, got {preview(seq_info.lengths)}"
         )
     tables, size = kwargs["block_table"][: key.shape[2]].long(), kwargs["k_cache"].shape[1]

@@ -9,14 +9,19 @@ whose queries are its new tokens and whose keys are its whole path through the t
     a f           f       0 5
 """
 
+import copy
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 
 from hf_attn.attention.boundaries import Ints, positions_within
-from hf_attn.errors import InputError
+from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.attention.slices import Slices
+from hf_attn.errors import UnsupportedError
+from hf_attn.packing.repacking import Repacking
 
 NEEDS_PATCH = (
     "this batch has shared prefixes, which only a patched model of a family that hf_attn knows can "
@@ -66,16 +71,29 @@ class PrefixTree:
         self.keys = self.path[
             np.repeat(starts[branches], self.kv_lengths) + positions_within(self.kv_lengths)
         ]
+        self.repacking = self._repacking(torch.device("cpu"))
 
-    def to(self, *_: Any, **__: Any) -> "PrefixTree":
-        """It stays on the host. The patched model uploads what it needs."""
-        return self
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PrefixTree":
+        """The same tree, with the indices that a model needs on `device`."""
+        if self.repacking.slices.seq_info.cu_seqlens_q.device == torch.device(device):
+            return self
+        moved = copy.copy(self)
+        moved.repacking = self._repacking(torch.device(device))
+        return moved
+
+    def slices(self, device: torch.device) -> Slices:
+        """Attention among the distinct tokens."""
+        seq_info = SeqInfo.from_lengths(self.lengths, self.kv_lengths)
+        return Slices(seq_info, None, self.keys, device=device, shared=True)
+
+    def _repacking(self, device: torch.device) -> Repacking:
+        return Repacking(self.slices(device), positions=self.positions[self.source], path=self.path)
 
     def __repr__(self) -> str:
         return f"PrefixTree({len(self.source)} distinct of {len(self.path)} tokens)"
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise InputError(NEEDS_PATCH)
+        raise UnsupportedError(NEEDS_PATCH)
 
     __getitem__ = __add__ = __sub__ = _refuse
     dim = size = view = reshape = expand = unsqueeze = long = float = _refuse

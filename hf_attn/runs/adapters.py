@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from hf_attn.errors import InputError, as_input_error
-from hf_attn.patches.apply import model_parts
+from hf_attn.models.parts import model_parts
 from hf_attn.runs import recipes
 from hf_attn.runs.settings import RunSettings
 

@@ -20,7 +20,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.models.auto import auto_class
-from hf_attn.patches.apply import model_parts
+from hf_attn.models.parts import model_parts
 from hf_attn.runs import adapters, stopping
 from hf_attn.runs.settings import RunSettings
 from hf_attn.training.arguments import PackedTrainingArguments

@@ -12,12 +12,11 @@ from safetensors.numpy import load_file, save_file
 from torch import Tensor, nn
 from transformers import Trainer
 
-from hf_attn.attention.layout import upload
+from hf_attn.attention.boundaries import upload
 from hf_attn.errors import InputError
 from hf_attn.packing.sample import Columns, Row, Sample
 from hf_attn.parallel.ranks import from_all
 from hf_attn.patches.logprobs import sequence_logprobs
-from hf_attn.patches.sharing import silence
 from hf_attn.training.batches import MicroBatch
 from hf_attn.training.objective import Loss, Objective
 
@@ -76,7 +75,7 @@ class DPO(Objective):
     def prepare(self, trainer: Trainer) -> None:
         if trainer.args.neftune_noise_alpha:
             raise InputError("dpo takes no neftune_noise_alpha")
-        silence(trainer.model)  # or the model would differ from its reference by chance
+        _switch_noise_off(trainer.model)  # or the model would differ from its reference by chance
         self.precompute |= not hasattr(trainer.model, "disable_adapter")
 
     def before_first_update(self, model: nn.Module, batches: Iterable[MicroBatch]) -> None:
@@ -157,3 +156,11 @@ def _key(sample: Sample) -> int:
     """By content, so that any subset or order of the data finds its log-probabilities."""
     digest = hashlib.blake2b(sample.ids.tobytes() + sample.labels.tobytes(), digest_size=8)
     return int.from_bytes(digest.digest(), "little", signed=True)
+
+
+def _switch_noise_off(model: nn.Module) -> None:
+    """Set dropout and router jitter to 0, for good."""
+    for module in model.modules():
+        settings = vars(module).keys() & {"attention_dropout", "jitter_noise"}
+        for name in ["p"] if isinstance(module, nn.Dropout) else settings:
+            setattr(module, name, 0.0)

@@ -10,9 +10,9 @@ from transformers import Trainer
 from transformers.training_args import OptimizerNames, TrainingArguments
 
 from hf_attn.errors import InputError
-from hf_attn.integration.callers import model_calls
+from hf_attn.integration.forward_context import CONTEXT, Arguments
+from hf_attn.models.parts import model_parts
 from hf_attn.packing.collator import ModelInputs, PackingCollator
-from hf_attn.patches.apply import model_parts
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.objective import Objective
 from hf_attn.training.options import is_checkpointed
@@ -82,12 +82,10 @@ def may_leave_weights_unused(model: nn.Module, args: TrainingArguments) -> bool:
 @contextmanager
 def around_own_loss(model: nn.Module, batch: ModelInputs) -> Iterator[None]:
     """Around a user's `compute_loss`, which may read logits and pass on only some inputs."""
+    several = len(batch["seq_info"].lengths) > 1
 
-    own = batch["position_ids"]
-
-    def check(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        calls = [kwargs, *(call.arguments for call in model_calls())]
-        if not any("seq_info" in call or call.get("position_ids") is own for call in calls):
+    def check(_: nn.Module, args: object, kwargs: Arguments) -> None:
+        if several and kwargs[CONTEXT]._slices is None:
             raise InputError(
                 "compute_loss did not pass the pack's boundaries on, so its samples would see "
                 "each other. Call model(**inputs)."

@@ -12,9 +12,10 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig
 
 from hf_attn.errors import InputError
+from hf_attn.models.capabilities import capabilities
+from hf_attn.models.parts import model_parts
 from hf_attn.packing.planner import Budget, StepSize
 from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
-from hf_attn.patches.apply import model_parts, why_not_shared
 from hf_attn.training import options
 from hf_attn.training.batches import GlobalBatch
 from hf_attn.training.options import PackingOptions
@@ -53,12 +54,12 @@ class PackedLoader:
                 "gradient_accumulation_steps at 1, and raise tokens_per_step."
             )
         root, decoder = model_parts(model)
-        config = decoder.config
+        config, can = decoder.config, capabilities(model)
         if config._attn_implementation != "hf_attn":
             raise InputError("packed batches need a patched model: call hf_attn.patch(model) first")
         ranks = Ranks(accelerator.num_processes, tensor_parallel_size(root, accelerator))
-        if chosen.share_prefixes and (reason := why_not_shared(model, training=False)):
-            warnings.warn(f"hf_attn: share_prefixes is off, as {reason}.", stacklevel=2)
+        if chosen.share_prefixes and can.why_not_share:
+            warnings.warn(f"hf_attn: share_prefixes is off, as {can.why_not_share}.", stacklevel=2)
             chosen = replace(chosen, share_prefixes=False)
         reader = RowReader(
             max_length=chosen.max_length or options.context_length(config),
@@ -73,14 +74,13 @@ class PackedLoader:
         self._max_tokens = chosen.max_tokens or min(
             from_all(self._suitable_tokens(model, config, accelerator))
         )
-        exact = options.exact_tokens(config, stateful=getattr(root, "_is_stateful", False))
         sharded = any(isinstance(module, FSDPModule) for module in model.modules())
         self._builder = StepBuilder(
             accelerator=accelerator,
             ranks=ranks,
             budget=Budget(
                 ranks=ranks.count,
-                max_tokens=int(min(self._max_tokens, exact)),
+                max_tokens=int(min(self._max_tokens, can.max_pack_tokens)),
                 attention=options.attention_cost(config),
             ),
             objective=reader.objective,

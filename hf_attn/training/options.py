@@ -10,9 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from hf_attn.errors import InputError
-from hf_attn.integration import families
 from hf_attn.packing.sample import checked_keep_columns
-from hf_attn.patches.apply import FAMILIES
 
 OVERLONG = ("error", "truncate", "drop", "split")
 CPU_TOKENS = 1024  # Larger forwards are no faster on a CPU, and need more memory.
@@ -58,16 +56,6 @@ def attention_cost(config: PreTrainedConfig) -> float:
     queries = heads * (getattr(config, "head_dim", None) or width // heads)
     keys = queries * (getattr(config, "num_key_value_heads", None) or heads) / heads
     return float(queries / (width * (2 * queries + 2 * keys + 3 * inner)))
-
-
-def exact_tokens(config: PreTrainedConfig, *, stateful: bool) -> float:
-    """The largest forward in which samples do not affect each other. 1 runs each alone."""
-    family = FAMILIES.get(config.model_type)
-    if not (family and family.recurrent) and families.why_not_packed(config, 0, stateful=stateful):
-        return 1
-    scaled = getattr(config, "attn_temperature_tuning", False)
-    limit = families.length_dependent_rope(config)[1]
-    return min(limit, config.floor_scale - 1 if scaled else math.inf)
 
 
 def cpu_max_tokens(longest: int, *, share_prefixes: bool) -> int:

@@ -13,7 +13,8 @@ from torch.distributed.fsdp import FSDPModule
 
 from hf_attn.attention.mode import ForwardMode
 from hf_attn.errors import InputError
-from hf_attn.integration.keywords import DP_METADATA
+from hf_attn.integration.forward_context import CONTEXT, ForwardContext
+from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.collator import ModelInputs, collate, filler_sample
 from hf_attn.packing.planner import Budget, split_sorted_step, split_step
 from hf_attn.packing.prefix_tree import PrefixTree, common_prefix, sort_by_prefix
@@ -50,10 +51,14 @@ class Step:
                 yield self._on_device(batch), weight
 
     def _on_device(self, batch: MicroBatch) -> MicroBatch:
-        device = self._accelerator.device
+        device, context = self._accelerator.device, ForwardContext(dp_metadata=self.metadata)
+        targets = (batch.inputs["labels"][0, 1:] != IGNORE_INDEX).nonzero().squeeze(1)
         # Only CUDA promises to have read the host's memory by the time that the call returns.
-        inputs = send_to_device(batch.inputs, device, non_blocking=device.type == "cuda")
-        return replace(batch, inputs={**inputs, "use_cache": False, DP_METADATA: self.metadata})
+        inputs, targets = send_to_device(
+            (batch.inputs, targets), device, non_blocking=device.type == "cuda"
+        )
+        context._know_targets(inputs["labels"], targets)
+        return replace(batch, inputs={**inputs, "use_cache": False, CONTEXT: context})
 
 
 @dataclass(kw_only=True)

@@ -1,7 +1,6 @@
 """`PackedTrainer`. It hands Trainer's loop a whole optimizer step as one batch."""
 
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -17,7 +16,7 @@ from transformers.trainer_utils import SaveStrategy, TrainOutput
 
 from hf_attn.errors import InputError
 from hf_attn.parallel.ranks import from_all
-from hf_attn.patches.apply import patched, why_not_shared
+from hf_attn.patches.apply import patched
 from hf_attn.training import checkpoints, finite
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.base import StepTrainer, as_dataloader, loader_of, temporarily
@@ -86,9 +85,6 @@ class PackedTrainer(StepTrainer):
             return as_dataloader(self._open(self.train_dataset, packing))
         self._until_trained.enter_context(patched(self.model))  # now that `model_init` has run
         self._objective.prepare(self)
-        if packing["share_prefixes"] and (reason := why_not_shared(self.model, training=True)):
-            warnings.warn(f"hf_attn: share_prefixes is off, as {reason}.", stacklevel=1)
-            packing["share_prefixes"] = False
         self._loader = self._open_for_training(packing)
         self._steps = _endless(self._loader)
         self._data_state = self._loader.state_dict()  # as of the last update

@@ -6,9 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_attn.checks import sweep
 from hf_attn.checks.tiny import random_model
-from hf_attn.integration import guards
+from hf_attn.models import checked
 from tests.helpers import (
     SMOLLM,
     assert_equals_alone,
@@ -113,27 +112,6 @@ def test_an_unchecked_family_warns_and_points_at_the_check(monkeypatch):
     model, _ = model_pair("llama")
     with warnings.catch_warnings(action="error", category=UserWarning):
         model(SAMPLES[0][None])
-    monkeypatch.setattr(guards, "CHECKED", frozenset())
+    monkeypatch.setattr(checked, "CHECKED", frozenset())
     with pytest.warns(UserWarning, match="llama.*hf-attn check"):
         model(SAMPLES[0][None])
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    ("family", "verdict"),
-    [
-        ("olmo2", "exact"),
-        ("doge", "refused"),
-        ("bart", "refused"),
-        ("jamba", "refused"),
-        ("deepseek_v4", "refused"),
-    ],
-)
-def test_the_sweep_s_verdicts(family, verdict):
-    assert sweep.check_type(family)[0] == verdict
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_sweep_notices_a_missing_refusal(monkeypatch):
-    monkeypatch.setattr(guards.families, "why_not_packed", lambda *_, **__: None)
-    assert sweep.check_type("qwen3_next")[0] == "WRONG"

@@ -151,7 +151,7 @@ def test_seq_info_comes_before_cu_seq_lens_and_those_before_positions():
 
 
 @pytest.mark.parametrize(
-    ("form", "reads"), [("collator", 0), ("positions", 1), ("right padding", 2)]
+    ("form", "reads"), [("collator", 0), ("positions", 1), ("right padding", 1)]
 )
 def test_tensors_are_read_once_a_forward_and_never_with_seq_info(form, reads, monkeypatch):
     model, _ = model_pair("llama", num_hidden_layers=5)
@@ -245,10 +245,16 @@ def test_what_takes_a_row_for_a_sample_refuses_packs(form):
         assert len(model(**BATCHES["right padding"]).logits) == 4
 
 
-def test_calling_forward_directly_keeps_segment_numbers():
-    (model, eager), batch = model_pair("llama"), BATCHES["segment numbers"]
-    hidden = model.model.forward(batch["input_ids"], batch["attention_mask"])[0]
-    assert_same(model.lm_head(hidden)[0, :24], logits_alone(eager, SAMPLES))
+@pytest.mark.parametrize("way", ["forward", "assigned"])
+@pytest.mark.parametrize("form", [form for form in BATCHES if form != "segment numbers"])
+def test_a_call_past_the_hooks_is_exact_and_says_what_it_cannot_see(way, form):
+    (model, eager), batch = model_pair("qwen2"), BATCHES[form]
+    if way == "assigned":
+        model = model_pair("qwen2")[1]
+        model.config._attn_implementation = "hf_attn"
+    with pytest.warns(UserWarning, match="a mask that numbers its samples"):
+        hidden = (model.model.forward if way == "forward" else model.model)(**batch)[0]
+    assert_same(model.lm_head(hidden)[batch["input_ids"] > 0], logits_alone(eager, SAMPLES))
 
 
 def test_filler_tokens_in_a_router_loss_are_warned_of():

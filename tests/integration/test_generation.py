@@ -5,10 +5,10 @@ import torch
 from transformers import AttentionInterface, DynamicCache, StaticCache
 from transformers.masking_utils import create_chunked_causal_mask
 
-from hf_attn import AttentionConfig, ForwardMode, SeqInfo
+from hf_attn import AttentionConfig, ForwardContext, ForwardMode, SeqInfo
 from hf_attn.checks.reference import reference_attention
 from hf_attn.checks.tiny import random_model
-from hf_attn.integration.keywords import OBSERVERS
+from hf_attn.integration.observe import counted
 from tests.helpers import (
     assert_same,
     logits_alone,
@@ -116,17 +116,17 @@ def test_a_cache_filled_by_a_pack_cannot_be_continued(new_tokens):
 
 
 def call_as_continuous_batching(q, k, v, lengths, kv_lengths, **more):
-    info, forwards = SeqInfo.from_lengths(lengths, kv_lengths), []
+    info = SeqInfo.from_lengths(lengths, kv_lengths)
+    paged = {"cu_seq_lens_q": info.cu_seqlens_q, "cu_seq_lens_k": info.cu_seqlens_k}
+    paged |= {"block_table": None, **more}
     out, _ = AttentionInterface()["hf_attn"](
         model_pair("mistral")[0].model.layers[0].self_attn,
         *(x.transpose(0, 1)[None] for x in (q, k, v)),
         None,
-        cu_seq_lens_q=info.cu_seqlens_q,
-        cu_seq_lens_k=info.cu_seqlens_k,
         sliding_window=4,
-        **{OBSERVERS: [forwards.append], **more},
+        **paged,
     )
-    return out[0], forwards[0]
+    return out[0], counted(ForwardContext(), paged)
 
 
 def test_prefills_and_decodes_in_one_call():

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from hf_attn import PackingCollator, SeqInfo, observe, patch
 from hf_attn.grids.positions import multimodal_position_ids
-from hf_attn.integration import attention, guards
+from hf_attn.integration import attention
 from tests.helpers import assert_same, assert_same_gradients, model_pair, tiny_config
 
 pytestmark = pytest.mark.filterwarnings("error:hf_attn is not known")
@@ -163,7 +163,8 @@ def test_a_patched_model_is_exact_packed_and_padded(family, loaded_with):
     model, eager = patch(vl_model(family, loaded_with)).train(), vl_model(family, "eager").train()
     samples = samples_of(family)
     for batch in (PackingCollator()(positioned(model, samples)), padded(samples, "right")):
-        assert_equals_alone(model, model(**batch).logits[batch["input_ids"] > 0], eager, samples)
+        logits = model(**batch, return_logits=True).logits
+        assert_equals_alone(model, logits[batch["input_ids"] > 0], eager, samples)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -190,7 +191,7 @@ def test_a_tower_layer_is_one_call_and_its_boundaries_are_read_once(monkeypatch)
     model.model.visual.blocks.append(model.model.visual.blocks[0])
 
     def spy(*tensors, config, context):
-        seen.append(context.seq_info)
+        seen.append(context._slices.seq_info)
         return run(*tensors, config=config, context=context)
 
     monkeypatch.setattr(attention, "run_attention", spy)
@@ -228,7 +229,7 @@ def test_an_image_s_positions_are_not_taken_for_a_pack():
     for count in (1, 2):
         positions = PackingCollator()(samples[:count])["position_ids"]
         for axes in (positions, positions[1:]):
-            assert guards._brings_boundaries({"position_ids": axes}) == (count > 1)
+            assert len(SeqInfo.from_position_ids(axes).lengths) == count
 
 
 def test_samples_may_be_lists_padded_or_have_three_axes():

@@ -14,8 +14,9 @@ from transformers.models.qwen3_next import modeling_qwen3_next
 
 from hf_attn import ForwardMode, observe, patch
 from hf_attn.loss import chunked
-from hf_attn.patches import attention, recurrent
-from hf_attn.patches.apply import FAMILIES
+from hf_attn.models.families import FAMILIES
+from hf_attn.models.parts import model_parts
+from hf_attn.patches import recurrent
 from tests.helpers import (
     assert_equals_alone,
     assert_same,
@@ -31,7 +32,7 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:hf_attn")
 SAMPLES = random_samples([7, 2, 12])
-REPLACED = [name for name, family in FAMILIES.items() if family.attention]
+REPLACED = "llama qwen2 qwen2_moe qwen3 qwen3_moe mistral ministral mixtral".split()
 RECURRENT = [name for name, family in FAMILIES.items() if family.recurrent]
 SCALED = {
     "granite": {"logits_scaling": 3.0},
@@ -65,9 +66,9 @@ def assert_same_loss(model, stock, batch):
 def test_loss_logits_and_gradients_on_real_tokens_only(family, side):
     model, stock = patched_pair(family, **SCALED.get(family, {}))
     batch, embedded = labelled(SAMPLES, side), []
-    model.get_input_embeddings().register_forward_hook(
-        lambda _, ids, __: embedded.append(ids[0].shape)
-    )
+    decoder = model_parts(model)[1]
+    last_norm = decoder.ln_f if family == "gpt2" else decoder.norm
+    last_norm.register_forward_hook(lambda _, x, __: embedded.append(x[0].shape[:2]))
     assert not isinstance(assert_same_loss(model, stock, batch).logits, torch.Tensor)
     real = batch["attention_mask"].bool()
     assert_same(model(**batch, return_logits=True).logits[real], stock(**batch).logits[real])
@@ -106,13 +107,11 @@ def test_twenty_steps_agree_with_stock(family, autocast):
 
 
 @pytest.mark.parametrize("family", REPLACED)
-def test_the_shared_forward_is_exact_on_packs(family, monkeypatch):
-    (model, stock), rotations, rotated = patched_pair(family), [], attention._rotated
-    monkeypatch.setattr(attention, "_rotated", lambda *a: rotations.append(1) or rotated(*a))
+def test_a_patched_model_is_exact_on_packs(family):
+    model, stock = patched_pair(family)
     assert_equals_alone(
         model, model(**pack(SAMPLES, "position_ids", "seq_info")).logits[0], stock, SAMPLES
     )
-    assert len(rotations) == 4
 
 
 @pytest.mark.parametrize("return_dict", [True, False])
@@ -228,7 +227,7 @@ def test_logits_exist_only_at_targets_and_in_chunks():
     with observe(model) as forwards:
         model(**batch)
     assert forwards[0].gather_ids.tolist() == [*range(6), 12, *range(24, 35)]
-    assert rows == [(3, 1), (5,), (5,), (5,), (3,)]
+    assert rows == [(5,), (5,), (5,), (3,), (3, 1)]
     model, _ = patched_pair("llama", vocab_size=3000, hidden_size=16, num_attention_heads=2)
     with tensor_sizes() as sizes:
         model(**labelled(random_samples([100, 60]))).loss.backward()

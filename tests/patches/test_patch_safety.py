@@ -4,7 +4,6 @@ import copy
 import inspect
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
@@ -19,7 +18,6 @@ from transformers import (
 
 from hf_attn import PackingCollator, patch, unpatch
 from hf_attn.checks.tiny import random_model
-from hf_attn.patches.mechanism import Target, locate
 from tests.helpers import (
     assert_same,
     assert_same_gradients,
@@ -80,9 +78,11 @@ def test_other_wrappers_keep_running(wrapped):
         patch(model)
     for module in (model, model.model, model.model.layers[0].self_attn):
         wrap(module)
-    assert is_fused(patch(model))
+    # Under a wrapper that came first the loss is not fused, since the wrapper may read the logits.
+    assert is_fused(patch(model)) == (wrapped == "after")
     assert torch.equal(unpatch(model)(**BATCH).logits, expected)
-    assert is_fused(patch(model)) and len(calls) == 9
+    assert_same(patch(model)(**BATCH).loss, unpatch(model)(**BATCH).loss)
+    assert len(calls) == 12
 
 
 def test_a_deep_copy_is_patched_and_runs_its_own_weights():
@@ -137,21 +137,12 @@ def test_torch_compile(packed):
 
 
 def test_a_missing_required_target_leaves_the_model_untouched():
-    model = random_model(tiny_config("llama"), "sdpa")
-    for layer in model.model.layers:
-        del layer.self_attn
+    model = random_model(tiny_config("qwen3_next"), "sdpa")
+    del model.model.layers[0].linear_attn
     before = attributes(model)
-    with pytest.raises(ValueError, match=r"has no layers\.\*\.self_attn\.forward"):
+    with pytest.raises(ValueError, match="has no linear_attn"):
         patch(model)
     assert attributes(model) == before and model.config._attn_implementation == "sdpa"
-
-
-def test_a_missing_optional_target_warns_once():
-    target = Target(path="absent.forward", replacement=print, required=False)
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("default")
-        assert [locate(torch.nn.ReLU(), target) for _ in range(2)] == [[], []]
-    assert len(seen) == 1
 
 
 def test_what_is_not_known_is_left_alone_with_a_warning():

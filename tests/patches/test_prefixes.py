@@ -10,7 +10,7 @@ from hf_attn import PackingCollator, patch, sequence_logprobs
 from hf_attn.attention.backends import sdpa_blocks
 from hf_attn.checks.tiny import random_model
 from hf_attn.loss import chunked
-from hf_attn.patches.apply import FAMILIES
+from hf_attn.models.families import FAMILIES
 from tests.helpers import (
     assert_equals_alone,
     assert_same,
@@ -136,21 +136,29 @@ def test_a_cache_from_shared_rows_can_be_continued():
     assert_same(model(ids[:, 4:], **{name: output[name]}).logits, eager(ids).logits[:, 4:])
 
 
-@pytest.mark.parametrize("cause", ["attention_dropout", "lora_dropout", "jitter", "recurrent"])
-def test_sharing_is_off_with_a_message_where_it_would_change_the_result(cause):
-    family, settings = {
-        "attention_dropout": ("llama", {"attention_dropout": 0.3}),
-        "jitter": ("mixtral", {"router_jitter_noise": 0.3}),
-        "recurrent": ("qwen3_next", {}),
-    }.get(cause, ("llama", {}))
-    model, samples = patched_pair(family, **settings)[0], random_tree(3)
-    if cause == "lora_dropout":
-        lora = LoraConfig(target_modules="all-linear", lora_dropout=0.3, init_lora_weights=False)
+@pytest.mark.filterwarnings("error::UserWarning:hf_attn")
+@pytest.mark.parametrize("noise", ["attention_dropout", "lora_dropout", "router_jitter_noise"])
+def test_under_dropout_each_sample_keeps_the_distribution_of_its_loss(noise):
+    settings = {"initializer_range": 0.1} | ({} if noise == "lora_dropout" else {noise: 0.5})
+    model = patched_pair("mixtral" if "router" in noise else "llama", **settings)[0]
+    if noise == "lora_dropout":
+        lora = LoraConfig(target_modules="all-linear", lora_dropout=0.5, init_lora_weights=False)
         model = get_peft_model(model, lora).train()
-    torch.manual_seed(1)
+    samples, draws = [[5, 6, 7, 8], [5, 6, 7, 9, 3], [5, 6, 7, 8]], 60
+    with torch.no_grad():
+        shared, alone = (
+            torch.stack([sequence_logprobs(model, collate(samples)) for _ in range(draws)])
+            for collate in (SHARED, PackingCollator())
+        )
+    assert torch.equal(shared[:, 0], shared[:, 2]) and not torch.equal(alone[:, 0], alone[:, 2])
+    assert ((shared.mean(0) - alone.mean(0)).abs() < 4 * alone.std(0) * (2 / draws) ** 0.5).all()
+    assert ((shared.std(0) / alone.std(0)).log().abs() < 0.5).all()
+
+
+def test_sharing_is_off_with_a_message_where_it_would_change_the_result():
+    model, samples = patched_pair("qwen3_next")[0], random_tree(3)
     with pytest.warns(UserWarning, match="prefixes are not shared"):
         loss = model(**SHARED(samples)).loss
-    torch.manual_seed(1)
     assert_same(loss, model(**PackingCollator()(samples)).loss)
 
 

@@ -14,10 +14,9 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.utils._triton import has_triton
 
-from hf_attn.attention.boundaries import Ints, positions_within
+from hf_attn.attention.boundaries import Ints, positions_within, upload
 from hf_attn.attention.call import HALF, Call, Kernel, needs_gpu
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.attention.layout import upload
 from hf_attn.attention.merge import Gradients, Passes, whole_rows
 from hf_attn.attention.seq_info import SeqInfo
 

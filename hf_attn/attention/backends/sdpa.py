@@ -11,9 +11,9 @@ from torch import Tensor
 
 from hf_attn.attention import merge
 from hf_attn.attention.backends import sdpa_blocks, sdpa_tiles
+from hf_attn.attention.boundaries import upload
 from hf_attn.attention.call import Kernel
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.attention.layout import upload
 from hf_attn.attention.seq_info import SeqInfo
 
 # Batching costs a copy of q, k, v and the output. Above this mean length, that outweighs the calls

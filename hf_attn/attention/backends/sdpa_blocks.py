@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hf_attn.attention.boundaries import restrict
 from hf_attn.attention.call import HALF
 from hf_attn.attention.config import AttentionConfig, visible
-from hf_attn.attention.layout import restrict
 from hf_attn.attention.merge import pad_heads, scale_of
 
 BLOCK = 256  # queries in one block

@@ -1,0 +1,119 @@
+"""Attention outside torch.compile: slice the call, gather its tokens, run a kernel, scatter back.
+
+Tensors are [B, length, heads, dim].
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from hf_attn.attention import boundaries
+from hf_attn.attention.backends.sdpa_blocks import attend_masked
+from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.selection import select
+from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.attention.slices import Slices, check_totals
+from hf_attn.errors import InputError
+
+Boundaries = Slices | SeqInfo | None
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    config: AttentionConfig,
+    given: Boundaries,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    slices, mask = resolve(q, k, config, given, mask)
+    seq_info, config = slices and slices.seq_info, kernel_config(q, k, slices, config)
+    _, kernel = select(q, k, v, seq_info, config, sinks, mask is not None)
+    if mask is not None:  # Only sdpa accepts one.
+        return attend_masked(q, k, v, mask, config, sinks)
+    if not (q.shape[0] * q.shape[1] if seq_info is None else seq_info._totals[0]):
+        # Zeros, tied to the inputs so that their gradients exist.
+        nothing = sum(x[:0].sum() for x in (q, k, v, sinks) if x is not None)
+        return q.new_zeros(*q.shape[:-1], v.shape[-1]) + nothing
+    return gathered(q, k, v, slices, lambda *qkv: kernel.attend(*qkv, seq_info, config, sinks))
+
+
+def resolve(
+    q: Tensor, k: Tensor, config: AttentionConfig, given: Boundaries, mask: Tensor | None
+) -> tuple[Slices | None, Tensor | None]:
+    """Slices that any kernel can run, or a 4-D mask. With neither, each row is a sample."""
+    slices = given if isinstance(given, Slices) else None
+    if mask is not None and mask.ndim == 2:
+        seq_info = given.seq_info if isinstance(given, Slices) else given
+        slices, mask = _of_padding(mask, q, config, seq_info), None
+    elif isinstance(given, SeqInfo):
+        check_totals(given, q.shape[0] * q.shape[1], k.shape[0] * k.shape[1])
+        slices = Slices(given)
+    if mask is not None:
+        return None, mask if slices is None else boundaries.restrict(mask, slices.same_slice(q, k))
+    if slices is None:
+        if config.chunk_size is None and q.shape[1] <= k.shape[1]:
+            return None, None
+        rows = SeqInfo((q.shape[1],) * len(q), (k.shape[1],) * len(k))
+        slices = Slices(rows)
+    if slices.needs_dense_mask(config):
+        return None, slices.dense_mask(config, q, k)
+    return slices.for_kernels(config, q.device), None
+
+
+def kernel_config(
+    q: Tensor, k: Tensor, slices: Slices | None, config: AttentionConfig
+) -> AttentionConfig:
+    """Without the chunks, which have become slices, or a window that hides nothing."""
+    window, info = config.sliding_window, slices and slices.seq_info
+    if window is not None:
+        longest = (info.max_seqlen_q, info.max_seqlen_k) if info else (q.shape[1], k.shape[1])
+        window = window if window < max(longest) else None
+    if window == config.sliding_window and config.chunk_size is None:
+        return config
+    return replace(config, sliding_window=window, chunk_size=None)
+
+
+def gathered(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slices: Slices | None,
+    kernel: Callable[[Tensor, Tensor, Tensor], Tensor],
+) -> Tensor:
+    """Run `kernel` on the slices' tokens as one row. Other queries give zeros."""
+    if slices is None:
+        return kernel(q, k, v)
+    out = kernel(_row(q, slices.q_index), _row(k, slices.kv_index), _row(v, slices.kv_index))
+    if slices.q_index is not None:
+        padded = out.new_zeros(q.shape[0] * q.shape[1], *out.shape[2:])
+        out = padded.index_copy(0, slices.q_index.to(out.device), out.squeeze(0))
+    return out.reshape(*q.shape[:-1], v.shape[-1])
+
+
+def _row(rows: Tensor, index: Tensor | None) -> Tensor:
+    tokens = rows.flatten(0, 1)
+    return (tokens if index is None else tokens.index_select(0, index.to(rows.device)))[None]
+
+
+def _of_padding(
+    mask: Tensor, q: Tensor, config: AttentionConfig, seq_info: SeqInfo | None
+) -> Slices | None:
+    numbers, queries = boundaries.read_mask(mask), q.shape[1]
+    (rows, keys), kv_real = numbers.shape, numbers > 0
+    if seq_info is None and numbers.max(initial=0) > 1:
+        if queries != keys:
+            raise InputError(
+                f"a mask of segment numbers needs as many queries as keys, got {queries} and "
+                f"{keys}. Pass a SeqInfo with kv_lengths."
+            )
+        seq_info = SeqInfo.from_lengths(boundaries.segment_lengths(numbers))
+    if seq_info is None and kv_real.all():
+        return None
+    q_real = np.pad(kv_real, ((0, 0), (queries, 0)))[:, keys:]
+    if queries != keys and not (config.causal or config.sliding_window or config.chunk_size):
+        q_real = np.ones((rows, queries), bool)  # The mask marks the keys alone.
+    return Slices.of_rows(q_real, kv_real, seq_info, q.device)

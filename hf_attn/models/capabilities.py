@@ -1,0 +1,224 @@
+"""`Capabilities`: what hf_attn can do with a model and stay exact, and why it cannot do the rest.
+
+`make sweep` holds these rules to every model type in transformers.
+"""
+
+import math
+import re
+from dataclasses import dataclass, replace
+
+from torch import nn
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, masking_utils
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from hf_attn.models import checked
+from hf_attn.models.families import FAMILIES, Family
+from hf_attn.models.parts import is_stock, layer_kinds, model_parts
+
+ATTENTION_LAYERS = (
+    "attention",
+    "full_attention",
+    "sliding_attention",
+    "chunked_attention",
+    "indexed_attention",
+    "deepseek_sparse_attention",
+)
+BART_LIKE = r"m?bart|plbart|bigbird_pegasus|blenderbot.*|marian|pegasus"
+# These ignore position_ids, or do not count them from 0.
+OWN_POSITIONS = re.compile(rf"{BART_LIKE}|.*roberta.*|camembert|data2vec-text|xmod")
+# Their loss compares each position with its own label, where other causal models take the next.
+UNSHIFTED_LOSS = re.compile(rf"{BART_LIKE}|whisper")
+TOP_K_SETTINGS = ("index_topk", "indexer_budget")
+ROW_WISE_HEADS = (
+    "ForSequenceClassification",
+    "ForMultipleChoice",
+    "ForNextSentencePrediction",
+    "ForRewardModel",
+    "DoubleHeadsModel",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a model gets. Each `why_not_*` is None where it can, and otherwise the reason.
+
+    Attributes:
+        family: Its text decoder's declaration, if it has one and runs transformers' own code.
+        checked: Whether the sweep has cleared this model type.
+        why_not_pack: Put several samples in one row.
+        why_not_unpad: Turn a padded batch into such a row.
+        why_not_share: Compute a prefix once for several samples.
+        why_not_slice: Compute parts of one sample in different forward passes or on several ranks.
+        why_not_fuse_loss: Compute the loss without holding all the logits.
+        max_row_tokens: The longest pack in which a sample's place does not matter.
+        rope, rope_limit: The kind of RoPE, and the length from which a long sample changes the
+            frequencies of its whole batch.
+        relative_positions: A sample gives the same result wherever its positions start.
+        own_positions: The model numbers positions in a way of its own.
+        minds_left_padding: Padding on the left changes its results.
+        unshifted_loss: Its loss takes labels that are shifted already.
+    """
+
+    model_type: str
+    family: Family | None
+    checked: bool
+    why_not_pack: str | None
+    why_not_unpad: str | None
+    why_not_share: str | None
+    why_not_slice: str | None
+    why_not_fuse_loss: str | None
+    max_row_tokens: float
+    rope: str
+    rope_limit: float
+    relative_positions: bool
+    own_positions: bool
+    minds_left_padding: bool
+    unshifted_loss: bool
+
+    @property
+    def max_pack_tokens(self) -> float:
+        """The largest forward pass in which samples do not affect each other. 1 runs each alone."""
+        return 1 if self.why_not_pack else min(self.max_row_tokens, self.rope_limit)
+
+
+def capabilities(model: nn.Module) -> Capabilities:
+    """What `model` gets under the patch, with its head and adapters. It may be on meta."""
+    root, decoder = model_parts(model)
+    found = of_backbone(decoder.config, type(decoder), patched=True)
+    by_row = next(filter(None, map(why_row_wise, model.modules())), None)
+    unknown = None
+    if root.config.model_type not in FAMILIES:
+        unknown = f"hf_attn does not know all of {type(root).__name__}"
+    noisy = None
+    if neftune_embedding(decoder) is not None:
+        noisy = "NEFTune scales a token's noise by the length of its sample"
+    return replace(
+        found,
+        why_not_pack=found.why_not_pack or by_row,
+        why_not_share=found.why_not_share or by_row or unknown or noisy,
+        why_not_slice=found.why_not_slice or by_row or unknown or noisy,
+        why_not_fuse_loss=found.why_not_fuse_loss or why_own_loss(root),
+    )
+
+
+def of_backbone(
+    config: PreTrainedConfig, cls: type[PreTrainedModel] | None, *, patched: bool
+) -> Capabilities:
+    """What a text backbone of class `cls` gets, whatever head or adapter is around it."""
+    name = config.model_type
+    family = FAMILIES.get(name) if cls is not None and is_stock(cls.forward) else None
+    unknown = None if family else f"hf_attn knows only the attention of {name}"
+    recurrent = family is not None and family.recurrent
+    stateful = bool(getattr(cls, "_is_stateful", False))
+    unpackable = None if recurrent and patched else _why_not_pack(config, stateful=stateful)
+    branching = "recurrent layers cannot branch" if recurrent else None
+
+    ropes = _ropes(config)
+    rope, rope_limit = _length_dependent_rope(config)
+    scaled = any(each.get("llama_4_scaling_beta") for each in ropes)
+    by_place = getattr(config, "attn_temperature_tuning", False)
+    slicing = {
+        "its recurrent layers carry a state along the sample": recurrent,
+        "its top-k attention chooses among all of a sample's keys": has_top_k(config),
+        f"its {rope} RoPE follows the length of the forward pass": rope != "fixed",
+        "it scales queries by their place in the row": by_place,
+    }
+    unsliceable = next((reason for reason, holds in slicing.items() if holds), None)
+    own_positions = OWN_POSITIONS.fullmatch(name) is not None
+    # Before transformers had this function, DeepSeek-V4 compressed the padding too.
+    compresses = name == "deepseek_v4" and not hasattr(masking_utils, "create_compression_mask")
+    return Capabilities(
+        model_type=name,
+        family=family,
+        checked=name in checked.CHECKED,
+        why_not_pack=unpackable,
+        why_not_unpad=unknown or unpackable,
+        why_not_share=unknown or branching or unpackable,
+        why_not_slice=unsliceable or unknown or unpackable,
+        why_not_fuse_loss=unknown,
+        max_row_tokens=config.floor_scale - 1 if by_place else math.inf,
+        rope=rope,
+        rope_limit=rope_limit,
+        relative_positions=bool(ropes) and not scaled and rope == "fixed",
+        own_positions=own_positions,
+        minds_left_padding=own_positions or compresses or name in ("recurrent_gemma", "whisper"),
+        unshifted_loss=UNSHIFTED_LOSS.fullmatch(name) is not None,
+    )
+
+
+def why_row_wise(module: nn.Module) -> str | None:
+    """Why this head or PEFT wrapper takes each row of a batch for one sample, or None."""
+    if hasattr(type(module), "active_peft_config"):
+        adapter = getattr(module, "active_peft_config", None)
+        if getattr(adapter, "is_prompt_learning", False):
+            return "prefix and prompt tuning put their virtual tokens once in front of each row"
+        if getattr(adapter, "alora_invocation_tokens", None):
+            return "activated LoRA switches on once a row, not once a sample"
+    elif isinstance(module, PreTrainedModel):
+        for cls in type(module).__mro__:
+            if cls.__name__.endswith(ROW_WISE_HEADS):
+                return f"{type(module).__name__} gives one result a row, not one a sample"
+    return None
+
+
+def why_own_loss(root: PreTrainedModel) -> str | None:
+    """Why this model's loss is not transformers' usual causal one, or None."""
+    name = type(root).__name__
+    if not isinstance(root, GenerationMixin):
+        return f"{name} has no language-model head"
+    if root.config.model_type not in FAMILIES:
+        return f"hf_attn does not know all of {name}"
+    if not is_stock(type(root).forward) or root.loss_function is not ForCausalLMLoss:
+        return f"{name} keeps its own loss, which hf_attn does not know how to fuse"
+    return None
+
+
+def neftune_embedding(backbone: nn.Module) -> nn.Module | None:
+    """The embedding that a trainer has made noisy, if there is one."""
+    for child in backbone.children():
+        if getattr(child, "neftune_noise_alpha", None):
+            return child
+    return None
+
+
+def has_top_k(config: PreTrainedConfig) -> bool:
+    return any(hasattr(config, name) for name in TOP_K_SETTINGS)
+
+
+def reads_its_mask(config: PreTrainedConfig) -> bool:
+    """Whether its layers compute with the attention mask, which must then be a real tensor."""
+    return config.model_type == "doge" or has_top_k(config)
+
+
+def has_cross_attention(config: PreTrainedConfig) -> bool:
+    return any(getattr(config, x, False) for x in ("is_encoder_decoder", "add_cross_attention"))
+
+
+def _why_not_pack(config: PreTrainedConfig, *, stateful: bool) -> str | None:
+    name = config.model_type
+    others = sorted({kind for kind in layer_kinds(config) if kind not in ATTENTION_LAYERS})
+    if others or stateful:
+        layers = " and ".join(others) or "recurrent or convolutional"
+        cure = ", unless hf_attn.patch(model) keeps them apart" if name in FAMILIES else ""
+        return f"{name} has {layers} layers, which carry state from one sample to the next{cure}"
+    if has_cross_attention(config):
+        return f"{name} has cross-attention, which does not know the samples of a pack"
+    if OWN_POSITIONS.fullmatch(name):
+        return f"{name} numbers its positions in its own way, so they cannot restart with a sample"
+    return None
+
+
+def _length_dependent_rope(config: PreTrainedConfig) -> tuple[str, float]:
+    for rope in _ropes(config):
+        if rope.get("rope_type") == "longrope":
+            return "longrope", rope["original_max_position_embeddings"]
+        if rope.get("rope_type") == "dynamic":
+            return "dynamic", config.max_position_embeddings
+    return "fixed", math.inf
+
+
+def _ropes(config: PreTrainedConfig) -> list[dict[str, float]]:
+    """The RoPE settings, of which some models have one set for each kind of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    return by_layer_type or ([rope] if rope else [])
