@@ -1,19 +1,24 @@
 """Reading a `datasets.Dataset` straight from its Arrow table, which is far quicker than by row."""
 
+from __future__ import annotations
+
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
+from typing import TYPE_CHECKING
 
-import datasets
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from hf_attn.attention.boundaries import Ints
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.sample import SAMPLE_COLUMNS, Columns, Row
 from hf_attn.training.rows import SOURCE_NAME, RowReader
+
+if TYPE_CHECKING:  # The trainer must also work where these two are not installed.
+    import datasets
+    import pyarrow as pa
 
 CHUNK_BYTES = 2 * 2**20  # of the table at a time, so that its copies stay in the processor's cache
 
@@ -82,6 +87,8 @@ def scan(dataset: datasets.Dataset, reader: RowReader) -> Iterator[PlainRows | R
 
 def uncopied_row(dataset: datasets.Dataset, number: int, names: list[str]) -> Columns:
     """Some columns of a row, with lists of numbers as views of the table."""
+    import pyarrow as pa
+
     row = {}
     for name in set(names) & set(_shown(dataset)):
         (value,) = dataset.data.fast_slice(_stored(dataset, number, number + 1)[0], 1)[name]
@@ -125,6 +132,8 @@ def _token_lists(
 
 def _integer_lists(column: pa.Array | None) -> tuple[Ints, Ints] | None:
     """Offsets and values, if every row is a list of integers."""
+    import pyarrow as pa
+
     if not isinstance(column, pa.ListArray | pa.LargeListArray) or column.null_count:
         return None
     offsets, values = column.offsets.to_numpy().astype(np.int64), column.flatten()
@@ -140,6 +149,8 @@ def _values(columns: Columns, name: str, rows: int) -> list[str | None]:
 
 def _chunks(dataset: datasets.Dataset) -> Iterator[pa.Table]:
     """After `select` or `shuffle`, datasets itself would gather the rows one at a time."""
+    import pyarrow as pa
+
     table = dataset.data.table.select(_shown(dataset))
     batches = [batch for batch in table.to_batches() if len(batch)]
     starts = np.cumsum([0, *map(len, batches)])

@@ -1,5 +1,6 @@
 """Global batches, epoch after epoch, from a data set or a stream. They depend on no rank."""
 
+import sys
 import warnings
 import zlib
 from array import array
@@ -7,9 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import count, groupby, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import datasets
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
@@ -20,6 +20,9 @@ from hf_attn.packing.sample import SAMPLE_COLUMNS, Row
 from hf_attn.training import arrow
 from hf_attn.training.batches import Example, GlobalBatch, count_targets, count_tokens
 from hf_attn.training.rows import WHOLE, OverlongError, RowCounts, RowReader, checksum, source_of
+
+if TYPE_CHECKING:
+    import datasets
 
 Rows = Dataset[Row] | Iterable[Row]  # a list, a stream, or a data set of torch or of datasets
 
@@ -218,14 +221,15 @@ def each_row(dataset: Any) -> Iterator[Row]:
             yield dict(zip(columns, values, strict=True))
 
 
-def _as_arrays(dataset: datasets.Dataset) -> datasets.Dataset:
+def _as_arrays(dataset: "datasets.Dataset") -> "datasets.Dataset":
     shown = {name: dataset.format[name] for name in ("columns", "output_all_columns")}
     return dataset.with_format("numpy", **shown)
 
 
-def _is_arrow(dataset: object) -> bool:
+def _is_arrow(dataset: Any) -> bool:
     """Whether it is a `datasets.Dataset` whose rows pass through no transform."""
-    return isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
+    arrow_class = getattr(sys.modules.get("datasets"), "Dataset", ())
+    return isinstance(dataset, arrow_class) and dataset.format["type"] != "custom"
 
 
 def _numbered(values: list[str | None]) -> tuple[list[str | None], Ints]:
