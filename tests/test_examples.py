@@ -14,6 +14,7 @@ from tests.helpers import SMOLLM
 ROOT = Path(__file__).parents[1]
 PRINTS = {
     "accelerate_loop": "epoch 1: DPMetadata",
+    "own_loss": r"mean weighted loss: [1-9]",
     "packed_trainer": r"[1-9]\d* tokens were shared",
 }
 

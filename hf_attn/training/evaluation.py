@@ -90,6 +90,7 @@ class Predictions:
         lengths, indices = batch.inputs["seq_info"].lengths, batch.example_indices or [-1]
         if len(lengths) != len(indices):
             raise InputError("a row holds several samples: to get predictions, give one a row")
+        logits = logits[:, -labels.shape[1] :]  # without a prompt's virtual tokens
         pieces = (tensor.split(lengths, dim=1) for tensor in (logits, labels, ids))
         reduce = self.trainer.preprocess_logits_for_metrics
         for index, scores, own, tokens in zip(indices, *pieces, strict=True):

@@ -1,14 +1,24 @@
 """`Objective`: which samples go together, their loss, and its metrics."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import Trainer
 
+from hf_attn.errors import InputError
+from hf_attn.loss.chunked import IGNORE_INDEX, Head, Logits, chunk_rows, summed_loss
+from hf_attn.models.capabilities import why_row_wise
+from hf_attn.models.parts import model_parts
 from hf_attn.packing.sample import Columns, Row, as_columns
+from hf_attn.patches.logprobs import token_logprobs
+from hf_attn.patches.loss import TargetScorer, can_fuse, shifted_labels
 from hf_attn.training.batches import MicroBatch
+
+TokenLossFunction = Callable[[Tensor, dict[str, Tensor]], Tensor]
 
 
 class Loss(NamedTuple):
@@ -57,3 +67,58 @@ class Objective:
 
     def load(self, folder: Path) -> None:
         """Read back what `save` wrote."""
+
+
+class TokenLoss(Objective):
+    """The mean over the targets of a user's function of each token's log-probability."""
+
+    def __init__(self, function: TokenLossFunction, keep_columns: Sequence[str]) -> None:
+        if not callable(function):
+            raise InputError(f"token_loss must be a function of logprobs and columns: {function!r}")
+        self.function, self.keep_columns = function, keep_columns
+
+    def loss(self, trainer: Trainer, model: nn.Module, batch: MicroBatch) -> Loss:
+        inputs = dict(batch.inputs)
+        columns = {name: inputs.pop(name) for name in self.keep_columns}
+        logprobs = token_logprobs(model, inputs)
+        if not batch.loss_count:  # The filler's columns are 0, which the function may divide by.
+            return Loss(logprobs.sum())
+        losses = self.function(logprobs, send_to_device(columns, logprobs.device))
+        if not isinstance(losses, Tensor) or losses.shape != logprobs.shape:
+            found = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+            raise InputError(
+                f"token_loss must return a loss for each token, shaped {tuple(logprobs.shape)} "
+                f"like logprobs, but returned {found}. The trainer takes the mean."
+            )
+        is_target = inputs["labels"].to(losses.device) != IGNORE_INDEX
+        return Loss(losses.where(is_target, 0).sum() / batch.loss_count)
+
+
+class TokenAccuracy(Objective):
+    """For evaluation: the usual loss, and the share of targets that are the model's first guess."""
+
+    def loss(self, trainer: Trainer, model: nn.Module, batch: MicroBatch) -> Loss:
+        root, inputs = model_parts(model)[0], dict(batch.inputs)
+        if can_fuse(root) and not any(map(why_row_wise, model.modules())):
+            scorer = TargetScorer(root, inputs, _loss_and_hits)
+            with scorer.scoring(inputs) as without_labels:
+                model(**without_labels)
+            assert scorer.result is not None
+            total, hits = scorer.result
+        else:  # Only the model knows its logits, so one forward's are held at once.
+            targets = shifted_labels(inputs)[0]
+            logits = model(**{name: x for name, x in inputs.items() if "labels" not in name}).logits
+            logits = logits[0, -len(targets) :]  # without a prompt's virtual tokens
+            unchanged = Logits(vocabulary=logits.shape[1])
+            total, hits = _loss_and_hits(
+                nn.Identity(), logits, targets.to(logits.device), unchanged
+            )
+        return Loss(total / max(batch.loss_count, 1), {"token_accuracy": hits})
+
+
+def _loss_and_hits(head: Head, hidden: Tensor, targets: Tensor, logits: Logits) -> Tensor:
+    """Two sums over the targets. Scaling and capping logits does not change their order."""
+    chunks = hidden.split(chunk_rows(logits.vocabulary, hidden.device))
+    guesses = torch.cat([head(chunk).argmax(dim=-1).to(targets.device) for chunk in chunks])
+    total = summed_loss(head, hidden, targets, logits)
+    return torch.stack([total, (guesses == targets).sum().to(total)])

@@ -23,7 +23,7 @@ from hf_attn.training.base import StepTrainer, as_dataloader, loader_of, tempora
 from hf_attn.training.batches import MicroBatch
 from hf_attn.training.loader import PackedLoader
 from hf_attn.training.meter import Meter
-from hf_attn.training.objective import Loss, Objective
+from hf_attn.training.objective import Loss, Objective, TokenLoss, TokenLossFunction
 from hf_attn.training.sources import IndexedData
 from hf_attn.training.step import Step
 
@@ -33,6 +33,19 @@ class PackedTrainer(StepTrainer):
 
     It takes Trainer's arguments, with `PackedTrainingArguments`, and data sets of `input_ids` and
     `labels`. The model is patched while it runs, unless it already was.
+
+    >>> import tempfile
+    >>> from transformers import LlamaConfig, LlamaForCausalLM
+    >>> model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, hidden_size=64, vocab_size=9))
+    >>> args = PackedTrainingArguments(tempfile.mkdtemp(), max_tokens=64, disable_tqdm=True)
+    >>> PackedTrainer(model, args).predict([[5, 6, 7], [8, 5]]).label_ids.tolist()
+    [[-100, 6, 7], [-100, 5, -100]]
+
+    Args:
+        token_loss: `token_loss(logprobs, columns)` gives each token's loss in place of the
+            cross-entropy. All are shaped like the labels, and `columns` holds `args.keep_columns`.
+            The step's loss is the mean over its targets on all ranks.
+        objective: Private to hf_attn's own commands.
     """
 
     def __init__(
@@ -40,10 +53,15 @@ class PackedTrainer(StepTrainer):
         model: nn.Module | None = None,
         args: PackedTrainingArguments | None = None,
         *others: Any,
+        token_loss: TokenLossFunction | None = None,
         objective: Objective | None = None,
         **named: Any,
     ) -> None:
         args = PackedTrainingArguments("tmp_trainer") if args is None else args
+        if token_loss is not None:
+            if objective is not None:
+                raise InputError("give token_loss or objective, and not both")
+            objective = TokenLoss(token_loss, getattr(args, "keep_columns", None) or ())
         super().__init__(model, args, *others, objective=objective or Objective(), **named)
         self._meter = Meter()
         self.add_callback(self._meter)

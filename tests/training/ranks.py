@@ -17,6 +17,8 @@ from transformers.distributed import DistributedConfig
 import hf_attn
 from hf_attn.checks.tiny import random_model
 from hf_attn.training.dpo import DPO
+from hf_attn.training.finite import NonFiniteError
+from hf_attn.training.objective import TokenAccuracy
 from tests.helpers import tiny_config
 from tests.short_runs import arguments, dataset, load, pairs, weights
 
@@ -45,7 +47,7 @@ def run(model_folder, folder, case):
         layout["distributed_config"] = DistributedConfig(
             fsdp_size=WORLD // tp_size, tp_size=tp_size
         )
-    model = load(model_folder, lora=bool(words & {"lora", "dpo"}), **layout)
+    model = load(model_folder, lora=bool(words & {"lora", "dpo"}) and "full" not in words, **layout)
     data, settings = dataset(1 if "single" in words else 14), {"share_prefixes": "share" in words}
     if "checkpointing" in words:
         model.gradient_checkpointing_enable({"use_reentrant": True})
@@ -58,23 +60,44 @@ def run(model_folder, folder, case):
         settings |= {"save_strategy": "steps", "save_steps": 1}
     if "loop" in words:
         return {"weights": plain_loop(model, data)}
+    own = {}
+    if "weighted" in words:
+        data = [row | {"size": len(row["input_ids"])} for row in data]
+        settings["keep_columns"], own["token_loss"] = ["size"], lambda x, kept: -x / kept["size"]
     args = arguments(folder / f"{WORLD}-{name}", **settings)
     callbacks = [cls() for word, cls in (("kill", Killer), ("fail", Failer)) if word in words]
     if "dpo" in words:
-        trainer = hf_attn.PackedTrainer(model, args, None, pairs(), objective=DPO(beta=0.5))
+        trainer = hf_attn.PackedTrainer(
+            model, args, None, pairs(), objective=DPO(beta=0.5, sft_weight=0.3 * ("full" in words))
+        )
     else:
         stream = type("Stream", (), {"__iter__": lambda _: iter(data)})()
         args.max_steps = 7 if "stream" in words else -1
         given = stream if "stream" in words else data
-        trainer = hf_attn.PackedTrainer(model, args, None, given, callbacks=callbacks)
+        trainer = hf_attn.PackedTrainer(model, args, None, given, callbacks=callbacks, **own)
+    if "nan" in words:
+        return stopped_by_a_nan(trainer, data[5])
     trainer.train(resume and folder / resume)
     result = {"losses": [log["loss"] for log in trainer.state.log_history if "loss" in log]}
     result["eval_loss"] = trainer.evaluate(trainer.train_dataset)["eval_loss"]
+    if "accuracy" in words:
+        measuring = hf_attn.PackedTrainer(model, args, objective=TokenAccuracy())
+        result["accuracy"] = measuring.evaluate(data)["eval_token_accuracy"]
     if "dpo" not in words:
         result["predictions"] = torch.tensor(trainer.predict(data).predictions)
     for module in model.modules():
         getattr(module, "reshard", lambda: None)()
     return result | {"weights": weights(model)}
+
+
+def stopped_by_a_nan(trainer, row):
+    """One rank meets it, and all must stop."""
+    row["size"] = 0
+    with pytest.raises(NonFiniteError, match=r"the loss of step \d .*row 5"):
+        trainer.train()
+    for module in trainer.model.modules():
+        getattr(module, "reshard", lambda: None)()
+    return {"weights": weights(trainer.model)}
 
 
 def plain_loop(model, data):
