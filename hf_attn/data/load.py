@@ -50,6 +50,16 @@ def load_samples(
         text, which may be split anywhere) and `where` (file and line). With `"each_turn"`,
         `turn_group` is the same for all samples of one conversation. Nothing is truncated.
         Whatever was skipped or left out is counted in warnings.
+
+    >>> from datasets import Dataset
+    >>> from tokenizers import Tokenizer, models, pre_tokenizers
+    >>> from transformers import PreTrainedTokenizerFast
+    >>> words = Tokenizer(models.WordLevel({"<end>": 0, "Tea?": 1, "Yes.": 2}, "<end>"))
+    >>> words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    >>> tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    >>> source = Dataset.from_list([{"question": "Tea?", "answer": "Yes."}])
+    >>> [row["labels"] for row in load_samples(source, tokenizer, streaming=True)]
+    [[-100, 2, 0]]
     """
     from hf_attn.data.cache import cached_dataset
 

@@ -20,15 +20,20 @@ RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).para
 RESERVED -= {"documents"}
 REMEMBERED, REMEMBERED_CHARACTERS = 1000, 20_000  # renderings that are kept, and the size of each
 
-QUESTION = {"role": "user", "content": "TrialQuestion"}
-ANSWER = {"role": "assistant", "content": "TrialAnswer"}
+QUESTION: Message = {"role": "user", "content": "TrialQuestion"}
+ANSWER: Message = {"role": "assistant", "content": "TrialAnswer"}
 FUNCTION = {"name": "trial", "arguments": {"key": "TrialValue"}}
-CALL = {
+CALL: Message = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"id": "trial0001", "type": "function", "function": FUNCTION}],
 }
-RESULT = {"role": "tool", "content": "TrialResult", "name": "trial", "tool_call_id": "trial0001"}
+RESULT: Message = {
+    "role": "tool",
+    "content": "TrialResult",
+    "name": "trial",
+    "tool_call_id": "trial0001",
+}
 PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 TOOL = {
     "type": "function",

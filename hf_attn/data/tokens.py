@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from tokenizers import Encoding
 from transformers import PreTrainedTokenizerBase
@@ -62,9 +63,13 @@ def _chat(draft: Draft, encoding: Encoding) -> Tokenised:
     if draft.spans is None:
         return Tokenised(input_ids=ids, labels=list(ids), is_text=False)
     labels, places = [IGNORE_INDEX] * len(ids), range(len(ids))
+
+    def characters(place: int) -> Span:  # A few look-ups cost less than the list of all offsets.
+        return cast(Span, encoding.token_to_chars(place))
+
     for start, end in draft.spans:
-        first = bisect_right(places, start, key=lambda place: encoding.token_to_chars(place)[1])
-        last = bisect_left(places, end, first, key=lambda place: encoding.token_to_chars(place)[0])
+        first = bisect_right(places, start, key=lambda place: characters(place)[1])
+        last = bisect_left(places, end, first, key=lambda place: characters(place)[0])
         labels[first:last] = ids[first:last]
     return Tokenised(input_ids=ids, labels=labels, is_text=False)
 
