@@ -68,10 +68,10 @@ class Conversation:
 
     def _prompt(self) -> list[int]:
         if not self.tokenizer.chat_template:
-            return self.tokenizer.encode("".join(turn["content"] for turn in self.messages))
+            return list(self.tokenizer.encode("".join(turn["content"] for turn in self.messages)))
         with as_input_error("the chat template refuses this (see --system)", *TEMPLATE_ERRORS):
             text = render(self.tokenizer, self.run, self.messages, prompt=True)
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
 
 
 class _Streamer(TextStreamer):

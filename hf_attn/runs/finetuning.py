@@ -11,10 +11,9 @@ from typing import Any
 
 from huggingface_hub.errors import HfHubHTTPError
 from transformers import PreTrainedTokenizerBase, PrinterCallback, ProgressCallback, TrainerCallback
-from transformers.integrations import get_reporting_integration_callbacks
+from transformers.integrations.integration_utils import get_reporting_integration_callbacks
 
 from hf_attn.errors import as_input_error
-from hf_attn.packing.sample import Row
 from hf_attn.runs import adapters, card, files, inherited, inspection, loading, merging, stopping
 from hf_attn.runs.data import load_data
 from hf_attn.runs.flags import FlagParser
@@ -61,7 +60,7 @@ def fine_tune(values: Values, parser: FlagParser, progress: TrainerCallback) -> 
         trainer.add_callback(progress)
         _announce(trainer, training)
 
-        measured = held_out or first_rows
+        measured: Any = held_out or first_rows
         # accelerate's FSDP shards the model only as training starts.
         before = None if trainer.is_fsdp_enabled else trainer.evaluate(measured)["eval_loss"]
         metrics = _train(trainer, folder)
@@ -122,7 +121,7 @@ def _surveyed_data(
     return training if run.streaming else IndexedData(training, reader), held_out
 
 
-def _first_rows(training: Any) -> list[Row]:
+def _first_rows(training: Any) -> list[Any]:
     if not isinstance(training, IndexedData):
         return list(islice(training, MEASURED))
     return [training[row] for row in dict.fromkeys(training.rows[:MEASURED].tolist())]

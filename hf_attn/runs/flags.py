@@ -13,6 +13,7 @@ from transformers import HfArgumentParser, TrainingArguments
 
 from hf_attn.errors import InputError
 from hf_attn.runs import recipes
+from hf_attn.runs.data import Sources
 from hf_attn.runs.settings import DEFAULTS, RunSettings, Values
 from hf_attn.training import checkpoints
 from hf_attn.training.arguments import PackedTrainingArguments
@@ -48,7 +49,7 @@ class FlagParser(HfArgumentParser):
             options["action"] = "extend"  # so that repeats add up
         if get_origin(options.get("type")) is dict:
             options["type"] = _mapping
-        elif dict in map(get_origin, get_args(options.get("type"))):
+        elif options.get("type") == get_args(Sources)[0]:
             options["type"] = _source
         action = super().add_argument(*names, **options)
         self.flags.setdefault(name, action)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from hf_attn.packing.sample import Row
+from hf_attn.packing.sample import Columns
 from hf_attn.runs.settings import RunSettings
 from hf_attn.runs.tokenizer import end_of_turn
 
@@ -29,11 +29,12 @@ def stop_at(token: int | None, generation: GenerationConfig) -> None:
 
 
 def end_of_turn_id(tokenizer: PreTrainedTokenizerBase, run: RunSettings) -> int | None:
-    return tokenizer.get_added_vocab().get(end_of_turn(tokenizer, run) or "")
+    added: dict[str, int] = tokenizer.get_added_vocab()
+    return added.get(end_of_turn(tokenizer, run) or "")
 
 
 def learn_to_stop(
-    model: Any, tokenizer: PreTrainedTokenizerBase, run: RunSettings, rows: Iterable[Row]
+    model: Any, tokenizer: PreTrainedTokenizerBase, run: RunSettings, rows: Iterable[Columns]
 ) -> None:
     """If the rows teach an end-of-turn token, stop there, and warn if it cannot be learnt."""
     tag = end_of_turn(tokenizer, run)
