@@ -4,7 +4,7 @@ import json
 import sys
 
 from hf_attn.cli.terminal import printable, say
-from hf_attn.runs import inspection
+from hf_attn.runs import features, inspection
 from hf_attn.runs.flags import FlagParser
 
 LISTED = 5  # rows of each kind that the text names; --json has all
@@ -39,6 +39,7 @@ def _as_text(report: inspection.Report) -> str:
         "",
         f"too long for max_length={report['max_length']}: {_listed(report['too_long'])}",
         f"without a target: {_listed(report['without_target'])}",
+        *features.describe(report["why_not"]),
     ]
     if plan := report["plan"]:
         lines += inspection.describe_sources(plan["sources"])
@@ -49,8 +50,10 @@ def _as_text(report: inspection.Report) -> str:
             f"in the first {plan['simulated_steps']} steps, with ranks={plan['ranks']} and "
             f"max_tokens={plan['max_tokens']}:",
             f"  balance: the costliest rank is {plan['imbalance']:.1%} above the mean",
-            f"  shared prefixes save {plan['shared_tokens']:,} tokens, {plan['shared_share']:.0%}",
         ]
+    if plan and report["why_not"]["shared_prefixes"] is None:
+        saved = f"{plan['shared_tokens']:,} tokens, {plan['shared_share']:.0%}"
+        lines.append(f"  shared prefixes save {saved}")
     return "\n".join(lines)
 
 

@@ -14,7 +14,17 @@ from transformers import PreTrainedTokenizerBase, PrinterCallback, ProgressCallb
 from transformers.integrations.integration_utils import get_reporting_integration_callbacks
 
 from hf_attn.errors import as_input_error
-from hf_attn.runs import adapters, card, files, inherited, inspection, loading, merging, stopping
+from hf_attn.runs import (
+    adapters,
+    card,
+    features,
+    files,
+    inherited,
+    inspection,
+    loading,
+    merging,
+    stopping,
+)
 from hf_attn.runs.data import load_data
 from hf_attn.runs.flags import FlagParser
 from hf_attn.runs.folder import RunFolder
@@ -136,6 +146,8 @@ def _announce(trainer: PackedTrainer, training: Any) -> None:
     if isinstance(training, IndexedData):
         for line in inspection.describe_sources(inspection.source_shares(training)):
             logger.info(line)
+    for line in features.describe(features.features_of(trainer.model, args)):
+        logger.info(line)
 
 
 def _train(trainer: PackedTrainer, folder: RunFolder) -> dict[str, float]:

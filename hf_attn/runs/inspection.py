@@ -6,16 +6,20 @@ from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from hf_attn.attention.boundaries import Ints
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
+from hf_attn.models.capabilities import capabilities
+from hf_attn.models.parts import model_parts
 from hf_attn.packing.collator import collate
 from hf_attn.packing.planner import Budget, StepSize
 from hf_attn.packing.sample import Sample
 from hf_attn.runs import loading
 from hf_attn.runs.data import load_data
+from hf_attn.runs.features import features_of
 from hf_attn.runs.settings import Values, run_settings, training_arguments
 from hf_attn.runs.tokenizer import load_tokenizer
 from hf_attn.training import options
@@ -35,13 +39,15 @@ def inspect(values: Values, *, ranks: int, show: int) -> Report:
     run = loading.with_base_model(run_settings(values))
     # Nothing runs here, so a recipe for GPUs can be inspected anywhere.
     args = training_arguments(values | {"use_cpu": True, "bf16": False, "fp16": False})
-    config = loading.load_config(run).get_text_config()
+    model = loading.model_without_weights(run)
     tokenizer = load_tokenizer(run)
     data, _ = load_data(run, args, tokenizer, pairs=run.objective == "dpo")
     data = list(islice(data, STREAMED_ROWS)) if run.streaming else data
     reader = loading.row_reader(run, args, tokenizer)
     report = _rows(data, reader, tokenizer, show)
-    report["plan"] = _plan(data, reader, args, config, ranks)
+    report["why_not"] = features_of(model, args)
+    args.share_prefixes = report["why_not"]["shared_prefixes"] is None
+    report["plan"] = _plan(data, reader, args, model, ranks)
     return report
 
 
@@ -117,7 +123,7 @@ def _plan(
     data: Any,
     reader: RowReader,
     args: PackedTrainingArguments,
-    config: PreTrainedConfig,
+    model: nn.Module,
     ranks: int,
 ) -> Report | None:
     """None if no sample is left to train on."""
@@ -133,7 +139,9 @@ def _plan(
     )
     longest, share = int(corpus.lengths.max()), args.share_prefixes
     cap = args.max_tokens or options.cpu_max_tokens(longest, share_prefixes=share)
-    budget = Budget(ranks=ranks, max_tokens=cap, attention=options.attention_cost(config))
+    cap = int(min(cap, capabilities(model).max_pack_tokens))
+    attention = options.attention_cost(model_parts(model)[1].config)
+    budget = Budget(ranks=ranks, max_tokens=cap, attention=attention)
     steps = corpus.plan(size, seed)
     costs, tokens, computed = [], 0, 0
     for step in islice(corpus.batches(size, seed, 0), min(len(steps), SIMULATED_STEPS)):

@@ -129,6 +129,18 @@ def load_tuned(
     return _with_saved_adapter(model, run, tokenizer, trainable=False) if run.adapter else model
 
 
+def model_without_weights(run: RunSettings) -> Any:
+    """The modules of the model to train, on the meta device."""
+    config = load_config(run)
+    with torch.device("meta"), as_input_error(f"cannot build the model {run.model}", *UNLOADABLE):
+        model = auto_class(config).from_config(config)
+    if not run.lora_rank or run.adapter:
+        return model
+    settings = (run.lora_config or {}) | {"init_lora_weights": True}  # Others read the weights.
+    with torch.device("meta"):
+        return adapters.with_new_adapter(model, replace(run, lora_config=settings), [])
+
+
 def _pretrained(run: RunSettings, **options: Any) -> Any:
     # An adapter records this name, and should find its base from any folder.
     name = str(Path(run.model).absolute()) if Path(run.model).is_dir() else run.model

@@ -13,10 +13,10 @@ import torch
 from huggingface_hub import ModelCard
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel
 from safetensors.torch import load_file
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from hf_attn import PackedTrainer, load_samples
-from hf_attn.checks.tiny import random_model
+from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.cli.main import main
 from tests.cli.support import LOSSES, with_data, write
 from tests.helpers import tiny_config
@@ -268,3 +268,32 @@ def test_a_bug_keeps_its_traceback(place, kind, run, monkeypatch):
     monkeypatch.setattr(PackedTrainer, place, bug)
     with pytest.raises(kind, match="a bug"):
         run("--max_steps 1")
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "shares"),
+    [("llama", "", True), ("llama", "--neftune_noise_alpha 5", False), ("gpt_neox", "", None)],
+)
+def test_inspect_promises_the_sharing_that_training_does(
+    family, flags, shares, run, tokenizer, capsys
+):
+    config = shrink(AutoConfig.for_model(family))
+    random_model(config, "sdpa").save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    flags = f"--model base --tokens_per_step 999 {flags}"
+    report = json.loads(command(f"inspect --data data.jsonl --json {flags}", capsys))
+    assert run(flags) == 0
+    printed, saved = capsys.readouterr().out, report["plan"]["shared_tokens"]
+    assert f"tokens computed: {report['tokens'] - saved}," in printed
+    assert (reason := report["why_not"]["shared_prefixes"]) is None or reason in printed
+    assert bool(saved) == (reason is None) and shares in (None, bool(saved))
+
+
+def test_each_source_has_its_share_and_its_loss(run, model_folder, tokenizer, capsys):
+    rows = load_samples(write(Path("b.jsonl"), [{"prompt": "a", "completion": "no"}]), tokenizer)
+    assert run("--data b.jsonl --eval_data data.jsonl b.jsonl --learning_rate 0") == 0
+    printed, loss = capsys.readouterr().out, mean_loss(load(model_folder), rows).item()
+    assert re.search(r"b.jsonl: \d% of the tokens", printed) and f"b.jsonl: {loss:.4f}" in printed
+    flags = f"--model {model_folder} --data data.jsonl b.jsonl"
+    assert f"b.jsonl: {loss:.4f}" in command(f"eval {flags}", capsys)
+    assert re.search(r"b.jsonl: \d% of the tokens", command(f"inspect {flags}", capsys))
