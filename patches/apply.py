@@ -14,7 +14,7 @@ from hf_attn.integration.forward_context import NAME
 from hf_attn.integration.state import STATE, PatchOptions, patch_options, state_of
 from hf_attn.models.capabilities import capabilities
 from hf_attn.models.parts import model_parts, text_backbones
-from hf_attn.patches import continuous_batching, loss, mechanism, recurrent
+from hf_attn.patches import continuous_batching, layers, long_samples, loss, mechanism, recurrent
 
 STOCK_ATTENTION = "_hf_attn_stock_attention"
 Model = TypeVar("Model", bound=nn.Module)
@@ -45,7 +45,8 @@ def patch(
     recurrent_layers = recurrent.layers_of(decoder) if can.family and can.family.recurrent else []
     generates, repatched = isinstance(root, GenerationMixin), patch_options(decoder) is not None
     if can.family is None and (unpad or fused_loss or share_prefixes):
-        _warn(f"only attention is changed in {type(decoder).__name__}: {can.why_not_unpad}")
+        name = type(decoder).__name__
+        _warn(f"only attention is changed in {name}, beside leaner layers: {can.why_not_unpad}")
     elif fused_loss and generates and can.why_not_fuse_loss:
         _warn(can.why_not_fuse_loss)
 
@@ -55,6 +56,7 @@ def patch(
     state_of(decoder).options = PatchOptions(
         unpad=unpad, fused_loss=fused_loss, share_prefixes=share_prefixes
     )
+    layers.rewrite(decoder)
     for layer in recurrent_layers:
         recurrent.hook(layer)
     if generates:
@@ -71,6 +73,7 @@ def unpatch(model: Model) -> Model:
     for module in model.modules():
         mechanism.restore(module)
         recurrent.unhook(module)
+        vars(module).pop(long_samples.LIMIT, None)
         if STATE in vars(module):
             state_of(module).options = None
         if STOCK_ATTENTION in vars(module):

@@ -1,46 +1,92 @@
-"""One attention forward for Llama, Qwen, Mistral and their mixtures of experts."""
+"""The rewritten forward of the attention layer that Llama, Qwen, Mistral and others share.
 
+It computes the three projections in one step and fuses the rotation. Where it steps aside, the
+stock forward still reaches the rewritten projections and norms, and keeps no more for backward.
+"""
+
+import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from hf_attn.integration.attention import NAME, attention_forward
-from hf_attn.patches import projections
-from hf_attn.patches.family import Settings
-from hf_attn.patches.mechanism import wrapped_before
+from hf_attn.integration.forward_context import NAME
+from hf_attn.layers.rotary import rotate
+from hf_attn.patches.projections import call_all
+from hf_attn.patches.stock import forward_of, is_like, undecorated
+
+# These differ only in whether they pass on a window, which our attention reads from the mask.
+PLAIN = (
+    "llama.LlamaAttention.forward",
+    "qwen2.Qwen2Attention.forward",
+    "mistral.MistralAttention.forward",
+)
+WITH_HEAD_NORMS = "qwen3.Qwen3Attention.forward"
 
 
-def forward(module: Any, original: Callable[..., Any], settings: Settings, /, **kwargs: Any) -> Any:
-    cached = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
-    cos, sin = kwargs["position_embeddings"]
-    ours = module.config._attn_implementation == NAME and cos.shape[-1] == module.head_dim
-    if cached or not ours or wrapped_before(module, "forward"):
-        return original(**kwargs)
+def is_attention(module: nn.Module) -> bool:
+    method = forward_of(module) if hasattr(module, "q_proj") else None
+    return any(is_like(method, reference) for reference in (*PLAIN, WITH_HEAD_NORMS))
+
+
+def forward(module: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # Inductor fuses the stock code by itself.
+    if torch.compiler.is_compiling() or args or (method := _known_method(module, kwargs)) is None:
+        return original(*args, **kwargs)
     hidden, mask = kwargs.pop("hidden_states"), kwargs.pop("attention_mask", None)
+    cos, sin = (table.unsqueeze(2) for table in kwargs.pop("position_embeddings"))
     # [B, T, heads, D] throughout. The head count is left open: tensor parallelism divides it.
     q, k, v = (
-        projections.call(project, hidden).unflatten(-1, (-1, module.head_dim))
-        for project in (module.q_proj, module.k_proj, module.v_proj)
+        x.unflatten(-1, (-1, module.head_dim))
+        for x in call_all([module.q_proj, module.k_proj, module.v_proj], hidden)
     )
-    if settings.family is not None and settings.family.qk_norm:
+    if is_like(method, WITH_HEAD_NORMS):
         q, k = module.q_norm(q), module.k_norm(k)
-    half = module.head_dim // 2
-    cos, sin = cos.unsqueeze(2), torch.cat([-sin[..., :half], sin[..., half:]], dim=-1).unsqueeze(2)
-    out, _ = attention_forward(
+    q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+    out, weights = method.__globals__["ALL_ATTENTION_FUNCTIONS"][NAME](
         module,
-        _rotated(q, cos, sin).transpose(1, 2),
-        _rotated(k, cos, sin).transpose(1, 2),
-        v.transpose(1, 2),
+        *(x.transpose(1, 2) for x in (q, k, v)),
         mask,
         dropout=module.attention_dropout if module.training else 0.0,
         scaling=module.scaling,
         **kwargs,
     )
-    return projections.call(module.o_proj, out.flatten(2)), None
+    return call_all([module.o_proj], out.flatten(2))[0], weights
 
 
-def _rotated(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    """With the sign moved into the small table, `rotate_half` is a roll: three passes, not five."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), signed_sin)
+def _known_method(module: Any, kwargs: dict[str, Any]) -> Any:
+    """The stock forward that this call would run, if the rewritten one computes the same."""
+    hidden, tables = kwargs.get("hidden_states"), kwargs.get("position_embeddings")
+    cached = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
+    if cached or tables is None or type(hidden) is not Tensor:
+        return None
+    plain_tables = all(
+        table.shape[-1] == module.head_dim
+        and table.device == hidden.device
+        and not table.requires_grad
+        for table in tables
+    )
+    method = forward_of(module, hidden.device)
+    if not plain_tables or method is None or module.config._attn_implementation != NAME:
+        return None
+    method = undecorated(method)
+    return method if is_attention(module) and _rotates_as_stock(module, method) else None
+
+
+def _rotates_as_stock(module: nn.Module, method: Callable[..., Any]) -> bool:
+    function = method.__globals__["apply_rotary_pos_emb"]
+    if isinstance(function, nn.Module):  # So the kernels package wraps what it may replace.
+        wrappers = [function, *vars(module).get("_kernel_funcs", {}).values()]
+        if any("forward" in vars(wrapper) for wrapper in wrappers):
+            return False
+        function = _wrapped_by(type(function).forward)
+    return is_like(function, "llama.apply_rotary_pos_emb") and is_like(
+        function.__globals__.get("rotate_half"), "llama.rotate_half"
+    )
+
+
+@cache
+def _wrapped_by(wrapper: Callable[..., Any]) -> object:
+    return inspect.getclosurevars(wrapper).nonlocals.get("func")

@@ -59,8 +59,7 @@ class ReplacedMethod:
 def replace(module: nn.Module, name: str, function: Replacement) -> None:
     """Route calls of the method through `function`. Whatever is there now stays the original."""
     own = vars(module)
-    # accelerate's device hook moves the inputs and then calls `_old_forward`, so it keeps running.
-    slot = "_old_forward" if name == "forward" and "_old_forward" in own else name
+    slot = _forward_slot(module) if name == "forward" else name
     replaced = own.setdefault(REPLACED, {})
     present = own.get(slot)
     if not isinstance(present, ReplacedMethod):
@@ -111,10 +110,23 @@ def runs_stock_forward(module: nn.Module) -> bool:
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether a call of the module starts in a forward that is neither ours nor accelerate's."""
     own = vars(module)
-    method = own.get("_old_forward", own.get("forward"))
+    method = own.get(_forward_slot(module))
     if method is not None and _is_autocast_wrapper(method):
         method = own.get("_original_forward")
     return not (isinstance(method, ReplacedMethod) or _is_class_method(module, "forward", method))
+
+
+def _forward_slot(module: nn.Module) -> str:
+    """accelerate's device hook moves the inputs and calls `_old_forward`, so ours goes there.
+
+    Liger binds its forward over that hook, and leaves an `_old_forward` that nothing calls.
+    """
+    own = vars(module)
+    method = own.get("forward")
+    if method is not None and _is_autocast_wrapper(method):
+        method = own.get("_original_forward")
+    overwritten = isinstance(method, (MethodType, ReplacedMethod))
+    return "_old_forward" if "_old_forward" in own and not overwritten else "forward"
 
 
 def _is_class_method(module: nn.Module, name: str, method: Method | None) -> bool:

@@ -5,7 +5,6 @@ ships beside it, and uses them.
 """
 
 from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,21 +22,35 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return out
 
 
+def add_linear(total: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
+    """`total + linear(x, weight)`, written over `total`."""
+    if total is None:
+        return linear(x, weight)
+    return total.add_(linear(x, weight)) if _prefers_onednn(x) else total.addmm_(x, weight.T)
+
+
 def _prefers_onednn(x: Tensor) -> bool:
     suits = x.is_cpu and x.dtype == torch.float32 and _is_amd()
     return suits and bool(torch.backends.mkldnn.enabled)
 
 
-def is_bare_linear(module: Any) -> bool:
+def is_bare_linear(module: nn.Module) -> bool:
     """Whether calling it is nothing but a product with its own whole weight."""
     plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter
-    return plain and not is_wrapped(module)
+    return plain and "forward" not in vars(module) and not has_hooks(module) and linear_is_stock()
 
 
-def is_wrapped(module: nn.Module) -> bool:
-    """Whether a hook or another forward would see a call of it."""
+@torch.compiler.assume_constant_result
+def linear_is_stock() -> bool:
+    """Whether nobody has replaced `nn.Linear.forward` or `F.linear`."""
+    own_forward = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
+    return own_forward and F.linear is torch._C._nn.linear
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook, its own or a global one, would see a call of it."""
     own, everywhere = vars(module), vars(nn.modules.module)
-    return "forward" in own or any(own[name] or everywhere[f"_global{name}"] for name in HOOKS)
+    return any(own[name] or everywhere[f"_global{name}"] for name in HOOKS)
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:

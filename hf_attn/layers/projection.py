@@ -1,104 +1,169 @@
-"""A linear layer with its LoRA update, and SwiGLU before one, each as one autograd step.
+"""Linear layers that read one input, with their LoRA updates, as one autograd step.
 
-The update is added inside a product, so it takes no pass over the output, and SwiGLU keeps two
-tensors for backward where autograd would keep four. Inputs are [N, in], in the weights' dtype.
+Each update is added inside a product, and so is each layer's share of the input's gradient. The
+input is kept once for all of them, or not at all if it can be recomputed. Of dropout, only the
+masks are kept.
 """
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from hf_attn.layers.products import linear
+from hf_attn.layers.products import add_linear, linear
+from hf_attn.layers.recompute import recomputer
 
-Grads = tuple[Tensor | None, ...]
 
+class Adapter(NamedTuple):
+    """LoRA's update: `scale * dropout(x) @ down.T @ up.T`."""
 
-class Weights(NamedTuple):
-    """x @ (weight + scale * up @ down).T + bias"""
-
-    weight: Tensor
-    bias: Tensor | None = None
-    down: Tensor | None = None  # LoRA's A, [rank, in]
-    up: Tensor | None = None  # LoRA's B, [out, rank]
+    down: Tensor  # A, [rank, in]
+    up: Tensor  # B, [out, rank]
     scale: float = 1.0
+    dropout: float = 0.0
 
 
-def project(x: Tensor, weights: Weights) -> Tensor:
-    out = _Projection.apply(x.flatten(0, -2).to(weights.weight.dtype), *weights)
-    return torch.unflatten(out, 0, x.shape[:-1])
+class Projection(NamedTuple):
+    """`x @ weight.T + bias`, plus the adapter's update. All tensors have one dtype."""
+
+    # A layer that computes its own product, such as a quantised one, stands in for the weight.
+    weight: Tensor | Callable[[Tensor], Tensor]
+    bias: Tensor | None = None
+    adapter: Adapter | None = None
 
 
-def project_swiglu(gate: Tensor, value: Tensor, weights: Weights) -> Tensor:
-    """`project(silu(gate) * value)`"""
-    flat = (x.flatten(0, -2).to(weights.weight.dtype) for x in (gate, value))
-    return torch.unflatten(_SwiGLUProjection.apply(*flat, *weights), 0, gate.shape[:-1])
+def project(x: Tensor, projections: Sequence[Projection], dtype: torch.dtype) -> list[Tensor]:
+    """Each projection of x [..., in], computed in `dtype`.
+
+    >>> adapter = Adapter(down=torch.ones(1, 2), up=torch.ones(1, 1), scale=10)
+    >>> project(torch.ones(1, 2), [Projection(torch.ones(1, 2), None, adapter)], torch.float32)
+    [tensor([[22.]])]
+    """
+    tensors: list[Tensor | None] = []
+    for weight, bias, adapter in projections:
+        if isinstance(weight, Tensor):
+            tensors += [weight, bias]
+        else:  # Its result enters as a bias that differs from token to token.
+            tensors += [None, weight(x).flatten(0, -2).to(dtype)]
+        tensors += [None, None] if adapter is None else [adapter.down, adapter.up]
+    plan = _Plan(dtype=dtype, bundles=_bundles(projections), recompute=recomputer(x))
+    return [out.unflatten(0, x.shape[:-1]) for out in _Project.apply(plan, x, *tensors)]
 
 
-class _Projection(torch.autograd.Function):
+@dataclass(frozen=True, kw_only=True)
+class _Bundle:
+    """Adapters that see the same input, and so share the product with their `down` matrices."""
+
+    scales: dict[int, float]  # by the index of the projection
+    dropout: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Plan:
+    dtype: torch.dtype
+    bundles: list[_Bundle]
+    recompute: Callable[[], Tensor] | None
+
+
+def _bundles(projections: Sequence[Projection]) -> list[_Bundle]:
+    """Each adapter with dropout draws its own mask, in the order in which peft's layers would."""
+    adapters = {n: each.adapter for n, each in enumerate(projections) if each.adapter is not None}
+    alone = [
+        _Bundle(scales={n: adapter.scale}, dropout=adapter.dropout)
+        for n, adapter in adapters.items()
+        if adapter.dropout
+    ]
+    shared = {n: adapter.scale for n, adapter in adapters.items() if not adapter.dropout}
+    return [*alone, _Bundle(scales=shared, dropout=0.0)] if shared else alone
+
+
+class _Project(torch.autograd.Function):
+    """Takes a plan, x, and four tensors for each projection: weight, bias, down and up."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *given: Any) -> Tensor:
-        out, low = _forward(x, Weights(*given))
-        ctx.scale = given[-1]
-        ctx.save_for_backward(x if _needs_input(ctx) else None, low, *given[:-1])
-        return out
+    def forward(ctx: Any, plan: _Plan, x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+        weights, biases, downs, ups = _by_kind(tensors)
+        ctx.plan, ctx.shape = plan, x.shape
+        ctx.bias_shapes = [None if bias is None else bias.shape for bias in biases]
+        x = x.flatten(0, -2).to(plan.dtype)
+        outs = [
+            bias.clone() if weight is None else linear(x, weight, bias)
+            for weight, bias in zip(weights, biases, strict=True)
+        ]
+        kept: list[Tensor | None] = []
+        for bundle in plan.bundles:
+            seen, mask = (
+                torch.native_dropout(x, bundle.dropout, True) if bundle.dropout else (x, None)
+            )
+            down = _joined([downs[n] for n in bundle.scales], dim=0)
+            low = linear(seen, down)
+            parts = low.split([len(downs[n]) for n in bundle.scales], dim=1)
+            for (n, scale), part in zip(bundle.scales.items(), parts, strict=True):
+                outs[n].addmm_(part, ups[n].T, alpha=scale)
+            kept += [down, low, mask]
+        for_weights, _, for_downs, _ = _by_kind(ctx.needs_input_grad[2:])
+        ctx.needs_x = any(for_weights + for_downs)
+        keeps_x = ctx.needs_x and plan.recompute is None
+        ctx.save_for_backward(x if keeps_x else None, *weights, *ups, *kept)
+        return tuple(outs)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Grads:
-        x, low, *tensors = ctx.saved_tensors
-        return _backward(ctx, grad, x, low, tensors)
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        plan, count, (x, *saved) = ctx.plan, len(given), ctx.saved_tensors
+        weights, ups, kept = saved[:count], saved[count : 2 * count], saved[2 * count :]
+        if ctx.needs_x and x is None:
+            x = plan.recompute().flatten(0, -2).to(plan.dtype)
+        grads, for_x = [grad.contiguous() for grad in given], ctx.needs_input_grad[1]
+        for_weights, for_biases, for_downs, for_ups = _by_kind(ctx.needs_input_grad[2:])
+        of_x: Tensor | None = None
+        of_weights, of_biases, of_downs, of_ups = _by_kind([None] * (4 * count))
+        with torch.autocast(grads[0].device.type, enabled=False):
+            for n, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
+                if for_x and weight is not None:
+                    of_x = add_linear(of_x, grad, weight.T)
+                if for_weights[n]:
+                    of_weights[n] = linear(grad.T, x.T)
+                if for_biases[n]:
+                    of_biases[n] = grad.sum_to_size(ctx.bias_shapes[n])
+            for bundle, down, low, mask in zip(
+                plan.bundles, kept[0::3], kept[1::3], kept[2::3], strict=True
+            ):
+                ranks, parts = [ups[n].shape[1] for n in bundle.scales], []
+                for (n, scale), part in zip(
+                    bundle.scales.items(), low.split(ranks, 1), strict=True
+                ):
+                    parts.append(linear(grads[n], ups[n].T).mul_(scale / (1 - bundle.dropout)))
+                    if for_ups[n]:
+                        of_ups[n] = linear(part.T, grads[n].T).mul_(scale).T
+                of_low = _joined(parts, dim=1)
+                if any(for_downs[n] for n in bundle.scales):
+                    of_down = linear(of_low.T, (x if mask is None else x * mask).T)
+                    for n, part in zip(bundle.scales, of_down.split(ranks), strict=True):
+                        of_downs[n] = part
+                if for_x:
+                    of_x = _add_update(of_x, of_low, down, mask)
+        by_projection = zip(of_weights, of_biases, of_downs, of_ups, strict=True)
+        of_x = None if of_x is None else of_x.view(ctx.shape)
+        return None, of_x, *(grad for four in by_projection for grad in four)
 
 
-class _SwiGLUProjection(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, value: Tensor, *given: Any) -> Tensor:
-        out, low = _forward(F.silu(gate).mul_(value), Weights(*given))
-        ctx.scale = given[-1]
-        ctx.save_for_backward(gate, value, low, *given[:-1])
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Grads:
-        gate, value, low, *tensors = ctx.saved_tensors
-        active = F.silu(gate)
-        x = active * value if _needs_input(ctx) else None
-        inner, *others = _backward(ctx, grad, x, low, tensors)
-        if inner is None:
-            return None, None, *others
-        active.mul_(inner)
-        torch.ops.aten.silu_backward.grad_input(inner.mul_(value), gate, grad_input=inner)
-        return inner, active, *others
+def _add_update(total: Tensor | None, of_low: Tensor, down: Tensor, mask: Tensor | None) -> Tensor:
+    """Adds a bundle's share to the gradient of x."""
+    if total is not None and mask is None:
+        return total.addmm_(of_low, down)
+    share = of_low @ down
+    if mask is None:
+        return share
+    return share.mul_(mask) if total is None else total.addcmul_(share, mask)
 
 
-def _forward(x: Tensor, weights: Weights) -> tuple[Tensor, Tensor | None]:
-    out = linear(x, weights.weight, weights.bias)
-    if weights.down is None or weights.up is None:
-        return out, None
-    low = linear(x, weights.down).mul_(weights.scale)
-    return out.addmm_(low, weights.up.T), low
+def _by_kind(flat: Sequence[Any]) -> list[list[Any]]:
+    return [list(flat[kind::4]) for kind in range(4)]
 
 
-def _needs_input(ctx: Any) -> bool:
-    weight, _, down, _, _ = ctx.needs_input_grad[-5:]
-    return bool(weight or down)
-
-
-def _backward(ctx: Any, grad: Tensor, x: Any, low: Any, tensors: list[Any]) -> Grads:
-    """The gradients of x and of each of `Weights`."""
-    (weight, _, down, up), grad = tensors, grad.contiguous()
-    *inputs, for_weight, for_bias, for_down, for_up, _ = ctx.needs_input_grad
-    with torch.autocast(grad.device.type, enabled=False):
-        of_x = linear(grad, weight.T) if any(inputs) else None
-        of_low: Any = None if up is None else linear(grad, up.T).mul_(ctx.scale)
-        return (
-            of_x if of_x is None or of_low is None else of_x.addmm_(of_low, down),
-            linear(grad.T, x.T) if for_weight else None,
-            grad.sum(dim=0) if for_bias else None,
-            linear(of_low.T, x.T) if for_down else None,
-            linear(low.T, grad.T).T if for_up else None,
-            None,
-        )
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

@@ -6,10 +6,11 @@ from peft import LoraConfig, get_peft_model
 
 from hf_attn import patch
 from hf_attn.checks.tiny import random_model
-from hf_attn.layers import products, projection
-from tests.helpers import assert_same, assert_same_gradients, labelled, random_samples, tiny_config
+from hf_attn.layers import products
+from hf_attn.patches import projections
+from tests.helpers import tiny_config
+from tests.layers.common import BATCH, assert_agree
 
-BATCH = labelled(random_samples([7, 7, 7]))  # no padding, so that dropout draws alike
 ADAPTERS = {
     "plain": {},
     "scaled": {"lora_alpha": 3, "use_rslora": True},
@@ -33,13 +34,6 @@ def pair(adapter="plain", **settings):
         return get_peft_model(model, LoraConfig(**lora)).train()
 
     return patch(build()), build()
-
-
-def assert_agree(model, stock):
-    ours, theirs = (torch.manual_seed(0) and each(**BATCH).loss for each in (model, stock))
-    assert_same(ours, theirs)
-    ours.backward(retain_graph=True), ours.backward(), (2 * theirs).backward()
-    assert_same_gradients(model, stock)
 
 
 @pytest.mark.parametrize("onednn", [False, True])
@@ -78,8 +72,8 @@ def test_whatever_changes_a_projection_is_honoured(change):
 def test_bf16_weights_under_an_fp32_adapter(autocast, fused, monkeypatch):
     """Without autocast peft computes the update in fp32, which only its own layer does."""
     (model, stock), exact, calls = pair(), pair()[1], []
-    forward = projection._forward
-    monkeypatch.setattr(projection, "_forward", lambda *x: calls.append(1) or forward(*x))
+    project = projections.project
+    monkeypatch.setattr(projections, "project", lambda *x: calls.extend(x[1]) or project(*x))
     gradients = []
     for each in (model, stock, exact):
         for weight in each.parameters():

@@ -1,0 +1,115 @@
+"""Compiling a model's decoder layers one by one, so that Inductor fuses their elementwise work.
+
+All layers share one graph, and the token count is dynamic, so a run compiles once.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch._functorch.config
+import torch.fx.experimental._config
+from torch import nn
+from transformers import TrainerCallback
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from hf_attn.integration.forward_context import CONTEXT
+from hf_attn.models.parts import layer_kinds, model_parts
+from hf_attn.patches import long_samples
+
+# Compiling takes about a minute, and saves about a sixth of the time after it.
+SECONDS_TO_REPAY = 400
+# What training may reach, by the major compute capability. Triton supports none below 7.
+FLOPS_PER_SECOND = {7: 25e12, 8: 120e12, 9: 400e12}
+
+
+def is_worth_compiling(model: nn.Module, tokens: float, device: torch.device) -> bool:
+    """Whether a run in which this rank trains on so many tokens should compile its layers.
+
+    It gains nothing on a CPU. Experts, recurrent layers, quantised weights and a `device_map` over
+    several devices would break a layer's graph into pieces.
+    """
+    if device.type != "cuda" or (major := torch.cuda.get_device_capability(device)[0]) < 7:
+        return False
+    root, decoder = model_parts(model)
+    whole = not (
+        getattr(decoder.config, "num_experts_per_tok", None)
+        or any("attention" not in kind or "linear" in kind for kind in layer_kinds(decoder.config))
+        or getattr(root, "is_quantized", False)
+        or hasattr(root, "_hf_hook")
+    )
+    weights = [weight for layer in _layers(model) for weight in layer.parameters()]
+    flops = sum(weight.numel() * (4 + 2 * weight.requires_grad) for weight in weights)
+    return whole and tokens * flops / FLOPS_PER_SECOND[min(major, 9)] > SECONDS_TO_REPAY
+
+
+class LayerCompiler(TrainerCallback):
+    """Compiles the layers in training. If the compiler fails, it warns and the run goes on."""
+
+    def __init__(self, backend: str = "inductor", mode: str | None = None) -> None:
+        self._backend = torch._dynamo.lookup_backend(backend)
+        self._options = {}
+        if backend == "inductor" and mode:
+            self._options = {"config_patches": torch._inductor.list_mode_options(mode)}
+        self._failed = self._stopped = False
+
+    @contextmanager
+    def applied_to(self, model: nn.Module) -> Iterator[None]:
+        # The chunked loss fuses its softmax if the head is compiled.
+        parts = [*_layers(model), model_parts(model)[0].get_output_embeddings()]
+        modules = [x for x in parts if x is not None and x._compiled_call_impl is None]
+        for module in modules:
+            module.compile(backend=self._compile, dynamic=True)
+            module._compiled_call_impl = partial(self._call, module, module._compiled_call_impl)
+        try:
+            with (
+                # What Dynamo itself cannot trace runs uncompiled, with its own warning.
+                torch._dynamo.config.patch(suppress_errors=True),
+                # Otherwise a pack as long as the model is wide compiles for that length only.
+                torch.fx.experimental._config.patch(use_duck_shape=False),
+            ):
+                yield
+        finally:
+            for module in modules:
+                del module._compiled_call_impl
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        """Not sooner, because checkpointing must run a layer again in the way that it first ran."""
+        self._stopped = self._failed
+
+    def _call(
+        self, module: nn.Module, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The number of a long sample's tiles varies, and so do the keys from other slices."""
+        context = kwargs.get(CONTEXT)
+        varies = (bool(args) and long_samples.is_long(module, args[0])) or (
+            context is not None and context._remote is not None
+        )
+        if self._stopped or varies or not module.training:
+            return module._call_impl(*args, **kwargs)
+        return compiled(*args, **kwargs)
+
+    def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        """Backward is compiled at once too, since a failure inside it could not be recovered."""
+        if not self._failed:
+            try:
+                with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+                    return self._backend(graph, inputs, **self._options)
+            except (torch._dynamo.exc.RestartAnalysis, torch._dynamo.exc.SkipFrame):
+                raise  # Dynamo's own signals
+            except (RuntimeError, AssertionError, ImportError, OSError) as error:
+                self._failed, reason = True, f"{type(error).__name__}: {error}".splitlines()[0]
+                warnings.warn(
+                    f"hf_attn: compiling failed, so training goes on uncompiled ({reason}). "
+                    "Set torch_compile to false to skip the attempt.",
+                    stacklevel=1,
+                )
+        return graph.forward
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    decoder = model_parts(model)[1]
+    return [x for x in decoder.modules() if isinstance(x, GradientCheckpointingLayer)]
