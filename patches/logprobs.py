@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hf_attn.attention.boundaries import upload
 from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.integration import hooks, reading
-from hf_attn.integration.forward_context import NAME, Arguments, ForwardContext
+from hf_attn.integration.forward_context import NAME, Arguments, ForwardContext, continued
 from hf_attn.integration.state import STATE
 from hf_attn.loss.chunked import token_losses
 from hf_attn.models.capabilities import why_row_wise
@@ -55,6 +55,8 @@ def sequence_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     sample = upload(np.repeat(np.arange(len(lengths)), lengths), logprobs.device)
     values = logprobs.flatten() if places is None else logprobs.flatten()[places]
     sums = logprobs.new_zeros(len(lengths)).index_add(0, sample, values)
+    if (remote := continued(batch)._remote) is not None:
+        return remote.sum_slices(sums)
     return sums[:-1] if getattr(batch.get("seq_info"), "_filler", 0) else sums
 
 

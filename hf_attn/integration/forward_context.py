@@ -1,38 +1,23 @@
 """`ForwardContext`: everything that hf_attn knows about one forward pass."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_attn.attention.boundaries import BUILD_BEFOREHAND, preview
-from hf_attn.attention.config import AttentionConfig
-from hf_attn.attention.dispatch import AttentionContext
 from hf_attn.attention.mode import ForwardMode
 from hf_attn.attention.slices import Slices
 from hf_attn.packing.prefix_tree import PrefixTree
 from hf_attn.packing.repacking import Repacking
 from hf_attn.parallel.metadata import DPMetadata
+from hf_attn.parallel.remote import RemoteKeys
 
 NAME = "hf_attn"  # as `attn_implementation` takes it
 CONTEXT = "hf_attn_context"  # the one keyword that carries our state through a model
 Arguments = dict[str, Any]  # a model's arguments, by name
 T = TypeVar("T")
-
-
-class RemoteKeys(Protocol):
-    """Attention for queries that also see keys from another rank or an earlier forward pass."""
-
-    def attend(
-        self,
-        module: nn.Module,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        config: AttentionConfig,
-        context: AttentionContext,
-    ) -> Tensor: ...
 
 
 class ForwardContext:

@@ -9,6 +9,8 @@ end as from the start, and every share then costs the same for each token:
 """
 
 import heapq
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -77,10 +79,14 @@ def _plan_rounds(lengths: Ints, budget: Budget) -> list[Round]:
     count = -(-sum(sizes[sample] for sample in others) // capacity)
     while True:  # It ends at the latest when each sample has a round to itself.
         groups = [group for group in fill_bins(others, costs, count, np.inf) if group]
-        rounds = [_balance(group, sizes, costs, budget) for group in groups]
-        if all(_tokens(spans) <= budget.max_tokens for forwards in rounds for spans in forwards):
+        rounds = []
+        for group in sorted(groups, key=len, reverse=True):  # Short samples overflow first.
+            rounds.append(_balance(group, sizes, costs, budget))
+            if max(map(_tokens, rounds[-1])) > budget.max_tokens:
+                break
+        else:
             return alone + rounds
-        count += 1 + count // 8
+        count += 1 + count // 4
 
 
 def _balance(samples: list[int], sizes: list[int], costs: list[float], budget: Budget) -> Round:
@@ -101,17 +107,22 @@ def _balance(samples: list[int], sizes: list[int], costs: list[float], budget: B
         while loads and (total > len(taken) * mean or size > len(taken) * budget.max_tokens):
             taken.append(heapq.heappop(loads))
             total += taken[-1][0]
-        room = (total / len(taken) - np.array([load for load, _ in taken])).clip(min=0)
-        shares = np.diff(np.floor(room.cumsum() / room.sum() * size + 0.5), prepend=0)
-        front, back = 0, size
-        for (load, rank), share in zip(taken, map(int, shares), strict=True):
-            heapq.heappush(loads, (load + cost * share / size, rank))
-            low = back if share == back - front else front + share // 2
-            high = back - (share - (low - front))
-            pieces = Span(sample, front, low), Span(sample, high, back)
-            forwards[rank] += [span for span in pieces if span.start < span.stop]
-            front, back = low, max(low, high)
+        room = list(accumulate(max(total / len(taken) - load, 0) for load, _ in taken))
+        shares = [b - a for a, b in pairwise([0, *(int(x / room[-1] * size + 0.5) for x in room)])]
+        for (load, rank), spans in zip(taken, _zigzag(sample, shares), strict=True):
+            heapq.heappush(loads, (load + cost * _tokens(spans) / size, rank))
+            forwards[rank] += spans
     return forwards
+
+
+def _zigzag(sample: int, shares: list[int]) -> Iterator[list[Span]]:
+    """Each share's slices: half of it from the front of what is left, and half from the back."""
+    front, back = 0, sum(shares)
+    for share in shares:
+        head = share if share == back - front else share // 2  # The last one's halves would meet.
+        spans = Span(sample, front, front + head), Span(sample, back - (share - head), back)
+        yield [span for span in spans if span.start < span.stop]
+        front, back = spans[0].stop, spans[1].start
 
 
 def _margin(mean: float, budget: Budget) -> float:

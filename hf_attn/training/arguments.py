@@ -33,6 +33,10 @@ class PackedTrainingArguments(TrainingArguments):
         "error", "What to do with a longer sample. split is for plain text.", choices=OVERLONG
     )
     share_prefixes: bool = flag(False, "Compute the tokens that samples begin with alike once.")
+    context_parallel: bool = flag(
+        False,
+        "Cut a sample over several ranks if it exceeds max_tokens or keeps the others waiting.",
+    )
     group_column: str | None = flag(None, "Rows with the same value in this column share a step.")
     keep_columns: list[str] | None = flag(
         None, "Columns of numbers that reach a loss of your own, shaped like the labels."

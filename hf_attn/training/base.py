@@ -106,6 +106,7 @@ class StepTrainer(ResumableTrainer):
             return loss._replace(logits=self.model(**batch.inputs, return_logits=True).logits)
 
         self.callback_handler.eval_dataloader = dataloader
+        loader_of(dataloader)._builder.division.all_logits |= not loss_only
         with self._evaluating():
             self._show_to_objective(dataloader)
             output = evaluation.evaluate(
@@ -119,7 +120,11 @@ class StepTrainer(ResumableTrainer):
         """`purpose` holds settings of the `RowReader`."""
         reading = {"objective": self._objective, **purpose}
         with patched(self.model):
-            return PackedLoader(dataset, self.model, self.accelerator, **packing, _purpose=reading)
+            loader = PackedLoader(
+                dataset, self.model, self.accelerator, **packing, _purpose=reading
+            )
+        loader._builder.division.all_logits = bool(guards.losses_on_logits(self))
+        return loader
 
     def _in_order(self, dataset: Rows, **purpose: bool) -> DataLoader[Step]:
         packing = self.args._packing() | {"seed": None, "group_column": None, "tokens_per_step": 1}

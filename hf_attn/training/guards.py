@@ -9,7 +9,7 @@ from torch import nn
 from transformers import Trainer
 from transformers.training_args import OptimizerNames, TrainingArguments
 
-from hf_attn.errors import InputError
+from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.integration.forward_context import CONTEXT, Arguments
 from hf_attn.models.parts import model_parts
 from hf_attn.packing.collator import ModelInputs, PackingCollator
@@ -29,7 +29,8 @@ def check_arguments(args: TrainingArguments, model: nn.Module | None, collator: 
     layout, optimizer = args.parallelism_config, OptimizerNames(args.optim).value
     refused = {
         "DeepSpeed: use FSDP": args.deepspeed_plugin is not None,
-        "context or sequence parallelism": layout and (layout.cp_enabled or layout.sp_enabled),
+        "context or sequence parallelism in parallelism_config: use context_parallel": layout
+        and (layout.cp_enabled or layout.sp_enabled),
         "auto_find_batch_size: lower max_tokens to save memory": args.auto_find_batch_size,
         "Adafactor on a sharded model": is_distributed(model) and optimizer == "adafactor",
         "dataloader_drop_last: every sample counts": args.dataloader_drop_last,
@@ -48,16 +49,27 @@ def check_arguments(args: TrainingArguments, model: nn.Module | None, collator: 
         args._n_gpu = 1
 
 
-def check_one_loss(trainer: Trainer, objective: Objective) -> None:
-    """An objective with a loss of its own would leave Trainer's ways to give one unused."""
+def losses_on_logits(trainer: Trainer) -> list[str]:
+    """Those of Trainer's ways to change the loss that are in use. They read whole samples."""
     ways = {
         "a compute_loss method": type(trainer).compute_loss is not Trainer.compute_loss,
         "compute_loss_func": trainer.compute_loss_func is not None,
         "label_smoothing_factor": bool(trainer.args.label_smoothing_factor),
     }
-    if type(objective) is not Objective and (used := [way for way in ways if ways[way]]):
+    return [way for way, is_used in ways.items() if is_used]
+
+
+def check_one_loss(trainer: Trainer, objective: Objective) -> None:
+    """An objective with a loss of its own would leave Trainer's ways to give one unused."""
+    used = losses_on_logits(trainer)
+    if type(objective) is not Objective and used:
         raise InputError(f"{type(objective).__name__} has its own loss, so leave out {used[0]}")
-    unread = type(objective) is Objective and not ways["a compute_loss method"]
+    if used and getattr(trainer.args, "context_parallel", False) and trainer.args.world_size > 1:
+        raise UnsupportedError(
+            f"{used[0]} needs each sample's logits in one piece, and context_parallel cuts samples "
+            "over the ranks. Switch that off, or give PackedTrainer a token_loss instead."
+        )
+    unread = type(objective) is Objective and "a compute_loss method" not in used
     if unread and getattr(trainer.args, "keep_columns", None):
         raise InputError(
             "no loss reads keep_columns. Pass token_loss to PackedTrainer, or leave them out."

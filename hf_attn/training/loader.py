@@ -16,8 +16,9 @@ from hf_attn.models.capabilities import capabilities
 from hf_attn.models.parts import model_parts
 from hf_attn.packing.planner import Budget, StepSize
 from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
-from hf_attn.training import options
+from hf_attn.training import options, sliced
 from hf_attn.training.batches import GlobalBatch
+from hf_attn.training.division import Division
 from hf_attn.training.options import PackingOptions
 from hf_attn.training.rows import RowReader
 from hf_attn.training.sources import IndexedData, Rows, open_data
@@ -61,12 +62,16 @@ class PackedLoader:
         if chosen.share_prefixes and can.why_not_share:
             warnings.warn(f"hf_attn: share_prefixes is off, as {can.why_not_share}.", stacklevel=2)
             chosen = replace(chosen, share_prefixes=False)
+        if cutting := chosen.context_parallel and ranks.count > 1:
+            sliced.check_model(can)
+            ranks.exchange_group()
         reader = RowReader(
             max_length=chosen.max_length or options.context_length(config),
             overlong=chosen.overlong,
             vocabulary=config.vocab_size,
             group_column=chosen.group_column,
             keep_columns=tuple(chosen.keep_columns or ()),
+            text_only=cutting and root.config is not config,
             **purpose,
         )
         self._packing, self._data = chosen, open_data(dataset, reader)
@@ -75,17 +80,20 @@ class PackedLoader:
             from_all(self._suitable_tokens(model, config, accelerator))
         )
         sharded = any(isinstance(module, FSDPModule) for module in model.modules())
+        budget = Budget(
+            ranks=ranks.count,
+            max_tokens=int(min(self._max_tokens, can.max_pack_tokens)),
+            attention=options.attention_cost(config),
+        )
+        self._model = model
         self._builder = StepBuilder(
             accelerator=accelerator,
             ranks=ranks,
-            budget=Budget(
-                ranks=ranks.count,
-                max_tokens=int(min(self._max_tokens, can.max_pack_tokens)),
-                attention=options.attention_cost(config),
+            division=Division(
+                budget=budget, share_prefixes=chosen.share_prefixes, context_parallel=cutting
             ),
             objective=reader.objective,
             keep_columns=reader.keep_columns,
-            share_prefixes=chosen.share_prefixes,
             sharded=sharded or getattr(accelerator.state, "fsdp_plugin", None) is not None,
         )
         self._stop = False  # set to have every rank see `stop` in the next step
@@ -154,12 +162,15 @@ class PackedLoader:
             )
 
     def _check_agreement(self, batch: GlobalBatch) -> None:
-        own = (batch.checksum, self._packing.seed, self._size, self._builder.budget, self._position)
-        if len(set(from_all((*own, self._packing.share_prefixes)))) > 1:
+        division = self._builder.division
+        own = (batch.checksum, self._packing.seed, self._size, division, self._position)
+        if any(other != own for other in from_all(own)):
             raise InputError(
                 "the ranks differ in their data, seed or step size. Give every rank the whole data "
                 "set in the same order, and the same settings: hf_attn does the sharding."
             )
+        if division.context_parallel:
+            sliced.check_checkpointing(self._model)
         self._agreed = True
 
 

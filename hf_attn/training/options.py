@@ -27,6 +27,7 @@ class PackingOptions:
     max_length: int | None = None
     overlong: str = "error"
     share_prefixes: bool = False
+    context_parallel: bool = False
     group_column: str | None = None
     keep_columns: Sequence[str] | None = None
     seed: int | None = 42

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hf_attn.errors import InputError
+from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.sample import TOKEN_COLUMNS, Columns, Row, Sample, as_columns, read_sample
 from hf_attn.training.batches import Example, count_tokens
@@ -60,6 +60,7 @@ class RowReader:
     group_column: str | None = None
     keep_columns: tuple[str, ...] = ()
     objective: Objective = field(default_factory=Objective)
+    text_only: bool = False  # as context_parallel needs
     evaluating: bool = False  # The rows keep their order, whatever their groups.
     keep_all: bool = False  # for predictions: one example a row, with a target or without
 
@@ -68,6 +69,11 @@ class RowReader:
         parts = self.objective.split_row(row, where)
         example = tuple(read_sample(part, where, self.keep_columns) for part in parts)
         for sample in example:
+            if self.text_only and sample.media:
+                raise UnsupportedError(
+                    f"{where} has an image or a video, which cannot be cut over the ranks. Switch "
+                    "context_parallel off."
+                )
             tokens = np.concatenate([sample.ids, sample.labels[sample.labels != IGNORE_INDEX]])
             stray = tokens[(tokens < 0) | (tokens >= self.vocabulary)]
             if len(stray) and not sample.media:

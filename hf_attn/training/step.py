@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
-import numpy as np
 from accelerate import Accelerator
 from accelerate.utils import send_to_device
 from torch import nn
@@ -16,13 +15,17 @@ from hf_attn.errors import InputError
 from hf_attn.integration.forward_context import CONTEXT, ForwardContext
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.collator import ModelInputs, collate, filler_sample
-from hf_attn.packing.planner import Budget, split_sorted_step, split_step
-from hf_attn.packing.prefix_tree import PrefixTree, common_prefix, sort_by_prefix
+from hf_attn.packing.planner import Budget, Costs
+from hf_attn.packing.prefix_tree import PrefixTree
+from hf_attn.packing.slicing import round_costs
 from hf_attn.parallel.metadata import DPMetadata, Work, exchange
 from hf_attn.parallel.ranks import Ranks
-from hf_attn.training.batches import Example, GlobalBatch, MicroBatch, count_tokens
+from hf_attn.training.batches import IDLE_TOKENS, GlobalBatch, MicroBatch
+from hf_attn.training.carried import carried_micro_batches, carrying, with_trunk
+from hf_attn.training.division import Division
 from hf_attn.training.meter import peak_memory
 from hf_attn.training.objective import Objective
+from hf_attn.training.sliced import round_micro_batch
 
 
 @dataclass(kw_only=True)
@@ -47,18 +50,25 @@ class Step:
             sync = always or batch is self._micro_batches[-1]
             # The ranks' gradients are averaged, and we want their sum.
             weight = len(self.metadata.tokens) * batch.loss_count / self._loss_count
-            with nullcontext() if sync else _unsynchronised(model, self._accelerator):
-                yield self._on_device(batch), weight
+            with (
+                nullcontext() if sync else _unsynchronised(model, self._accelerator),
+                carrying(on_device := self._on_device(batch), model, self._accelerator),
+            ):
+                yield on_device, weight
 
     def _on_device(self, batch: MicroBatch) -> MicroBatch:
-        device, context = self._accelerator.device, ForwardContext(dp_metadata=self.metadata)
+        device = self._accelerator.device
+        context = ForwardContext(dp_metadata=self.metadata, remote=batch.remote)
         targets = (batch.inputs["labels"][0, 1:] != IGNORE_INDEX).nonzero().squeeze(1)
         # Only CUDA promises to have read the host's memory by the time that the call returns.
         inputs, targets = send_to_device(
             (batch.inputs, targets), device, non_blocking=device.type == "cuda"
         )
-        context._know_targets(inputs["labels"], targets)
-        return replace(batch, inputs={**inputs, "use_cache": False, CONTEXT: context})
+        context._know_targets(inputs.get("shift_labels", inputs["labels"]), targets)
+        inputs = {**inputs, "use_cache": False, CONTEXT: context}
+        return replace(
+            batch, inputs=inputs, preview=batch.preview and self._on_device(batch.preview)
+        )
 
 
 @dataclass(kw_only=True)
@@ -67,34 +77,37 @@ class StepBuilder:
 
     accelerator: Accelerator
     ranks: Ranks
-    budget: Budget
+    division: Division
     objective: Objective
-    share_prefixes: bool
     keep_columns: tuple[str, ...]
     sharded: bool  # by FSDP
 
     def build(self, batch: GlobalBatch, *, stop: bool = False) -> Step:
         """Every rank calls this. If one passes `stop`, all see it in the step's metadata."""
         batch = replace(batch, fetch=cache(batch.fetch))
-        plan = plan_forwards(batch, self.budget, share_prefixes=self.share_prefixes)
-        own = [self._micro_batch(batch, indices) for indices in plan[self.ranks.index]]
-        samples = [sample for micro_batch in own for sample in micro_batch.samples]
-        if self.sharded and any(sample.media for sample in samples):
+        plan, of_whole = self.division.plan(batch), partial(self._micro_batch, batch)
+        own = [
+            round_micro_batch(batch, x, self.ranks, self.objective, of_whole) for x in plan.rounds
+        ]
+        own += carried_micro_batches(batch, plan.groups, self.ranks.index, of_whole)
+        pieces = [piece for micro_batch in own for piece in micro_batch.pieces]
+        if self.sharded and any(piece.media for piece in pieces):
             raise InputError(
                 "under FSDP, ranks without an image would not join the vision tower's collectives. "
                 "Train on images and videos with DDP."
             )
-        busy = [micro_batch.inputs for micro_batch in own if micro_batch.samples]
+        busy = [x.inputs for x in own if not x.inputs["seq_info"]._filler]
         work = Work(
-            lengths=[len(sample) for sample in samples],
-            targets=sum(sample.targets for sample in samples),
+            lengths=[len(piece) for piece in pieces],
+            samples=sum(len(micro_batch.samples) for micro_batch in own),
+            targets=sum(piece.targets for piece in pieces),
             computed=sum(inputs["input_ids"].numel() for inputs in busy),
-            cost=round(sum(cost_of(inputs, self.budget) for inputs in busy)),
+            cost=round(sum(cost_of(inputs, self.division.budget) for inputs in busy)),
             memory=peak_memory(self.accelerator.device.type),
             mode=ForwardMode.EXTEND if busy else ForwardMode.IDLE,
             stop=stop,
         )
-        most = self.objective.samples_per_row * max(sum(map(len, rank)) for rank in plan)
+        most = self.objective.samples_per_row * plan.most_pieces()
         metadata = exchange(work, most, self.ranks, self.accelerator.device)
         count = self.objective.loss_count(sum(metadata.samples), sum(metadata.targets))
         return Step(
@@ -104,9 +117,11 @@ class StepBuilder:
     def _micro_batch(self, batch: GlobalBatch, indices: list[int]) -> MicroBatch:
         samples = [sample for index in indices for sample in batch.fetch(index)]
         if samples:
-            inputs = collate(samples, share_prefixes=self.share_prefixes)
+            inputs = collate(samples, share_prefixes=self.division.share_prefixes)
         else:  # An idle forward has a target, so that its loss is finite, and a weight of 0.
-            inputs = collate([filler_sample(2, 0, 0, self.keep_columns)], filler=2)
+            inputs = collate(
+                [filler_sample(IDLE_TOKENS, 0, 0, self.keep_columns)], filler=IDLE_TOKENS
+            )
         count = self.objective.loss_count(len(samples), sum(sample.targets for sample in samples))
         return MicroBatch(
             inputs=inputs,
@@ -121,24 +136,36 @@ def plan_forwards(
     batch: GlobalBatch, budget: Budget, *, share_prefixes: bool
 ) -> list[list[list[int]]]:
     """The indices of the examples in each forward of each rank."""
-    if not share_prefixes:
-        return split_step(batch.lengths, budget)
-    examples = [batch.fetch(index) for index in range(len(batch.lengths))]
-    order, shared = sort_by_prefix([example[0].ids for example in examples])
-    lengths = np.array([_distinct_tokens(examples[index]) for index in order])
-    plan = split_sorted_step(lengths, shared, budget)
-    return [[order[run].tolist() if run else [] for run in rank] for rank in plan]
+    plan = Division(budget=budget, share_prefixes=share_prefixes).plan(batch)
+    return [[indices for group in own for indices in group.forwards] for own in plan.groups]
+
+
+def forecast(batch: GlobalBatch, division: Division) -> tuple[Costs, int]:
+    """What a step would cost each rank, and the tokens that all of them would compute."""
+    batch = replace(batch, fetch=cache(batch.fetch))
+    plan = division.plan(batch)
+    costs = round_costs(plan.rounds, division.budget).sum(axis=0)
+    computed = sum(x.stop - x.start for forwards in plan.rounds for own in forwards for x in own)
+    for rank, groups in enumerate(plan.groups):
+        for group in groups:
+            if group.carried:
+                forwards = [micro_batch.inputs for micro_batch in with_trunk(batch, group)]
+            else:
+                samples = [sample for index in group.forwards[0] for sample in batch.fetch(index)]
+                forwards = [collate(samples, share_prefixes=division.share_prefixes)]
+            costs[rank] += sum(cost_of(inputs, division.budget) for inputs in forwards)
+            computed += sum(inputs["input_ids"].numel() for inputs in forwards)
+    return costs, computed
 
 
 def cost_of(inputs: ModelInputs, budget: Budget) -> float:
-    """A forward's cost to the planner. A shared token counts for the first sample that has it."""
-    if not isinstance(tree := inputs["position_ids"], PrefixTree):
-        return float(budget.cost(np.array(inputs["seq_info"].lengths)).sum())
-    return float((budget.cost(tree.kv_lengths) - budget.cost(tree.kv_lengths - tree.lengths)).sum())
-
-
-def _distinct_tokens(example: Example) -> int:
-    return count_tokens(example) - sum(common_prefix(example[0].ids, x.ids) for x in example[1:])
+    """A forward's cost to the planner. Each token that it computes attends to those before it."""
+    given = inputs["position_ids"]
+    if isinstance(given, PrefixTree):
+        positions = given.positions[given.source]
+    else:
+        positions = given[0].flatten().numpy()
+    return float((budget.cost(positions + 1) - budget.cost(positions)).sum())
 
 
 @contextmanager
