@@ -60,7 +60,9 @@ def with_new_adapter(model: Any, run: RunSettings, tokens: list[int]) -> PeftMod
         config.exclude_modules = rf"(?!({'|'.join(kept)})(\.|$)).*"  # such as a vision tower
     if tokens:
         config.trainable_token_indices = _token_rows(model, paths, run, tokens) or None
-    with as_input_error("peft cannot make this adapter", ValueError, TypeError):
+    with as_input_error(
+        "peft cannot make this adapter", ValueError, TypeError, NotImplementedError
+    ):
         adapted: Any = get_peft_model(model, config)
     return adapted  # type: ignore[no-any-return]
 

@@ -13,7 +13,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from transformers import PreTrainedTokenizerBase, PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.integrations.integration_utils import get_reporting_integration_callbacks
 
-from hf_attn.errors import as_input_error
+from hf_attn.errors import InputError, as_input_error
 from hf_attn.runs import (
     adapters,
     card,
@@ -51,6 +51,8 @@ def fine_tune(values: Values, parser: FlagParser, progress: TrainerCallback) -> 
     if run.lora_rank and not run.adapter:
         adapters.lora_config(run)  # A mistake in it should show before the model loads.
     args = training_arguments(values | {"save_total_limit": None})  # which the folder sees to
+    if args.fsdp and args.world_size == 1:
+        raise InputError("--fsdp needs several processes: launch with torchrun, or leave it out")
     folder = RunFolder(values | {"model": run.model}, parser)
     with folder.claimed(args):
         tokenizer = load_tokenizer(run)

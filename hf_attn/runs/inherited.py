@@ -4,6 +4,7 @@ One that would mislead is made to work, or is refused. One that merely does noth
 because the settings that earlier runs saved may hold it.
 """
 
+import importlib.util
 import warnings
 
 from hf_attn.errors import InputError
@@ -57,6 +58,10 @@ def _refuse_misleading(values: Values, evaluates: bool) -> None:
         raise InputError("--metric_for_best_model can only be loss, which is all that is measured")
     if values["save_strategy"] == "best" and values["eval_strategy"] == "no":
         raise InputError("--save_strategy best would never save: add --eval_strategy")
+    if values["max_steps"] == 0:
+        raise InputError("--max_steps 0 would train whole epochs: give 1 or more, or leave it out")
+    if values["use_liger_kernel"] and importlib.util.find_spec("liger_kernel") is None:
+        raise InputError("--use_liger_kernel needs a package: pip install liger-kernel")
     if values["streaming"] and values["max_steps"] < 1:
         raise InputError("a stream has no length: add --max_steps N")
 

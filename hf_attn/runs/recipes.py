@@ -65,8 +65,7 @@ def as_flags(name: str, flags: Mapping[str, argparse.Action]) -> list[str]:
 
 def as_yaml(values: Mapping[str, Any]) -> str:
     """The text of a run's saved settings."""
-    plain = {key: x.value if isinstance(x, Enum) else x for key, x in values.items()}
-    saved = {"format": FORMAT, **plain}
+    saved = {"format": FORMAT, **values}
     return HEADER + yaml.dump(saved, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
@@ -130,4 +129,5 @@ class _Dumper(yaml.SafeDumper):
     """Quotes the text that would be read back as a number."""
 
 
+_Dumper.add_multi_representer(Enum, lambda dumper, member: dumper.represent_data(member.value))
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", NUMBER, list("-+.0123456789"))

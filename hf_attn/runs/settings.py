@@ -1,9 +1,11 @@
 """The settings of a command, checked before anything slow is loaded."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
+from accelerate.utils import DynamoBackend
 from transformers import get_scheduler
 
 from hf_attn.errors import InputError, as_input_error
@@ -21,6 +23,7 @@ DEFAULTS = {  # where we differ from PackedTrainingArguments
     "bf16": None,
     "fp16": None,
 }
+UPPER_LIMITS = {"seed": 2**32, "label_smoothing_factor": 1, "neftune_noise_alpha": math.inf}
 Values = dict[str, Any]  # by the name of each flag
 
 
@@ -94,12 +97,14 @@ def training_arguments(values: Values) -> PackedTrainingArguments:
         trial = torch.optim.AdamW(
             [torch.zeros(1)], args.learning_rate, betas, args.adam_epsilon, args.weight_decay
         )
+        DynamoBackend((args.torch_compile_backend or "no").upper())
         schedule: Any = args.lr_scheduler_kwargs
         get_scheduler(args.lr_scheduler_type, trial, 0, 10**9, schedule)
     if args.max_steps < 1 and not args.num_train_epochs > 0:
         raise InputError(f"--num_train_epochs must be positive, got {args.num_train_epochs}")
-    if not 0 <= args.seed < 2**32:
-        raise InputError(f"--seed must be from 0 to {2**32 - 1}, got {args.seed}")
+    for name, limit in UPPER_LIMITS.items():
+        if not 0 <= (value := getattr(args, name) or 0) < limit:
+            raise InputError(f"--{name} must be from 0 to below {limit}, got {value}")
     return args
 
 

@@ -200,6 +200,26 @@ def test_merging_keeps_the_dtype_of_a_base_that_may_have_moved(run, model_folder
         torch.testing.assert_close(saved, dict(expected), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("flags", "stays_tied"),
+    [
+        ("", True),
+        ("--lora_target_modules embed_tokens lm_head", False),
+        ('--lora_target_modules embed_tokens --lora_config {"ensure_weight_tying":true}', True),
+        ("--lora_modules_to_save lm_head", False),
+    ],
+)
+def test_merging_unties_embeddings_that_were_trained_apart(
+    flags, stays_tied, run, tokenizer, capsys
+):
+    save_model("base", tokenizer, tie_word_embeddings=True)
+    assert run(f"--model base --merge --learning_rate 0.02 {flags}") == 0
+    merged = load("out/merged")
+    loss = mean_loss(merged, load_samples("data.jsonl", tokenizer)).item()
+    assert loss == pytest.approx(loss_after(capsys), abs=1e-4)
+    assert merged.config.tie_word_embeddings == stays_tied
+
+
 def test_generate_answers_a_prompt_and_holds_a_conversation(
     run, model_folder, tokenizer, capsys, monkeypatch
 ):
