@@ -7,6 +7,8 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from hf_attn.errors import InputError
+
 BACKEND_NAMES = ("flash_dense", "flash_varlen", "torch_varlen", "xformers", "flex", "sdpa")
 
 
@@ -41,7 +43,7 @@ class AttentionConfig:
 
     def __post_init__(self) -> None:
         if self.backend != "auto" and self.backend not in BACKEND_NAMES:
-            raise ValueError(
+            raise InputError(
                 f"unknown backend {self.backend!r}: use auto or one of {BACKEND_NAMES}"
             )
         for name, size in (
@@ -51,13 +53,13 @@ class AttentionConfig:
             if size is not None and (
                 isinstance(size, bool) or not isinstance(size, Integral) or size < 1
             ):
-                raise ValueError(f"{name} must be a positive integer, or None for none, got {size}")
+                raise InputError(f"{name} must be a positive integer, or None for none, got {size}")
         if self.scale is not None and not -math.inf < self.scale < math.inf:
-            raise ValueError(f"scale must be finite, got {self.scale}")
+            raise InputError(f"scale must be finite, got {self.scale}")
         if self.softcap is not None and not 0 < self.softcap < math.inf:
-            raise ValueError(f"softcap must be positive, or None for no cap, got {self.softcap}")
+            raise InputError(f"softcap must be positive, or None for no cap, got {self.softcap}")
         if not 0 <= self.dropout < 1:
-            raise ValueError(f"dropout must be at least 0 and below 1, got {self.dropout}")
+            raise InputError(f"dropout must be at least 0 and below 1, got {self.dropout}")
 
 
 def visible(config: AttentionConfig, query: Tensor, key: Tensor) -> Tensor:

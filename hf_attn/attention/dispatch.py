@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from hf_attn.attention import eager, opaque
-from hf_attn.attention.backends.sdpa_blocks import attend_masked
+from hf_attn.attention import eager, opaque, sparse
 from hf_attn.attention.boundaries import BUILD_BEFOREHAND
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.selection import select
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices, check_totals
+from hf_attn.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -24,11 +24,15 @@ class AttentionContext:
             ones give zeros; in bidirectional attention with T != S it marks the keys alone.
             Or [B, 1 or H, T, S], boolean or additive, which replaces causality, window and chunks.
         sinks: [H], a logit for each head that joins every softmax and carries no value.
+        indices: [B, T, k], for top-k attention: the places in its row of the keys that each query
+            has chosen. It attends to those of them that it would see anyway, and to no other. An
+            index that is out of range chooses nothing, and a query left with no key gives zeros.
     """
 
     seq_info: SeqInfo | None = None
     attention_mask: Tensor | None = None
     sinks: Tensor | None = None
+    indices: Tensor | None = None
     _slices: Slices | None = field(default=None, repr=False)  # from a model, in place of seq_info
 
 
@@ -52,11 +56,11 @@ def run_attention(
     config, context = config or AttentionConfig(), context or AttentionContext()
     q, k, v = _prepared(q, k, v, context)
     attend = _compiled if torch.compiler.is_compiling() else eager.attend
-    given = context._slices or context.seq_info, context.attention_mask, context.sinks
+    given = context._slices or context.seq_info, context.attention_mask
     if torch.is_autocast_enabled(q.device.type):
         with torch.autocast(q.device.type, enabled=False):
-            return attend(q, k, v, config, *given)
-    return attend(q, k, v, config, *given)
+            return attend(q, k, v, config, *given, context.sinks, context.indices)
+    return attend(q, k, v, config, *given, context.sinks, context.indices)
 
 
 def select_attention_backend(
@@ -72,7 +76,10 @@ def select_attention_backend(
     q, k, v = _prepared(q, k, v, context)
     slices, mask = eager.resolve(q, k, config, context.seq_info, context.attention_mask)
     config, seq_info = eager.kernel_config(q, k, slices, config), slices and slices.seq_info
-    return select(q, k, v, seq_info, config, context.sinks, mask is not None)[0]
+    masked = mask is not None
+    if context.indices is not None and not masked:  # Samples above k keys need the blocks of sdpa.
+        masked = (seq_info.max_seqlen_k if seq_info else k.shape[1]) > context.indices.shape[2]
+    return select(q, k, v, seq_info, config, context.sinks, masked)[0]
 
 
 def _compiled(
@@ -83,29 +90,33 @@ def _compiled(
     given: eager.Boundaries,
     mask: Tensor | None,
     sinks: Tensor | None,
+    indices: Tensor | None,
 ) -> Tensor:
     """`eager.attend`, reading so little of the boundaries that a new packing reuses the graph."""
     slices = Slices(given) if isinstance(given, SeqInfo) else given
     seq_info = slices and slices.seq_info
     if slices is not None and slices.depends_on_places(config):
-        out: Tensor = _uncompiled(q, k, v, config, slices, mask, sinks)
+        out: Tensor = _uncompiled(q, k, v, config, slices, mask, sinks, indices)
         return out
     if mask is not None and mask.ndim == 4 and slices is None:
-        select(q, k, v, None, config, sinks, True)  # which refuses a backend that takes no mask
-        return attend_masked(q, k, v, mask, config, sinks)
+        return eager.under_mask(q, k, v, config, mask, sinks, indices)
     if mask is not None:
-        return opaque.attend(q, k, v, config, seq_info, mask, sinks)
+        return opaque.attend(q, k, v, config, seq_info, mask, sinks, indices)
     if isinstance(given, SeqInfo):
         check_totals(given, q.shape[0] * q.shape[1], k.shape[0] * k.shape[1])
-    ready = q.shape[1] <= k.shape[1] if slices is None else slices.suits_kernels(config, q.device)
-    if ready and config.chunk_size is None and sinks is None:
-        _, kernel = select(q, k, v, seq_info, config, sinks, False)
-        if kernel.traceable:
-            return eager.gathered(
-                q, k, v, slices, lambda *qkv: kernel.attend(*qkv, seq_info, config, sinks)
-            )
+    plain = sinks is None and indices is None and config.chunk_size is None
+    if slices is None:
+        plain = plain and q.shape[1] <= k.shape[1]
+    else:
+        plain = plain and not slices.seq_info._is_tree and slices.suits_kernels(config, q.device)
+    if plain and (kernel := select(q, k, v, seq_info, config, None)[1]).traceable:
+        return eager.gathered(
+            q, k, v, slices, lambda *qkv: kernel.attend(*qkv, seq_info, config, None)
+        )
+    if slices is not None and indices is not None:
+        indices = sparse.packed_indices(indices, slices, k.shape[1])
     return eager.gathered(
-        q, k, v, slices, lambda *qkv: opaque.attend(*qkv, config, seq_info, None, sinks)
+        q, k, v, slices, lambda *qkv: opaque.attend(*qkv, config, seq_info, None, sinks, indices)
     )
 
 
@@ -121,12 +132,12 @@ def _prepared(
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
-        raise ValueError(
+        raise InputError(
             f"q, k and v need one floating dtype, got {q.dtype}, {k.dtype} and {v.dtype}. "
             "Cast them, or run under torch.autocast."
         )
     if not q.device == k.device == v.device:
-        raise ValueError(f"q, k and v are on {q.device}, {k.device} and {v.device}: use one device")
+        raise InputError(f"q, k and v are on {q.device}, {k.device} and {v.device}: use one device")
     return _token_major(q), _token_major(k), _token_major(v)
 
 
@@ -143,23 +154,30 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, context: AttentionContext) ->
         and k.shape[1] > 0
         and q.shape[1] % k.shape[1] == 0
     ):
-        raise ValueError(
+        raise InputError(
             "expected q [B, H, T, D], k [B, Hkv, S, D] and v [B, Hkv, S, Dv], with H a multiple of "
             f"Hkv, got {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
         )
     mask, sinks, full = context.attention_mask, context.sinks, (*q.shape[:3], k.shape[2])
     if context.seq_info is not None and not isinstance(context.seq_info, SeqInfo):
-        raise ValueError(f"seq_info must be a SeqInfo, got {type(context.seq_info).__name__}")
+        raise InputError(f"seq_info must be a SeqInfo, got {type(context.seq_info).__name__}")
     if sinks is not None and sinks.shape != (q.shape[1],):
-        raise ValueError(
+        raise InputError(
             f"sinks must be [{q.shape[1]}], one for each head, got {tuple(sinks.shape)}"
+        )
+    if (indices := context.indices) is not None and (
+        indices.ndim != 3 or indices.shape[:2] != (full[0], full[2]) or indices.is_floating_point()
+    ):
+        raise InputError(
+            f"indices must be integers [{full[0]}, {full[2]}, k], with k keys for each query, got "
+            f"{indices.dtype} {tuple(indices.shape)}"
         )
     if mask is None or mask.shape == (full[0], full[3]):
         return
     if mask.ndim != 4 or any(n not in (1, size) for n, size in zip(mask.shape, full, strict=True)):
-        raise ValueError(
+        raise InputError(
             f"attention_mask must be {(full[0], full[3])} or broadcast to {full}, "
             f"got {tuple(mask.shape)}"
         )
     if mask.dtype != torch.bool and not mask.is_floating_point():
-        raise ValueError(f"a 4-D attention_mask must be boolean or additive, got {mask.dtype}")
+        raise InputError(f"a 4-D attention_mask must be boolean or additive, got {mask.dtype}")

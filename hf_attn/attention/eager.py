@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from hf_attn.attention import boundaries
-from hf_attn.attention.backends.sdpa_blocks import attend_masked
+from hf_attn.attention import boundaries, merge, sparse, trees
+from hf_attn.attention.backends.sdpa_blocks import attend_masked, chosen_mask
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.selection import select
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices, check_totals
-from hf_attn.errors import InputError
+from hf_attn.errors import InputError, UnsupportedError
 
 Boundaries = Slices | SeqInfo | None
 
@@ -28,17 +28,93 @@ def attend(
     given: Boundaries,
     mask: Tensor | None,
     sinks: Tensor | None,
+    indices: Tensor | None,
 ) -> Tensor:
+    """`run_attention`, for arguments that have been checked."""
     slices, mask = resolve(q, k, config, given, mask)
-    seq_info, config = slices and slices.seq_info, kernel_config(q, k, slices, config)
-    _, kernel = select(q, k, v, seq_info, config, sinks, mask is not None)
-    if mask is not None:  # Only sdpa accepts one.
-        return attend_masked(q, k, v, mask, config, sinks)
+    seq_info, asked = slices and slices.seq_info, config
+    config = kernel_config(q, k, slices, asked)
+    if mask is not None:
+        return under_mask(q, k, v, config, mask, sinks, indices)
     if not (q.shape[0] * q.shape[1] if seq_info is None else seq_info._totals[0]):
         # Zeros, tied to the inputs so that their gradients exist.
         nothing = sum(x[:0].sum() for x in (q, k, v, sinks) if x is not None)
         return q.new_zeros(*q.shape[:-1], v.shape[-1]) + nothing
-    return gathered(q, k, v, slices, lambda *qkv: kernel.attend(*qkv, seq_info, config, sinks))
+
+    def on_kernel(q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo | None) -> Tensor:
+        _, kernel = select(q, k, v, seq_info, config, sinks)
+        return kernel.attend(q, k, v, seq_info, config, sinks)
+
+    if seq_info is not None and seq_info._is_tree:
+        if indices is not None:
+            raise UnsupportedError("top-k attention cannot follow shared prefixes: switch them off")
+        parts = trees.parts(seq_info, asked, q.device)
+        return gathered(
+            q, k, v, slices, lambda *qkv: _on_tree(*qkv, seq_info, parts, config, sinks)
+        )
+    if indices is None:
+        return gathered(q, k, v, slices, lambda *qkv: on_kernel(*qkv, seq_info))
+    rows = slices or Slices(merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device))
+    more = sparse.packed_indices(indices, rows, k.shape[1]), rows.seq_info, config, sinks, on_kernel
+    return gathered(q, k, v, rows, lambda *qkv: sparse.attend(*qkv, *more))
+
+
+def under_mask(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    config: AttentionConfig,
+    mask: Tensor,
+    sinks: Tensor | None,
+    indices: Tensor | None,
+) -> Tensor:
+    """Attention under a 4-D mask. Only `sdpa` takes one, so another backend's name is refused."""
+    select(q, k, v, None, config, sinks, masked=True)
+    if indices is not None:
+        mask = boundaries.restrict(mask, chosen_mask(indices, k.shape[1])[:, None])
+    return attend_masked(q, k, v, mask, config, sinks)
+
+
+def in_parts(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    config: AttentionConfig,
+    seq_info: SeqInfo | None,
+    sinks: Tensor | None,
+    backward: bool,
+) -> tuple[merge.Passes, list[merge.Part], AttentionConfig]:
+    """What `merge.forward` and `merge.backward` need to run a call that has no mask."""
+    rows = seq_info or merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device)
+    slices = Slices(rows).for_kernels(config, q.device)
+    if rows._is_tree:
+        parts = trees.parts(rows, config, q.device)
+    else:
+        part = merge.Part(
+            seq_info=slices.seq_info, q_index=slices.q_index, kv_index=slices.kv_index
+        )
+        parts = [part] if slices.seq_info.lengths else []
+    config = kernel_config(q, k, slices, config)
+    packing = seq_info if slices.seq_info is rows else slices.seq_info  # None for plain rows
+    _, kernel = select(q, k, v, packing, config, sinks, merged=True, backward=backward)
+    return kernel.passes, parts, config
+
+
+def _on_tree(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tree: SeqInfo,
+    parts: list[merge.Part],
+    config: AttentionConfig,
+    sinks: Tensor | None,
+) -> Tensor:
+    _, kernel = select(q, k, v, tree, config, sinks, merged=len(parts) > 1)
+    k, v = k.squeeze(0), v.squeeze(0)
+    if len(parts) > 1:
+        return merge.attend(kernel.passes, q.squeeze(0), k, v, parts, config, sinks)[None]
+    k, v = (merge.gather_keys(x, parts[0].kv_index)[None] for x in (k, v))
+    return kernel.attend(q, k, v, parts[0].seq_info, config, sinks)
 
 
 def resolve(
@@ -46,8 +122,10 @@ def resolve(
 ) -> tuple[Slices | None, Tensor | None]:
     """Slices that any kernel can run, or a 4-D mask. With neither, each row is a sample."""
     slices = given if isinstance(given, Slices) else None
+    seq_info = given.seq_info if isinstance(given, Slices) else given
+    if mask is not None and seq_info is not None and seq_info._is_tree:
+        raise UnsupportedError("an attention mask cannot follow shared prefixes: switch them off")
     if mask is not None and mask.ndim == 2:
-        seq_info = given.seq_info if isinstance(given, Slices) else given
         slices, mask = _of_padding(mask, q, config, seq_info), None
     elif isinstance(given, SeqInfo):
         check_totals(given, q.shape[0] * q.shape[1], k.shape[0] * k.shape[1])
@@ -57,8 +135,7 @@ def resolve(
     if slices is None:
         if config.chunk_size is None and q.shape[1] <= k.shape[1]:
             return None, None
-        rows = SeqInfo((q.shape[1],) * len(q), (k.shape[1],) * len(k))
-        slices = Slices(rows)
+        slices = Slices(merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device))
     if slices.needs_dense_mask(config):
         return None, slices.dense_mask(config, q, k)
     return slices.for_kernels(config, q.device), None

@@ -60,9 +60,7 @@ def attend(
     sinks: Tensor | None,
 ) -> Tensor:
     """Differentiable attention over the parts. Backward keeps no copy of a query or a key."""
-    if config.dropout:
-        config = replace(config, _seed=int(torch.randint(2**62, (), device="cpu")))
-    out: Tensor = _Merged.apply(q, k, v, sinks, passes, parts, config)
+    out: Tensor = _Merged.apply(q, k, v, sinks, passes, parts, seeded(config))
     return out
 
 
@@ -106,13 +104,13 @@ def forward(
         inputs = _take(q, part.q_index), _take(k, part.kv_index), _take(v, part.kv_index)
         return passes.forward(*inputs, part.seq_info, _config_of(part, config))
 
-    if len(parts) == 1 and parts[0].q_index is None:
-        out, lse = run(parts[0])
+    if parts and parts[0].q_index is None:
+        (out, lse), others = run(parts[0]), parts[1:]
     else:
-        out, lse = nothing_seen(q, v)
-        for part in parts:
-            at = slice(None) if part.q_index is None else part.q_index
-            out[at], lse[at] = combine(_take(out, at), _take(lse, at), *run(part))
+        (out, lse), others = nothing_seen(q, v), parts
+    for part in others:
+        out, at = out.to(lse.dtype), slice(None) if part.q_index is None else part.q_index
+        out[at], lse[at] = combine(_take(out, at), _take(lse, at), *run(part))
     if sinks is not None:
         without_sinks, lse = lse, torch.logaddexp(lse, sinks.to(lse.dtype))
         out *= (without_sinks - lse).exp_().unsqueeze(-1)
@@ -160,6 +158,14 @@ def backward(
     return dq, dk, dv, sinks_grad
 
 
+def gather_keys(states: Tensor, index: Index) -> Tensor:
+    """A part's keys or values under autograd, which then sums their copies' gradients in fp32."""
+    if not (isinstance(index, Tensor) and states.requires_grad):
+        return _take(states, index)
+    exact = torch.promote_types(states.dtype, torch.float32)
+    return states.to(exact).index_select(0, index).to(states.dtype)
+
+
 def nothing_seen(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp before any key. The latter is finite, to keep NaN away."""
     exact = torch.promote_types(q.dtype, torch.float32)
@@ -180,6 +186,13 @@ def pad_heads(config: AttentionConfig, q: Tensor, *others: Tensor) -> tuple[Any,
         config = replace(config, scale=scale_of(config, q))
     padded = (x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1])) for x in (q, *others))
     return config, *padded
+
+
+def seeded(config: AttentionConfig) -> AttentionConfig:
+    """The config with a new seed for its dropout, if it has any."""
+    if not config.dropout:
+        return config
+    return replace(config, _seed=int(torch.randint(2**62, (), device="cpu")))
 
 
 def scale_of(config: AttentionConfig, q: Tensor) -> float:

@@ -14,6 +14,7 @@ from hf_attn.attention.backends import flash, flex, sdpa, torch_varlen, xformers
 from hf_attn.attention.call import Call, Kernel
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.errors import InputError, UnsupportedError
 
 logger = logging.getLogger("hf_attn")
 
@@ -42,12 +43,22 @@ def select(
     sinks: Tensor | None,
     masked: bool = False,
     merged: bool = False,
+    backward: bool | None = None,
 ) -> tuple[str, Kernel]:
     """The backend and its kernel, for q, k and v as [B, length, heads, dim].
 
     `masked` says that a 4-D mask must be applied, and `merged` that the kernel's `passes` are used.
+    `backward` says whether a backward pass will follow, where autograd cannot tell.
     """
     inputs = (q, k, v) if sinks is None else (q, k, v, sinks)
+    if backward is None:
+        backward = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+    if seq_info is None:
+        square, surplus = _constant(q.shape[1] == k.shape[1]), _constant(q.shape[1] > k.shape[1])
+    elif seq_info._is_tree:  # A branch has more keys than queries.
+        square, surplus = False, False
+    else:
+        square, surplus = seq_info._square, not seq_info._regular
     backend, index = _constant_choice(
         requested_backend(config.backend),
         device=q.device,
@@ -56,15 +67,15 @@ def select(
         head_dim=operator.index(q.shape[-1]),
         v_head_dim=operator.index(v.shape[-1]),
         packed=seq_info is not None,
-        square=seq_info._square if seq_info else _constant(q.shape[1] == k.shape[1]),
-        surplus_queries=not seq_info._regular if seq_info else _constant(q.shape[1] > k.shape[1]),
+        square=square,
+        surplus_queries=surplus,
         masked=masked,
         causal=config.causal,
         window=config.sliding_window is not None,
         softcap=config.softcap is not None,
         merged=merged or sinks is not None,
         dropout=_constant(config.dropout > 0),
-        backward=torch.is_grad_enabled() and any(x.requires_grad for x in inputs),
+        backward=backward,
         deterministic=torch.are_deterministic_algorithms_enabled(),
     )
     return backend, BACKENDS[backend][index]
@@ -82,7 +93,7 @@ def _constant_choice(requested: str, **facts: Any) -> tuple[str, int]:
 @cache
 def choose(requested: str, **facts: Any) -> tuple[str, int]:
     if requested != "auto" and requested not in BACKENDS:
-        raise ValueError(f"HF_ATTN_BACKEND is {requested!r}: use auto or one of {tuple(BACKENDS)}")
+        raise InputError(f"HF_ATTN_BACKEND is {requested!r}: use auto or one of {tuple(BACKENDS)}")
     call = Call(capability=calls.capability(facts["device"]), **facts)
     reasons: list[str] = []
     for backend in BACKENDS if requested == "auto" else [requested]:
@@ -92,7 +103,7 @@ def choose(requested: str, **facts: Any) -> tuple[str, int]:
                 logger.debug("for %s, passed over:%s", call, "".join(reasons))
                 return backend, index
             reasons.append(f"\n  {kernel.name} {reason}")
-    raise ValueError(
+    raise UnsupportedError(
         f"the {requested} backend cannot run this call:{''.join(reasons)}\n"
         'Use backend="auto", with HF_ATTN_BACKEND unset, to get the best one that can.'
     )

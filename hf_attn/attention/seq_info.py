@@ -1,7 +1,8 @@
 """`SeqInfo`: where the samples of a pack begin and end."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from torch.fx.experimental.sym_node import DynamicInt
 
 from hf_attn.attention import boundaries
 from hf_attn.attention.boundaries import preview, varying
+from hf_attn.errors import InputError
 
 INT32_MAX = 2**31 - 1
 T = TypeVar("T")
@@ -39,8 +41,11 @@ class SeqInfo:
     _square: bool  # each segment has as many keys as queries
     _regular: bool  # each segment has queries, and at least as many keys
     _longest: tuple[int, int]  # marked as varying
-    _host_cu_seqlens: Tensor  # [2, segments + 1], always on the CPU
+    _is_tree: bool  # see `_of_tree`
+    _host_table: Tensor  # rows of lengths, key lengths and any parents, after a 0; on the CPU
 
+    _parents: tuple[int, ...]  # empty unless it is a tree
+    _path_lengths: tuple[int, ...]  # `kv_lengths`, plus the keys of a segment's ancestors in a tree
     _filler: int  # the last segment's length if it is only there to round the pack up, else 0
     _given: tuple[int, ...]  # the lengths with the empty samples that the collator left out
     _memo: dict[Hashable, Any]
@@ -51,10 +56,14 @@ class SeqInfo:
         kv_lengths: tuple[int, ...],
         filler: int = 0,
         given: tuple[int, ...] | None = None,
+        parents: tuple[int, ...] | None = None,
     ) -> None:
         sums = [[0, *accumulate(lengths)], [0, *accumulate(kv_lengths)]]
         host = torch.tensor(sums, dtype=torch.int32, device="cpu")
-        longest = max((0, *lengths)), max((0, *kv_lengths))
+        rows = [lengths, kv_lengths] if parents is None else [lengths, kv_lengths, parents]
+        table = [(0, *row) for row in rows]  # A size of 1 would get a compiled graph of its own.
+        paths = kv_lengths if parents is None else _path_lengths(sums[1], parents)
+        longest = max((0, *lengths)), max((0, *paths))
         vars(self).update(
             lengths=lengths,
             kv_lengths=kv_lengths,
@@ -67,7 +76,10 @@ class SeqInfo:
             _totals=(sums[0][-1], sums[1][-1]),
             _square=lengths == kv_lengths,
             _regular=all(0 < q <= k for q, k in zip(lengths, kv_lengths, strict=True)),
-            _host_cu_seqlens=varying(host),
+            _is_tree=parents is not None,
+            _host_table=varying(torch.tensor(table, dtype=torch.int32, device="cpu")),
+            _parents=parents or (),
+            _path_lengths=paths,
             _filler=filler,
             _given=lengths if given is None else given,
             _memo={},
@@ -81,7 +93,7 @@ class SeqInfo:
         queries = _checked(lengths, "lengths")
         keys = queries if kv_lengths is None else _checked(kv_lengths, "kv_lengths")
         if len(queries) != len(keys):
-            raise ValueError(
+            raise InputError(
                 f"each segment needs a query and a key length, got {len(queries)} lengths "
                 f"{preview(queries)} and {len(keys)} kv_lengths {preview(keys)}"
             )
@@ -112,10 +124,24 @@ class SeqInfo:
         keys = None if same else _differences(cu_seqlens_k, "cu_seqlens_k")
         return cls.from_lengths(queries, keys)._beside(cu_seqlens_q)
 
+    @classmethod
+    def _of_tree(
+        cls, lengths: Iterable[int], kv_lengths: Iterable[int], parents: Iterable[int]
+    ) -> "SeqInfo":
+        """Segments that share prefixes: each also sees the path of keys that ends at its parent.
+
+        `parents` has for each segment the index of a key in an earlier segment, or -1 for none. A
+        segment has no more queries than keys of its own, and it may have no queries.
+        """
+        queries, keys = _checked(lengths, "lengths"), _checked(kv_lengths, "kv_lengths")
+        return cls(queries, keys, parents=tuple(map(int, parents)))
+
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SeqInfo":
         """The same boundaries, with the cumulative lengths on `device`."""
         if self.cu_seqlens_q.device == torch.device(device):
             return self
+        # Only CUDA copies out of the host's tensors at once. Elsewhere they might be freed first.
+        non_blocking = non_blocking and torch.device(device).type == "cuda"
         return self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "SeqInfo":
@@ -149,12 +175,14 @@ class SeqInfo:
         raise AttributeError(f"SeqInfo is immutable: build a new one instead of setting {name}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SeqInfo, (self.lengths, self.kv_lengths, self._filler, self._given)
+        parents = self._parents if self._is_tree else None
+        return SeqInfo, (self.lengths, self.kv_lengths, self._filler, self._given, parents)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SeqInfo):
             return NotImplemented
-        return (self.lengths, self.kv_lengths) == (other.lengths, other.kv_lengths)
+        ours = self.lengths, self.kv_lengths, self._parents
+        return ours == (other.lengths, other.kv_lengths, other._parents)
 
     def __hash__(self) -> int:
         return hash((self.lengths, self.kv_lengths))
@@ -164,21 +192,33 @@ class SeqInfo:
         return f"SeqInfo(lengths={preview(self.lengths)}{keys})"
 
 
+def _path_lengths(starts: list[int], parents: tuple[int, ...]) -> tuple[int, ...]:
+    """The keys from the root to each segment's end, given the cumulative key lengths."""
+    paths: list[int] = []
+    for (start, stop), parent in zip(pairwise(starts), parents, strict=True):
+        if not -1 <= parent < start:
+            raise InputError(f"the segment at key {start} needs an earlier parent, got {parent}")
+        above = bisect_right(starts, parent) - 1
+        depth = 0 if parent < 0 else paths[above] - (starts[above + 1] - 1 - parent)
+        paths.append(depth + stop - start)
+    return tuple(paths)
+
+
 def _checked(values: Any, name: str) -> tuple[int, ...]:
     if isinstance(values, Tensor | np.ndarray):
         if values.ndim != 1:
-            raise ValueError(f"{name} must have one dimension, got shape {tuple(values.shape)}")
+            raise InputError(f"{name} must have one dimension, got shape {tuple(values.shape)}")
         values = boundaries.read_integers(values, name).tolist()
     if not isinstance(values, Iterable):
-        raise ValueError(f"{name} must be a sequence of integers, got {values!r}")
+        raise InputError(f"{name} must be a sequence of integers, got {values!r}")
     lengths = []
     for index, value in enumerate(values):
         length = boundaries.to_host(value).tolist() if isinstance(value, Tensor) else value
         if isinstance(length, bool) or not isinstance(length, Integral) or length < 0:
-            raise ValueError(f"{name} must be integers, 0 or more, got {length!r} at index {index}")
+            raise InputError(f"{name} must be integers, 0 or more, got {length!r} at index {index}")
         lengths.append(int(length))
     if sum(lengths) > INT32_MAX:
-        raise ValueError(
+        raise InputError(
             f"{name} add up to {sum(lengths)}, but kernels count in int32 (at most {INT32_MAX}). "
             "Split the pack."
         )
@@ -188,7 +228,7 @@ def _checked(values: Any, name: str) -> tuple[int, ...]:
 def _differences(values: Any, name: str) -> boundaries.Ints:
     sums = boundaries.read_integers(values, name)
     if sums.ndim != 1:
-        raise ValueError(f"{name} must have one dimension, got shape {sums.shape}")
+        raise InputError(f"{name} must have one dimension, got shape {sums.shape}")
     if not len(sums) or sums[0] != 0 or (np.diff(sums) < 0).any():
-        raise ValueError(f"{name} must start at 0 and never decrease, got {preview(sums)}")
+        raise InputError(f"{name} must start at 0 and never decrease, got {preview(sums)}")
     return np.diff(sums)

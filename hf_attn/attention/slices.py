@@ -32,19 +32,15 @@ class Slices:
         *,
         evicted: Ints | None = None,
         device: torch.device | None = None,
-        shared: bool = False,
     ) -> None:
-        """`evicted` counts each slice's earlier keys that a sliding cache has let go. With
-        `shared`, a key may be in several slices, and what lies between them is no padding.
-        """
+        """`evicted` counts each slice's earlier keys that a sliding cache has let go."""
         self.seq_info = seq_info if device is None else seq_info.to(device, non_blocking=True)
         self.q_index, self.kv_index = (
             None if places is None else varying(upload(places, self.seq_info.cu_seqlens_q.device))
             for places in (q_places, kv_places)
         )
         self._q_places, self._kv_places, self._evicted = q_places, kv_places, evicted
-        gapless = kv_places is None or shared
-        self._widest_gapped = 0 if gapless else _widest_gapped(self.places()[1], seq_info)
+        self._widest_gapped = 0 if kv_places is None else _widest_gapped(kv_places, seq_info)
         self.has_gaps = self._widest_gapped > 0
 
     @classmethod
@@ -104,9 +100,10 @@ class Slices:
     def for_kernels(self, config: AttentionConfig, device: torch.device) -> "Slices":
         """The same attention in slices that any kernel can run. All layers share the result.
 
-        None of them is empty, each query sees a key, and each chunk is a slice of its own.
+        None of them is empty, each query sees a key, and each chunk is a slice of its own. A tree
+        stays as it is, since `trees.parts` sees to all that.
         """
-        if self.suits_kernels(config, device):
+        if self.seq_info._is_tree or self.suits_kernels(config, device):
             return self
         key = (config.causal, config.sliding_window, config.chunk_size, device)
         return self.seq_info._once(key, lambda: self._narrowed(config, device))

@@ -12,6 +12,7 @@ from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, run_attention, select_attention_backend
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.checks.reference import reference_attention, relative_error
+from hf_attn.errors import UnsupportedError
 
 # A few units in the last place, as a share of the largest value.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -27,6 +28,7 @@ class Case:
     sinks: bool = False
     backward: bool = True
     rows: bool = False  # one sample a row, padded on the left, and no SeqInfo
+    parents: tuple[int, ...] | None = None  # makes the segments a tree: see `SeqInfo._of_tree`
 
 
 def _cases() -> dict[str, Case]:
@@ -53,7 +55,16 @@ def _cases() -> dict[str, Case]:
         for name, config in configs.items()
     }
     window = configs["window"]
+    # A prompt with four answers, a fork within the first of them, and a stranger.
+    tree = Case(lengths=(90, 5, 9, 1, 12, 7, 20), parents=(-1, 79, 79, 79, 79, 83, -1))
     return cases | {
+        "tree": tree,
+        "tree, window": replace(tree, config=AttentionConfig(sliding_window=87)),
+        "tree, chunks": replace(tree, config=AttentionConfig(chunk_size=85)),
+        "tree, softcap and sinks": replace(tree, config=configs["softcap and scale"], sinks=True),
+        "tree, carried prompt": replace(
+            tree, lengths=(0, *tree.lengths[1:]), kv_lengths=tree.lengths
+        ),
         "no GQA": Case(kv_heads=4),
         "one KV head": Case(kv_heads=1),
         "smaller V heads": Case(head_dims=(64, 32)),
@@ -84,7 +95,7 @@ def run_case(case: Case, backend: str, device: torch.device, dtype: torch.dtype)
         for shape in shapes
     )
     q_real, kv_real = (_places(n, case.rows, device) for n in (case.lengths, kv_lengths))
-    seq_info = SeqInfo.from_lengths(case.lengths, kv_lengths).to(device)
+    seq_info = SeqInfo(case.lengths, kv_lengths, parents=case.parents).to(device)
     context = AttentionContext(
         seq_info=None if case.rows else seq_info,
         attention_mask=None if kv_real.all() else kv_real,
@@ -94,10 +105,14 @@ def run_case(case: Case, backend: str, device: torch.device, dtype: torch.dtype)
     config = replace(case.config, backend=backend)
     try:
         select_attention_backend(*inputs, config=config, context=context)
-    except ValueError:
+    except UnsupportedError:
         return None
     out = run_attention(*inputs, config=config, context=context)[q_real]
-    expected = reference_attention(q, k, v, case.lengths, kv_lengths, config, context.sinks)
+    paths = _paths(kv_lengths, case.parents)
+    seen = torch.tensor([key for path in paths for key in path], dtype=torch.long).to(device)
+    expected = reference_attention(
+        *(q, k[seen], v[seen], case.lengths, [len(path) for path in paths], config, context.sinks)
+    )
     pairs = [(out, expected)]
     if case.backward:
         leaves = [q, k, v, sinks] if case.sinks else [q, k, v]
@@ -118,6 +133,17 @@ def only_kernel(backend: str, kernel: Kernel) -> Iterator[None]:
     finally:
         selection.BACKENDS[backend] = kernels
         selection.choose.cache_clear()
+
+
+def _paths(kv_lengths: tuple[int, ...], parents: tuple[int, ...] | None) -> list[list[int]]:
+    """All the keys of each segment's sample."""
+    paths: list[list[int]] = []
+    start = 0
+    for length, parent in zip(kv_lengths, parents or [-1] * len(kv_lengths), strict=True):
+        past = next((path[: path.index(parent) + 1] for path in paths if parent in path), [])
+        paths.append([*past, *range(start, start + length)])
+        start += length
+    return paths
 
 
 def _places(lengths: tuple[int, ...], rows: bool, device: torch.device) -> torch.Tensor:

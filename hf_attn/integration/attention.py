@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from hf_attn.attention.backends.sdpa_blocks import attend_one_query
+from hf_attn.attention.backends.sdpa_blocks import attend_one_query, chosen_mask
 from hf_attn.attention.boundaries import restrict
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, run_attention
@@ -117,7 +117,5 @@ def _over_keys(mask: Tensor, keys: int, indices: Tensor | None) -> Tensor:
     """The mask over the layer's keys, or over those that each query has chosen, [B, T, k]."""
     if indices is None:
         return mask[..., :keys]
-    indices = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
-    chosen = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
-    chosen = chosen.scatter(-1, indices, True)[..., :keys]
+    chosen = chosen_mask(indices, keys)
     return restrict(mask[..., :keys], chosen[:, None] if chosen.ndim == 3 else chosen)

@@ -120,7 +120,7 @@ def warn_general_mask() -> None:
 def _warn_if_rope_couples(can: Capabilities, slices: Slices) -> None:
     if not torch.compiler.is_compiling():  # which must not read the lengths, and warns anyway
         info = slices.seq_info
-        lengths = [n for n in info.kv_lengths[: len(info.lengths) - bool(info._filler)] if n]
+        lengths = [n for n in info._path_lengths[: len(info.lengths) - bool(info._filler)] if n]
         alike = min(lengths) > can.rope_limit if can.rope == "longrope" else len(set(lengths)) < 2
         if max(lengths) <= can.rope_limit or alike:
             return

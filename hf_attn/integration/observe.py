@@ -57,7 +57,7 @@ def counted(context: ForwardContext, arguments: Arguments) -> ForwardContext:
     elif slices is not None and not (context._has_past and slices.seq_info._square):
         info = slices.seq_info
         samples = len(info.lengths) - bool(info._filler)
-        new, total = np.array(info.lengths[:samples]), np.array(info.kv_lengths[:samples])
+        new, total = np.array(info.lengths[:samples]), np.array(info._path_lengths[:samples])
     elif context._shape is not None:
         rows, width = context._shape
         past = 0 if cache is None else int(cache.get_seq_length())

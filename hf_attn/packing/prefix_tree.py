@@ -1,12 +1,12 @@
 """Merging the prefixes that samples share, so that each distinct token is computed once.
 
 In sorted order, a sample shares most with the one before it. So it becomes one attention segment,
-whose queries are its new tokens and whose keys are its whole path through the tree:
+which holds its new tokens and continues from the last token that it shares, its parent:
 
-    sample      tokens    path
-    a b c       a b c     0 1 2
-    a b d e         d e   0 1 3 4
-    a f           f       0 5
+    sample      tokens    path       parent
+    a b c       a b c     0 1 2      -1
+    a b d e         d e   0 1 3 4    1
+    a f           f       0 5        0
 """
 
 import copy
@@ -52,8 +52,8 @@ class PrefixTree:
         positions, sample_lengths: Those of the pack.
         source: For each distinct token, a place in the pack that holds it.
         path: For each token of the pack, its distinct token.
-        lengths, kv_lengths: The queries and keys of each segment.
-        keys: The distinct tokens that are each segment's keys, one segment after the other.
+        lengths, kv_lengths: The tokens of each segment, and those of its whole path.
+        parents: For each segment, the distinct token that it continues from, or -1.
     """
 
     def __init__(self, ids: Ints, positions: Ints, lengths: Ints) -> None:
@@ -68,9 +68,8 @@ class PrefixTree:
             self.path[start : start + count] = self.path[before : before + count]
         branches = order[new > 0]  # A twin adds nothing.
         self.lengths, self.kv_lengths = new[new > 0], lengths[branches]
-        self.keys = self.path[
-            np.repeat(starts[branches], self.kv_lengths) + positions_within(self.kv_lengths)
-        ]
+        before = shared[new > 0]
+        self.parents = np.where(before > 0, self.path[starts[branches] + before - 1], -1)
         self.repacking = self._repacking(torch.device("cpu"))
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PrefixTree":
@@ -83,8 +82,7 @@ class PrefixTree:
 
     def slices(self, device: torch.device) -> Slices:
         """Attention among the distinct tokens."""
-        seq_info = SeqInfo.from_lengths(self.lengths, self.kv_lengths)
-        return Slices(seq_info, None, self.keys, device=device, shared=True)
+        return Slices(SeqInfo._of_tree(self.lengths, self.lengths, self.parents), device=device)
 
     def _repacking(self, device: torch.device) -> Repacking:
         return Repacking(self.slices(device), positions=self.positions[self.source], path=self.path)

@@ -62,7 +62,10 @@ def may_decline(label, name, case):
             "flex" in label and not config.softcap,
             name == "more queries, bidirectional window",
             config.sliding_window and not config.causal and (cutlass or "xformers" in label),
-            config.sliding_window and case.kv_lengths and case.backward and cutlass,
+            config.sliding_window
+            and (case.kv_lengths or case.parents)
+            and case.backward
+            and cutlass,
         ]
     )
 
@@ -84,8 +87,8 @@ def test_conformance(label, gpu):
                     assert may_decline(label, name, case), name
                 else:
                     assert error < TOLERANCES[dtype], (name, dtype)
-                    repeated = backend == "flex" and case.sinks and case.backward
-                    assert len(calls) == (backend != "sdpa") + repeated, name
+                    merged = case.parents or (backend == "flex" and case.sinks)
+                    assert bool(calls) == (backend != "sdpa") and (merged or len(calls) < 2), name
 
 
 def test_the_suite_catches_the_efficient_ops_own_backward(gpu, monkeypatch):

@@ -49,6 +49,8 @@ def test_random_calls_match_the_float64_reference(seed, monkeypatch):
     monkeypatch.setattr(sdpa_blocks, "_fuses_gqa", lambda *_: seed % 3 > 0)  # as on some GPUs
     monkeypatch.setattr(sdpa_tiles, "has_fused_passes", lambda q: seed % 4 > 0)
     monkeypatch.setattr(sdpa_tiles, "MOST_KEYS", rng.choice([7, 8192]))
+    monkeypatch.setattr(sdpa_tiles, "STAIRCASE_KEYS", rng.choice([10, 1280]))
+    monkeypatch.setattr(sdpa_tiles, "LOWEST_STEP", rng.choice([2, 64]))
     longest, rows = rng.choice([3, 30, 90]), rng.random() < 0.3
     lengths = tuple(rng.randint(0, longest) for _ in range(rng.randint(1, 9)))
     config = AttentionConfig(
@@ -169,6 +171,12 @@ def test_memory_is_linear_in_the_tokens(config, sinks, samples):
 
     for small, large in zip(cost(512), cost(2048), strict=True):
         assert large <= 4.1 * small
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(95, 95), (543, 700), (1280, 1280), (1281, 1281)])
+def test_the_largest_staircases_are_exact(queries, keys):
+    case = Case(lengths=(queries,), kv_lengths=(keys,), kv_heads=1, head_dims=(8, 8))
+    assert run_case(case, "auto", CPU, torch.float64) < 1e-10
 
 
 def test_a_slice_with_a_long_past_needs_no_mask_and_no_second_forward():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hf_attn.attention import merge
 from hf_attn.attention.backends import sdpa_blocks, sdpa_tiles
+from hf_attn.attention.backends.sdpa_blocks import dropout_generator
 from hf_attn.attention.boundaries import upload
 from hf_attn.attention.call import Kernel
 from hf_attn.attention.config import AttentionConfig
@@ -38,23 +39,28 @@ def _attend(
         return merge.attend_whole(PASSES, q, k, v, seq_info, config, None)
     if seq_info is None:
         return sdpa_blocks.attend_rows(q, k, v, config)
+    batches = _batches_of(seq_info, q.device)
+    by_query = [_sorted(q.squeeze(0), batches.q_order)]
+    by_key = [_sorted(x.squeeze(0), batches.kv_order) for x in (k, v)]
     outputs = [
-        sdpa_blocks.attend_rows(q_rows, k_rows, v_rows, config)
-        for q_rows, k_rows, v_rows in _split(seq_info, [q.squeeze(0)], [k.squeeze(0), v.squeeze(0)])
+        sdpa_blocks.attend_rows(q_rows, k_rows, v_rows, config).flatten(0, 1)
+        for q_rows, k_rows, v_rows in _rows(batches, by_query, by_key)
     ]
-    return _join(outputs, _batches_of(seq_info, q.device).q_order).unsqueeze(0)
+    out = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    return _unsorted(out, batches.q_order).unsqueeze(0)
 
 
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo, config: AttentionConfig
 ) -> tuple[Tensor, Tensor]:
-    generator, order = _generator(config, q.device), _batches_of(seq_info, q.device).q_order
-    results = [
-        sdpa_tiles.forward(q_rows, k_rows, v_rows, config, generator)
-        for q_rows, k_rows, v_rows in _split(seq_info, [q], [k, v])
-    ]
-    outputs, lses = zip(*results, strict=True)
-    return _join(outputs, order), _join(lses, order)
+    generator, batches = dropout_generator(config, q.device), _batches_of(seq_info, q.device)
+    out = q.new_empty(q.shape)
+    lse = q.new_empty(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
+    by_query = [_sorted(q, batches.q_order), out, lse]
+    by_key = [_sorted(x, batches.kv_order) for x in (k, v)]
+    for q_rows, out_rows, lse_rows, k_rows, v_rows in _rows(batches, by_query, by_key):
+        sdpa_tiles.forward(q_rows, k_rows, v_rows, out_rows, lse_rows, config, generator)
+    return _unsorted(out, batches.q_order), _unsorted(lse, batches.q_order)
 
 
 def _backward(
@@ -67,29 +73,21 @@ def _backward(
     seq_info: SeqInfo,
     config: AttentionConfig,
 ) -> merge.Gradients:
-    generator, batches = _generator(config, q.device), _batches_of(seq_info, q.device)
-    rows = _split(seq_info, [grad, q, out, lse], [k, v])
-    results = [
-        sdpa_tiles.backward(grad, q, k, v, out, lse, config, generator)
-        for grad, q, out, lse, k, v in rows
-    ]
-    dq, dk, dv = zip(*results, strict=True)
-    return _join(dq, batches.q_order), _join(dk, batches.kv_order), _join(dv, batches.kv_order)
+    generator, batches = dropout_generator(config, q.device), _batches_of(seq_info, q.device)
+    q_order, kv_order = batches.q_order, batches.kv_order
+    grads = [x.new_empty(x.shape) for x in (q, k, v)]
+    by_query = [*(_sorted(x, q_order) for x in (grad, q, out, lse)), grads[0]]
+    by_key = [*(_sorted(x, kv_order) for x in (k, v)), *grads[1:]]
+    for grad, q, out, lse, dq, k, v, dk, dv in _rows(batches, by_query, by_key):
+        sdpa_tiles.backward(grad, q, k, v, out, lse, (dq, dk, dv), config, generator)
+    dq, dk, dv = grads
+    return _unsorted(dq, q_order), _unsorted(dk, kv_order), _unsorted(dv, kv_order)
 
 
-def _generator(config: AttentionConfig, device: torch.device) -> torch.Generator | None:
-    """Dropout's own random stream, which both passes draw from its start."""
-    return None if config._seed is None else torch.Generator(device).manual_seed(config._seed)
-
-
-def _split(
-    seq_info: SeqInfo, by_query: Sequence[Tensor], by_key: Sequence[Tensor]
+def _rows(
+    batches: Batches, by_query: Sequence[Tensor], by_key: Sequence[Tensor]
 ) -> Iterator[list[Tensor]]:
-    """Each batch's share of the packed tensors, as [segments, length, ...]."""
-    batches = _batches_of(seq_info, by_query[0].device)
-    if batches.q_order and batches.kv_order:
-        by_query = [_reorder(x, *batches.q_order) for x in by_query]
-        by_key = [_reorder(x, *batches.kv_order) for x in by_key]
+    """Each batch's share of the sorted tensors, as views [segments, length, ...]."""
     # One split, not a slice for each segment: a slice's backward fills a tensor as big as the pack.
     q_sizes = [count * length for count, length, _ in batches.groups]
     kv_sizes = [count * length for count, _, length in batches.groups]
@@ -98,9 +96,11 @@ def _split(
         yield [tensor.unflatten(0, (count, -1)) for tensor in tensors]
 
 
-def _join(rows: Sequence[Tensor], order: tuple[Tensor, Tensor] | None) -> Tensor:
-    """The inverse of `_split`, for one tensor."""
-    tokens = torch.cat([x.flatten(0, 1) for x in rows]) if len(rows) > 1 else rows[0].flatten(0, 1)
+def _sorted(tokens: Tensor, order: tuple[Tensor, Tensor] | None) -> Tensor:
+    return _reorder(tokens, *order) if order else tokens
+
+
+def _unsorted(tokens: Tensor, order: tuple[Tensor, Tensor] | None) -> Tensor:
     return _reorder(tokens, *reversed(order)) if order else tokens
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from hf_attn.attention.boundaries import restrict
 from hf_attn.attention.call import HALF
 from hf_attn.attention.config import AttentionConfig, visible
-from hf_attn.attention.merge import pad_heads, scale_of
+from hf_attn.attention.merge import pad_heads, scale_of, seeded
 
 BLOCK = 256  # queries in one block
 
@@ -27,18 +27,40 @@ def attend_rows(q: Tensor, k: Tensor, v: Tensor, config: AttentionConfig) -> Ten
     if unmasked and not needs_scores(config):
         return _fused(q, k, v, None, config, causal=config.causal and queries > 1)
     if queries <= BLOCK:
-        _, seen, mask = next(blocks(queries, keys, config, q.device))
+        _, seen, mask = next(blocks(queries, keys, config, q.device, BLOCK))
         return attend_masked(q, k[:, seen], v[:, seen], mask, config, None)
     if queries < keys < 2 * queries and not windowed:
         # A short past: idle queries in front make it square, which beats working in blocks.
         square = F.pad(q, (0, 0, 0, 0, keys - queries, 0))
         return _fused(square, k, v, None, config, causal=True)[:, keys - queries :]
-    out: Tensor = _Blockwise.apply(q, k, v, config)
+    return attend_in_blocks(q, k, v, config)
+
+
+def attend_in_blocks(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    config: AttentionConfig,
+    sinks: Tensor | None = None,
+    chosen: Tensor | None = None,
+    first_key: int = 0,
+) -> Tensor:
+    """Attention for one sample a row, a block of queries at a time.
+
+    With `chosen` [B, T, k], a query sees only the keys that it names, counting from `first_key`.
+    """
+    out: Tensor = _Blockwise.apply(q, k, v, sinks, chosen, first_key, seeded(config))
     return out
 
 
 def attend_masked(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, config: AttentionConfig, sinks: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    config: AttentionConfig,
+    sinks: Tensor | None,
+    generator: torch.Generator | None = None,
 ) -> Tensor:
     """`mask` [1 or B, 1 or H, T, S] alone says what is seen. A query that sees nothing gives 0."""
     if sinks is None and not needs_scores(config):
@@ -53,7 +75,7 @@ def attend_masked(
         sink = sinks.to(scores.dtype).view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
     weights = torch.cat([scores, sink], dim=-1).softmax(dim=-1)[..., :-1]
     if config.dropout:
-        weights = weights * dropout_factors(weights, config, None)
+        weights = weights * dropout_factors(weights, config, generator)
     return weighted_values(weights, v).to(q.dtype)
 
 
@@ -71,6 +93,18 @@ def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
     """The output [B, T, H, Dv] for the weights [B, H, T, S], in the weights' dtype."""
     grouped = weights.reshape(len(v), v.shape[2], -1, v.shape[1])
     return from_groups(grouped @ v.transpose(1, 2).to(weights.dtype), weights.shape[1])
+
+
+def chosen_mask(indices: Tensor, keys: int) -> Tensor:
+    """[..., keys]: whether `indices` [..., k] name each key. Those out of range name none."""
+    indices = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    chosen = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
+    return chosen.scatter(-1, indices, True)[..., :keys]
+
+
+def dropout_generator(config: AttentionConfig, device: torch.device) -> torch.Generator | None:
+    """Dropout's own random stream, which forward and backward each draw from its start."""
+    return None if config._seed is None else torch.Generator(device).manual_seed(config._seed)
 
 
 def dropout_factors(
@@ -150,12 +184,12 @@ def _fuses_gqa(q: Tensor, mask: Tensor | None) -> bool:
 
 
 def blocks(
-    queries: int, keys: int, config: AttentionConfig, device: torch.device
+    queries: int, keys: int, config: AttentionConfig, device: torch.device, height: int
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Each block of queries, the keys within its reach, and the mask between them."""
     reach = config.sliding_window or queries + keys
-    for start in range(0, queries, BLOCK):
-        stop = min(start + BLOCK, queries)
+    for start in range(0, queries, height):
+        stop = min(start + height, queries)
         first, last = start + keys - queries, stop + keys - queries  # as positions among the keys
         low, high = (
             max(0, first - reach + 1),
@@ -168,32 +202,57 @@ def blocks(
         yield slice(start, stop), slice(low, high), visible(config, query[:, None], key)[None, None]
 
 
-class _Blockwise(torch.autograd.Function):
-    """The fused kernel on one block of queries at a time, where it gives no log-sum-exp.
+def _chosen_blocks(
+    q: Tensor, k: Tensor, chosen: Tensor | None, first_key: int, config: AttentionConfig
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    for rows, seen, mask in blocks(q.shape[1], k.shape[1], config, q.device, BLOCK):
+        if chosen is not None:
+            places = chosen[:, rows] - (first_key + seen.start)
+            mask = mask & chosen_mask(places, seen.stop - seen.start)[:, None]
+        yield rows, seen, mask
 
-    Backward runs each block again, so that no mask is kept.
-    """
+
+class _Blockwise(torch.autograd.Function):
+    """`attend_masked` on each block. Backward runs it again, so that no mask or score is kept."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, config: AttentionConfig) -> Tensor:
-        ctx.save_for_backward(q, k, v)
-        ctx.config = config
-        out = q.new_empty(*q.shape[:-1], v.shape[-1])
-        for rows, seen, mask in blocks(q.shape[1], k.shape[1], config, q.device):
-            out[:, rows] = _fused(q[:, rows], k[:, seen], v[:, seen], mask, config, causal=False)
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        chosen: Tensor | None,
+        first_key: int,
+        config: AttentionConfig,
+    ) -> Tensor:
+        ctx.save_for_backward(q, k, v, sinks, chosen)
+        ctx.first_key, ctx.config = first_key, config
+        out, generator = (
+            q.new_empty(*q.shape[:-1], v.shape[-1]),
+            dropout_generator(config, q.device),
+        )
+        for rows, seen, mask in _chosen_blocks(q, k, chosen, first_key, config):
+            block = q[:, rows], k[:, seen], v[:, seen]
+            out[:, rows] = attend_masked(*block, mask, config, sinks, generator)
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v = ctx.saved_tensors
+        q, k, v, sinks, chosen = ctx.saved_tensors
+        inputs = [q, k, v] if sinks is None else [q, k, v, sinks]
         exact = torch.promote_types(q.dtype, torch.float32)
-        totals = [torch.zeros_like(x, dtype=exact) for x in (q, k, v)]
-        for rows, seen, mask in blocks(q.shape[1], k.shape[1], ctx.config, q.device):
-            block = [x.detach().requires_grad_() for x in (q[:, rows], k[:, seen], v[:, seen])]
+        totals = [torch.zeros_like(x, dtype=exact) for x in inputs]
+        generator = dropout_generator(ctx.config, q.device)
+        for rows, seen, mask in _chosen_blocks(q, k, chosen, ctx.first_key, ctx.config):
+            places = [(slice(None), rows), (slice(None), seen), (slice(None), seen), ()]
+            block = [x[at].detach().requires_grad_() for x, at in zip(inputs, places, strict=False)]
             with torch.enable_grad(), torch.autocast(q.device.type, enabled=False):
-                out = _fused(block[0], block[1], block[2], mask, ctx.config, causal=False)
+                sink = None if sinks is None else block[3]
+                out = attend_masked(block[0], block[1], block[2], mask, ctx.config, sink, generator)
                 grads = torch.autograd.grad(out, block, grad[:, rows])
-            for total, at, own in zip(totals, (rows, seen, seen), grads, strict=True):
-                total[:, at].add_(own)
-        return *(total.to(q.dtype) for total in totals), None
+            for total, at, own in zip(totals, places, grads, strict=False):
+                total[at].add_(own)
+        results = [total.to(x.dtype) for total, x in zip(totals, inputs, strict=True)]
+        return *results[:3], None if sinks is None else results[3], None, None, None

@@ -4,7 +4,9 @@ On a CPU a tile runs on torch's fused kernel, which gives its log-sum-exp. Elsew
 softcap or dropout, the tile's scores are written out. Tensors are [B, length, heads, dim].
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -16,12 +18,17 @@ from hf_attn.attention.backends.sdpa_blocks import from_groups, needs_scores, sc
 from hf_attn.attention.config import AttentionConfig
 
 MOST_KEYS = 8192  # in a tile whose scores are written out
+# The fused kernel skips hidden scores only in steps of 512 keys, so it computes most of a short
+# causal square. Up to this many keys, a staircase of narrow tiles is faster, by up to a quarter.
+STAIRCASE_KEYS = 1280
+LOWEST_STEP, MOST_STEPS = 64, 8  # the queries in a step, and the steps of a staircase
 
 
 class Tile(NamedTuple):
-    queries: slice
+    """The keys that a block of queries reads in one go."""
+
     keys: slice
-    mask: Tensor | None = None  # [queries, keys]
+    mask: Tensor | None = None  # [queries, keys], to be added to the scores
     causal: bool = False  # for a square tile on the fused kernel
 
 
@@ -31,24 +38,23 @@ def has_fused_passes(q: Tensor) -> bool:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, config: AttentionConfig, generator: torch.Generator | None
-) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp [B, T, H]."""
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    config: AttentionConfig,
+    generator: torch.Generator | None,
+) -> None:
+    """Fill in the output, and the log-sum-exp [B, T, H]."""
     fused = has_fused_passes(q) and not needs_scores(config)
-    out = lse = None
-    for tile in _tiles(q, k, config, fused):
-        inputs = q[:, tile.queries], k[:, tile.keys], v[:, tile.keys]
-        if fused:
-            found = _fused_forward(*inputs, tile, config)
-        else:
-            found = _plain_forward(*inputs, tile, config, generator)
-        if _is_whole(tile, q, k):
-            return found
-        if out is None or lse is None:
-            out, lse = merge.nothing_seen(q, v)
-        _, lse[:, tile.queries] = merge.combine(out[:, tile.queries], lse[:, tile.queries], *found)
-    assert out is not None and lse is not None
-    return out.to(q.dtype), lse
+    run = _fused_forward if fused else partial(_plain_forward, generator=generator)
+    for rows, tiles in _tiles(q, k, config, fused):
+        results = (run(q[:, rows], k[:, x.keys], v[:, x.keys], x, config) for x in tiles)
+        own_out, own_lse = next(results)
+        for more in results:
+            own_out, own_lse = merge.combine(own_out.to(lse.dtype), own_lse, *more)
+        out[:, rows], lse[:, rows] = own_out, own_lse
 
 
 def backward(
@@ -58,51 +64,82 @@ def backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
+    grads: Sequence[Tensor],
     config: AttentionConfig,
     generator: torch.Generator | None,
-) -> list[Tensor]:
-    """The gradients of q, k and v. `out` and `lse` may cover further keys."""
+) -> None:
+    """Fill in the gradients of q, k and v. `out` and `lse` may cover further keys."""
     fused = has_fused_passes(q) and not needs_scores(config)
-    totals: list[Tensor] = []
-    for tile in _tiles(q, k, config, fused):
-        rows, keys = tile.queries, tile.keys
-        inputs = grad[:, rows], q[:, rows], k[:, keys], v[:, keys], out[:, rows], lse[:, rows]
-        if fused:
-            found = _fused_backward(*inputs, tile, config)
-        else:
-            found = _plain_backward(*inputs, tile, config, generator)
-        if _is_whole(tile, q, k):
-            return [x.to(q.dtype) for x in found]
-        totals = totals or [x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v)]
-        for total, at, own in zip(totals, (rows, keys, keys), found, strict=True):
-            total[:, at].add_(own)
-    return [x.to(q.dtype) for x in totals]
+    run = _fused_backward if fused else partial(_plain_backward, generator=generator)
+    k_total = v_total = None
+    for rows, tiles in _tiles(q, k, config, fused):
+        q_total = None
+        for tile in tiles:
+            inputs = q[:, rows], k[:, tile.keys], v[:, tile.keys], out[:, rows], lse[:, rows]
+            dq, dk, dv = run(grad[:, rows], *inputs, tile, config)
+            q_total = dq if q_total is None else q_total.to(lse.dtype).add_(dq)
+            k_total = _with_added(k_total, tile.keys, dk, k.shape[1], lse.dtype)
+            v_total = _with_added(v_total, tile.keys, dv, k.shape[1], lse.dtype)
+        assert q_total is not None
+        grads[0][:, rows] = q_total
+    assert k_total is not None and v_total is not None
+    grads[1].copy_(k_total)
+    grads[2].copy_(v_total)
 
 
-def _tiles(q: Tensor, k: Tensor, config: AttentionConfig, fused: bool) -> Iterator[Tile]:
+def _with_added(
+    total: Tensor | None, at: slice, grad: Tensor, keys: int, exact: torch.dtype
+) -> Tensor:
+    """The sum so far of a gradient over all keys, with a tile's share added."""
+    if total is None and grad.shape[1] == keys:
+        return grad
+    shape = (len(grad), keys, *grad.shape[2:])
+    total = grad.new_zeros(shape, dtype=exact) if total is None else total.to(exact)
+    total[:, at].add_(grad)
+    return total
+
+
+def _tiles(
+    q: Tensor, k: Tensor, config: AttentionConfig, fused: bool
+) -> Iterator[tuple[slice, list[Tile]]]:
+    """Each block of queries, and the tiles that hold all the keys that it sees."""
     queries, keys = q.shape[1], k.shape[1]
     every, past = slice(0, queries), keys - queries
-    if fused and not sdpa_blocks.window_hides_keys(queries, keys, config):
-        if not config.causal or queries in (1, keys):
-            yield Tile(every, slice(0, keys), causal=config.causal and queries > 1)
+    dtype = q.dtype if fused else torch.promote_types(q.dtype, torch.float32)
+    if not sdpa_blocks.window_hides_keys(queries, keys, config):
+        if fused and (queries == 1 or not config.causal):
+            yield every, [Tile(slice(0, keys))]
             return
-        if keys > sdpa_blocks.BLOCK:  # The kernel's causal mask is right only on a square.
-            yield Tile(every, slice(0, past))
-            yield Tile(every, slice(past, keys), causal=True)
+        if fused and keys <= STAIRCASE_KEYS and (past or queries > 1.5 * LOWEST_STEP):
+            steps = min(MOST_STEPS, max(1, round(queries / LOWEST_STEP)))
+            highest = max(2 * LOWEST_STEP, STAIRCASE_KEYS // MOST_STEPS + 1)
+            corner = _causal_corner(highest, STAIRCASE_KEYS, dtype)
+            for stop, start in pairwise(queries * n // steps for n in range(steps, -1, -1)):
+                mask = corner[start - stop :, -(past + stop) :]
+                yield slice(start, stop), [Tile(slice(0, past + stop), mask)]
             return
-    for rows, seen, mask in sdpa_blocks.blocks(queries, keys, config, q.device):
-        step = keys if fused else MOST_KEYS
-        for start in range(seen.start, seen.stop, step):
-            own = mask[0, 0, :, start - seen.start : start - seen.start + step]
-            yield Tile(rows, slice(start, start + own.shape[1]), own)
+        if fused:  # The kernel's own causal mask is right only on a square.
+            square = Tile(slice(past, keys), causal=True)
+            yield every, [Tile(slice(0, past)), square] if past else [square]
+            return
+    # Scores that are written out should stay in a CPU's cache.
+    height = LOWEST_STEP if q.is_cpu and not fused else sdpa_blocks.BLOCK
+    width = keys if fused else MOST_KEYS
+    for rows, seen, visible in sdpa_blocks.blocks(queries, keys, config, q.device, height):
+        masks = _additive(visible[0, 0], dtype).split(width, dim=1)
+        pairs = zip(range(seen.start, seen.stop, width), masks, strict=True)
+        yield rows, [Tile(slice(start, start + mask.shape[1]), mask) for start, mask in pairs]
 
 
-def _is_whole(tile: Tile, q: Tensor, k: Tensor) -> bool:
-    return tile.queries == slice(0, q.shape[1]) and tile.keys == slice(0, k.shape[1])
+@cache
+def _causal_corner(rows: int, keys: int, dtype: torch.dtype) -> Tensor:
+    """The last rows of a causal mask. Each step's mask is a bottom-right corner of it."""
+    everything = torch.ones(rows, keys, dtype=torch.bool, device="cpu")
+    return _additive(everything.tril(keys - rows), dtype)
 
 
-def _additive(mask: Tensor | None, like: Tensor) -> Tensor | None:
-    return None if mask is None else like.new_full(mask.shape, -torch.inf).masked_fill_(mask, 0)
+def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
 def _fused_forward(
@@ -112,7 +149,7 @@ def _fused_forward(
     out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
         *(x.transpose(1, 2) for x in (q, k, v)),
         is_causal=tile.causal,
-        attn_mask=_additive(tile.mask, q),
+        attn_mask=tile.mask,
         scale=config.scale,
     )
     return out.transpose(1, 2), lse.transpose(1, 2)
@@ -132,7 +169,7 @@ def _fused_backward(
         *(x.transpose(1, 2) for x in (grad, q, k, v, out, lse)),
         dropout_p=0.0,
         is_causal=tile.causal,
-        attn_mask=_additive(tile.mask, q),
+        attn_mask=tile.mask,
         scale=config.scale,
     )
     return [x.transpose(1, 2) for x in grads]
@@ -147,7 +184,7 @@ def _plain_forward(
     generator: torch.Generator | None,
 ) -> tuple[Tensor, Tensor]:
     assert tile.mask is not None
-    scores = scores_of(q, k, config).masked_fill_(~tile.mask, -torch.inf)
+    scores = scores_of(q, k, config).add_(tile.mask)
     # A query may see no key of this tile. Its output is then 0, whatever weight the merge gives it.
     highest = scores.amax(dim=-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
     weights = scores.sub_(highest).exp_()
@@ -155,7 +192,7 @@ def _plain_forward(
     if config.dropout:
         weights *= sdpa_blocks.dropout_factors(weights, config, generator)
     out = sdpa_blocks.weighted_values(weights, v) / total.transpose(1, 2)
-    return out.to(q.dtype), (highest + total.log()).squeeze(-1).transpose(1, 2)
+    return out, (highest + total.log()).squeeze(-1).transpose(1, 2)
 
 
 def _plain_backward(
@@ -172,7 +209,7 @@ def _plain_backward(
     assert tile.mask is not None
     exact, heads, kv_heads = lse.dtype, q.shape[2], k.shape[2]
     grad, scores = grad.to(exact), scores_of(q, k, config)
-    weights = (scores - lse.transpose(1, 2)[..., None]).masked_fill_(~tile.mask, -torch.inf).exp_()
+    weights = (scores - lse.transpose(1, 2)[..., None]).add_(tile.mask).exp_()
     grouped_grad = to_groups(grad, kv_heads)
     weights_grad = (grouped_grad @ v.permute(0, 2, 3, 1).to(exact)).view_as(weights)
     kept = weights
