@@ -48,10 +48,10 @@ class ReplacedMethod:
     def __func__(self) -> Method:  # accelerate wraps this, and binds it again.
         @wraps(getattr(type(self.__self__), self.__name__))
         def unbound(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            # A deep copy shares this function, and has a replacement of its own.
-            slots = getattr(module, REPLACED, {}).values()
-            own = next((x for x in slots if x.__name__ == self.__name__), self)
-            return own(*args, **kwargs)
+            # A deep copy shares this function, and has its own copy of what accelerate wrapped.
+            # A replacement that was made since then lies above this one, and must not run again.
+            wrapped = vars(module).get("_original_forward")
+            return (wrapped if isinstance(wrapped, ReplacedMethod) else self)(*args, **kwargs)
 
         return unbound
 

@@ -273,6 +273,7 @@ def test_no_command_hands_control_characters_to_the_terminal(model_folder, tmp_p
     save_model(tmp_path, tokenizer, vocab_size=101)
     data = write(tmp_path / "\x1b[1m.jsonl", [{"prompt": hostile, "completion": hostile}])
     flags = ["--model", str(tmp_path), "--data", data]
+    capsys.readouterr()
     assert main(["inspect", *flags]) == 0 and main(["eval", *flags, "--max_length", "2"]) == 2
     printed, errors = capsys.readouterr()
     assert r"[[\x1b[2J\r\x9b\u202e" in printed and r"\x1b[1m.jsonl" in errors
