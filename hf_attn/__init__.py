@@ -22,6 +22,7 @@ if not _only_asks_for_help():  # `hf-attn --help` should not wait for torch and 
     from hf_attn.parallel.metadata import DPMetadata
     from hf_attn.patches.apply import patch, unpatch
     from hf_attn.patches.logprobs import sequence_logprobs, token_logprobs
+    from hf_attn.patches.trainers import patch_trainer
 
     _register()
 
@@ -64,6 +65,7 @@ __all__ = [
     "neighborhood_attention",
     "observe",
     "patch",
+    "patch_trainer",
     "run_attention",
     "select_attention_backend",
     "sequence_logprobs",

@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel
 from transformers import set_seed
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from hf_attn import observe, patch, unpatch
+from hf_attn import observe, patch, patch_trainer, unpatch
 from hf_attn.cli.main import main
 from tests.helpers import assert_equals_alone, model_pair, random_samples
 from tests.short_runs import assert_same_weights, load, weights
@@ -124,6 +124,90 @@ def test_one_line_shares_the_prompts(build, when, model_folder, tokenizer, tmp_p
     (ours, fewer), (theirs, tokens) = trained(share_prefixes=True), trained()
     assert_same_weights(ours, theirs)
     assert fewer < tokens / 2
+
+
+def grpo_run(model_folder, tokenizer, folder, change, **settings):
+    """The weights, the tokens computed with gradients, and the logs."""
+    model, tokens = load(model_folder), []
+    model.model.norm.register_forward_pre_hook(
+        lambda _, x: tokens.append(x[0].shape[:2].numel() * torch.is_grad_enabled())
+    )
+    sizes = {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 5}
+    sizes |= {"gradient_accumulation_steps": 4, "gradient_checkpointing": False, "max_steps": 1}
+    trainer = GRPOTrainer(
+        model,
+        lambda completion_ids, **_: [float(sum(ids) % 7) for ids in completion_ids],
+        # With many tokens that end a completion, the lengths differ.
+        GRPOConfig(
+            str(folder),
+            **PLAIN | sizes | settings,
+            generation_kwargs={"eos_token_id": [2, *range(30, 60)]},
+        ),
+        Dataset.from_dict({"prompt": [letter * 40 for letter in "acdefghi"]}),
+        processing_class=tokenizer,
+    )
+    change(trainer)
+    set_seed(0)
+    trainer.train()
+    return weights(trainer.model), sum(tokens), trainer.state.log_history
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"loss_type": "grpo", "beta": 0.1},
+        {"steps_per_generation": 6, "num_iterations": 2, "max_steps": 3},
+    ],
+    ids=["dapo", "with a reference", "generations across steps"],
+)
+def test_patch_trainer_regroups_grpo_and_keeps_its_update(
+    settings, model_folder, tokenizer, tmp_path
+):
+    (ours, fewer, logs), (theirs, tokens, _) = (
+        grpo_run(model_folder, tokenizer, tmp_path, change, **settings)
+        for change in (lambda x: patch_trainer(patch_trainer(x)), lambda _: None)
+    )
+    assert_same_weights(ours, theirs)
+    assert (
+        ours["lm_head.weight"] - weights(load(model_folder))["lm_head.weight"]
+    ).abs().max() > 1e-4
+    assert logs[0]["tokens_saved"] > 0
+    # Each of the 4 prompts is computed once, unless TRL has dealt its completions to several steps.
+    assert fewer < tokens if "num_iterations" in settings else fewer <= 4 * (40 + 4 * 5)
+
+
+def test_patch_trainer_leaves_the_order_where_the_loss_depends_on_it(
+    model_folder, tokenizer, tmp_path
+):
+    with pytest.warns(UserWarning, match="bnpo.* within each micro-batch"):
+        ours = grpo_run(model_folder, tokenizer, tmp_path, patch_trainer, loss_type="bnpo")[0]
+    theirs = grpo_run(model_folder, tokenizer, tmp_path, lambda _: None, loss_type="bnpo")[0]
+    assert_same_weights(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_patch_trainer_keeps_the_weights_and_logs_the_saving(
+    kind, model_folder, tokenizer, tmp_path
+):
+    def trained(change):
+        chats = [{"messages": row["prompt"] + row["chosen"]} for row in PAIRS]
+        cls, config, rows = (
+            (SFTTrainer, SFTConfig, chats) if kind == "sft" else (DPOTrainer, DPOConfig, PAIRS)
+        )
+        trainer = cls(
+            load(model_folder),
+            args=config(str(tmp_path), **PLAIN | {"max_steps": 1}),
+            train_dataset=Dataset.from_list(rows),
+            processing_class=tokenizer,
+        )
+        change(trainer).train()
+        return trainer
+
+    ours, theirs = trained(patch_trainer), trained(lambda trainer: trainer)
+    assert_same_weights(weights(ours.model), weights(theirs.model))
+    assert ours.state.log_history[0]["tokens_saved"] > 50
+    assert kind == "sft" or ours.ref_model.config._attn_implementation == "hf_attn"
 
 
 def test_the_dpo_recipe_follows_dpo_trainer(model_folder, tokenizer, tmp_path):
