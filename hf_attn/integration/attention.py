@@ -12,7 +12,7 @@ from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, run_attention
 from hf_attn.attention.selection import requested_backend
 from hf_attn.errors import UnsupportedError
-from hf_attn.integration import guards, hooks, paged, router
+from hf_attn.integration import guards, hooks, paged, router, top_k
 from hf_attn.integration.closures import Rule
 from hf_attn.integration.forward_context import CONTEXT, NAME, Arguments, ForwardContext
 from hf_attn.integration.mask import MaskRequest, make_mask
@@ -55,7 +55,11 @@ def attention_forward(
     context: ForwardContext | None = kwargs.get(CONTEXT)
     q, k = query.transpose(1, 2), key.transpose(1, 2)
 
-    if not isinstance(attention_mask, MaskRequest):
+    indices = None
+    if context is not None and top_k.is_folded(kwargs.get("indices"), q.shape[1]):
+        indices = top_k.unfolded(kwargs["indices"], q.shape[1])
+        seen = Visibility(Rule(causal=True), context._slices, context._unread_mask)
+    elif not isinstance(attention_mask, MaskRequest):
         if attention_mask is not None:
             attention_mask = _over_keys(attention_mask, key.shape[2], kwargs.get("indices"))
         seen = router.without_request(module, attention_mask, context, q, k, kwargs)
@@ -81,7 +85,9 @@ def attention_forward(
         softcap=softcap,
         dropout=dropout,
     )
-    local = AttentionContext(attention_mask=seen.mask, sinks=sinks, _slices=seen.slices)
+    local = AttentionContext(
+        attention_mask=seen.mask, sinks=sinks, indices=indices, _slices=seen.slices
+    )
     if context is not None and context._remote is not None:
         out = context._remote.attend(module, query, key, value, config, local)
     else:

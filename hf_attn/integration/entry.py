@@ -5,6 +5,7 @@ makes the `ForwardContext`. `leave` gives the outputs back in the caller's shape
 uncompiled code both come this way.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -72,12 +73,14 @@ def _prepare(
     arguments = unpadding.repack(backbone, can, options, context, arguments, device)
     if context._repacking is None and can.family is not None and can.family.recurrent:
         can = of_backbone(config, cls, patched=False)  # Only a repacked row is kept apart.
+    if can.may_pack_by_cu_seq_lens and arguments.get("cu_seq_lens_q") is not None:
+        can = replace(can, why_not_pack=None)  # Attention checks what the indexer has chosen.
     if not (getattr(config, "is_encoder_decoder", False) and not context._is_packed):
         guards.check_call(can, context, arguments)
     if arguments.get("input_ids") is not None:
         neftune.scale_by_sample(backbone, context)
-    if context._score is not None or context._repacking is not None:
-        arguments.pop("logits_to_keep", None)  # with which Gemma 4 computes the last tokens alone
+    if "logits_to_keep" in state_of(backbone).parameters:
+        arguments["logits_to_keep"] = None  # or Gemma 4's last layers would run on a few tokens
     return arguments
 
 

@@ -7,9 +7,9 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from hf_attn.errors import UnsupportedError
-from hf_attn.integration import entry, outer, towers
+from hf_attn.integration import entry, outer, top_k, towers
 from hf_attn.integration.forward_context import NAME
-from hf_attn.integration.state import STATE, HookState
+from hf_attn.integration.state import STATE, HookState, state_of
 from hf_attn.models.parts import text_backbones, why_never_called
 
 
@@ -32,6 +32,8 @@ def attach(model: nn.Module) -> None:
     for module in model.modules():
         if _is_model(module):
             _hook(module, text_backbones(module))
+    for backbone in text_backbones(model):
+        state_of(backbone).handles += top_k.hook_indexers(backbone.config, backbone)
 
 
 def detach(model: nn.Module) -> None:
@@ -54,6 +56,8 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
         if any(isinstance(module, PreTrainedModel) for module in child.modules()):
             backbones = [x for x in backbones if x is not parent] + text_backbones(child)
         _hook(parent, backbones)
+        if backbones == [parent]:
+            state_of(parent).handles += top_k.hook_indexers(parent.config, child)
     elif name == "base_model":
         _hook(parent, [x for x in text_backbones(child) if STATE in vars(x)])
 

@@ -19,7 +19,7 @@ from hf_attn.integration import guards, reading, towers
 from hf_attn.integration.closures import Rule
 from hf_attn.integration.forward_context import Arguments, ForwardContext, once
 from hf_attn.integration.mask import MaskRequest
-from hf_attn.models.capabilities import has_cross_attention, of_backbone
+from hf_attn.models.capabilities import has_cross_attention, of_backbone, reads_its_mask
 
 BYPASSED = (
     "This call did not pass hf_attn's entry, so it is read from attention's own arguments. Those "
@@ -82,6 +82,9 @@ def without_request(
     if mask is None and towers.is_tower_attention(module):
         return Visibility(Rule(), towers.own_slices(context))
     rule, config = _rule_of_module(module, kwargs), getattr(module, "config", None)
+    if context is None and config is not None and mask is not None and reads_its_mask(config):
+        guards.warn(BYPASSED)
+        context = once({}, None, _read_own, config, q, {**kwargs, "attention_mask": None})
     if mask is not None and mask.ndim == 4:
         guards.warn_general_mask()
     read = context is not None and context._shape == (q.shape[0], q.shape[1])
@@ -113,15 +116,23 @@ def _without_entry(
 
 
 def _read(request: MaskRequest, q: Tensor, kwargs: Arguments) -> ForwardContext:
-    context, past = ForwardContext(), int(request.arguments["q_offset"])
-    context._shape = q.shape[0], q.shape[1]
+    past = int(request.arguments["q_offset"])
     mask = None if request.padding is None else request.padding[:, past:]
-    arguments = {**kwargs, "attention_mask": mask, "cache": None, "past_key_values": None}
-    if not hasattr(request.config, "vocab_size"):  # An image's positions are no boundaries.
+    return _read_own(request.config, q, {**kwargs, "attention_mask": mask}, past)
+
+
+def _read_own(
+    config: PreTrainedConfig, q: Tensor, kwargs: Arguments, past: int = 0
+) -> ForwardContext:
+    """What the entry does, on an attention call's arguments."""
+    context = ForwardContext()
+    context._shape = q.shape[0], q.shape[1]
+    arguments = {**kwargs, "cache": None, "past_key_values": None}
+    if not hasattr(config, "vocab_size"):  # An image's positions are no boundaries.
         arguments["position_ids"] = None
     reading.read_call(context, arguments, q.device)
     context._has_past = context._has_past or past > 0
-    guards.check_call(of_backbone(request.config, None, patched=False), context, arguments)
+    guards.check_call(of_backbone(config, None, patched=False), context, arguments)
     return context
 
 

@@ -183,7 +183,7 @@ def _is_exact(
         return False
     if not 0 < count <= can.max_row_tokens:
         return False
-    if wants_cache and (can.family.recurrent or context._is_packed):
+    if wants_cache and (can.family.recurrent or can.family.top_k or context._is_packed):
         return False
     requests = requests_in(arguments.get("attention_mask"))
     overlaid = any(x.rule(has_media=context._has_media) is None for x in requests)

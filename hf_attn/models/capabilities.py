@@ -50,6 +50,7 @@ class Capabilities:
         why_not_share: Compute a prefix once for several samples.
         why_not_slice: Compute parts of one sample in different forward passes or on several ranks.
         why_not_fuse_loss: Compute the loss without holding all the logits.
+        may_pack_by_cu_seq_lens: Only its indexer forbids packs, which may honour those lengths.
         max_row_tokens: The longest pack in which a sample's place does not matter.
         rope, rope_limit: The kind of RoPE, and the length from which a long sample changes the
             frequencies of its whole batch.
@@ -67,6 +68,7 @@ class Capabilities:
     why_not_share: str | None
     why_not_slice: str | None
     why_not_fuse_loss: str | None
+    may_pack_by_cu_seq_lens: bool
     max_row_tokens: float
     rope: str
     rope_limit: float
@@ -111,11 +113,17 @@ def of_backbone(
     recurrent = family is not None and family.recurrent
     stateful = bool(getattr(cls, "_is_stateful", False))
     unpackable = None if recurrent and patched else _why_not_pack(config, stateful=stateful)
+    own_choice = has_top_k(config) and getattr(FAMILIES.get(name), "top_k", None) is None
+    if own_choice := own_choice and not unpackable:
+        unpackable = f"{name} chooses what to attend to by itself, among all the tokens of a row"
     branching = "recurrent layers cannot branch" if recurrent else None
+    if has_top_k(config):
+        branching = "top-k attention chooses its keys along one sample"
 
     ropes = _ropes(config)
     rope, rope_limit = _length_dependent_rope(config)
     scaled = any(each.get("llama_4_scaling_beta") for each in ropes)
+    scaled = scaled or name == "mistral_large4_text"  # Both scale queries by their position.
     by_place = getattr(config, "attn_temperature_tuning", False)
     slicing = {
         "its recurrent layers carry a state along the sample": recurrent,
@@ -136,6 +144,7 @@ def of_backbone(
         why_not_share=unknown or branching or unpackable,
         why_not_slice=unsliceable or unknown or unpackable,
         why_not_fuse_loss=unknown,
+        may_pack_by_cu_seq_lens=own_choice,
         max_row_tokens=config.floor_scale - 1 if by_place else math.inf,
         rope=rope,
         rope_limit=rope_limit,

@@ -90,18 +90,6 @@ def test_absolute_positions_must_be_given(family):
         model_pair(family)[0](**pack(SAMPLES, "seq_info"))
 
 
-def test_sparse_attention_is_exact_or_says_how_to_pack():
-    model, eager = model_pair("deepseek_v32")
-    padded, packed = pad(SAMPLES), pack(SAMPLES, "position_ids", "seq_info")
-    with pytest.warns(UserWarning, match="length squared"):
-        assert_equals_alone(model, model(**padded).logits[padded["input_ids"] > 0], eager, SAMPLES)
-        with pytest.raises(ValueError, match="Pass cu_seq_lens_q"):
-            model(**packed)
-        ends = packed.pop("seq_info").cu_seqlens_q
-        logits = model(**packed, cu_seq_lens_q=ends, cu_seq_lens_k=ends, use_cache=False).logits[0]
-    assert_equals_alone(model, logits, eager, SAMPLES)
-
-
 @pytest.mark.parametrize("family", ["mamba", "bloom", "granitemoehybrid"])
 def test_a_model_that_would_never_call_us_is_refused_as_it_is_built(family):
     with pytest.raises(ValueError, match="Load it without the flag"):

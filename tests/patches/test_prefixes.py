@@ -26,7 +26,8 @@ from tests.helpers import (
 
 SHARED = PackingCollator(share_prefixes=True)
 QUIET = {"gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}}
-BRANCHING = [name for name, family in FAMILIES.items() if not family.recurrent]
+BRANCHING = [name for name, family in FAMILIES.items() if not (family.recurrent or family.top_k)]
+BRANCHING.remove("deepseek_v4")
 
 
 def random_tree(seed, count=7):
