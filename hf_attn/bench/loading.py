@@ -4,6 +4,7 @@ import json
 import random
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -35,7 +36,10 @@ def run(setup: Setup) -> Iterator[Table]:
         yield _by_size(setup, path)
         for turns in (1, 4):
             yield _against_the_tokenizer(setup, path, turns)
-        yield _scaling(setup, path)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* that the chat template leaves out")
+            scaling = _scaling(setup, path)
+        yield scaling
 
 
 def _by_size(setup: Setup, path: Path) -> Table:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +12,9 @@ from hf_attn.data.lines import open_bytes
 from hf_attn.data.records import Record
 from hf_attn.data.report import Report
 from hf_attn.errors import InputError
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
 
 
 def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
@@ -32,7 +35,9 @@ def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
             ) from None
 
 
-def dataset_records(dataset: Any, name: str, columns: Columns, report: Report) -> Iterator[Record]:
+def dataset_records(
+    dataset: "Dataset | IterableDataset", name: str, columns: Columns, report: Report
+) -> Iterator[Record]:
     nested = {}
     if getattr(dataset, "format", {}).get("type") != "custom":  # a transform makes its own columns
         dataset = dataset.with_format(None)
@@ -44,15 +49,15 @@ def dataset_records(dataset: Any, name: str, columns: Columns, report: Report) -
         yield Record(f"{name}, row {number}", _unfilled_row(row, nested))
 
 
-def _nested(schema: Any) -> dict[str, Any]:
+def _nested(schema: pa.Schema) -> dict[str, pa.DataType]:
     return {field.name: field.type for field in schema if "struct<" in str(field.type)}
 
 
-def _unfilled_row(row: dict[str, Any], nested: dict[str, Any]) -> dict[str, Any]:
+def _unfilled_row(row: dict[str, Any], nested: dict[str, pa.DataType]) -> dict[str, Any]:
     return {**row, **{name: _unfilled(row[name], kind) for name, kind in nested.items()}}
 
 
-def _unfilled(value: Any, kind: Any) -> Any:
+def _unfilled(value: object, kind: pa.DataType) -> object:
     """Arrow gives each object the keys of all the others, as nulls. This takes them out again."""
     if isinstance(value, dict) and pa.types.is_struct(kind):
         present = (field for field in kind if value.get(field.name) is not None)

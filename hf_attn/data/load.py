@@ -9,14 +9,14 @@ from transformers import PreTrainedTokenizerBase
 from hf_attn.data.columns import Columns
 from hf_attn.data.report import Report
 from hf_attn.data.samples import Options, Row, batches
-from hf_attn.data.sources import Source, resolve
+from hf_attn.data.sources import Source, SourceLike, resolve
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
 
 
 def load_samples(
-    source: Any,
+    source: SourceLike,
     tokenizer: PreTrainedTokenizerBase,
     *,
     split: str | None = None,
@@ -75,7 +75,7 @@ def load_samples(
 
 
 def load_pairs(
-    source: Any,
+    source: SourceLike,
     tokenizer: PreTrainedTokenizerBase,
     *,
     split: str | None = None,
@@ -102,7 +102,7 @@ def load_pairs(
 
 
 def iter_samples(
-    source: Any,
+    source: SourceLike,
     tokenizer: PreTrainedTokenizerBase,
     *,
     split: str | None = None,

@@ -216,6 +216,8 @@ def _match_results(messages: list[Message]) -> None:
             waiting.remove(call := next(fits, waiting[0]))
             message.setdefault("tool_call_id", call["id"])
             message["name"] = message.get("name") or call["function"]["name"]
+        elif message.get("name", "") is None:
+            del message["name"]
 
 
 def _call(call: dict[str, Any], name: str) -> dict[str, Any]:

@@ -5,11 +5,11 @@ import hashlib
 import os
 import platform
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from hf_attn.data import docstrings
 from hf_attn.data.columns import Columns
@@ -17,6 +17,15 @@ from hf_attn.data.files import SUFFIXES, file_records, suffix
 from hf_attn.data.records import Record
 from hf_attn.data.report import Report
 from hf_attn.errors import InputError
+
+if TYPE_CHECKING:
+    from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+
+AnyDataset: TypeAlias = "Dataset | IterableDataset"
+Location: TypeAlias = str | os.PathLike[str]
+SourceLike: TypeAlias = (
+    "Location | Sequence[Location] | AnyDataset | DatasetDict | IterableDatasetDict"
+)
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")  # owner/name:configuration
 HELD_OUT = {"test", "testing", "testset", "validation", "valid", "val", "dev", "eval", "evaluation"}
@@ -36,7 +45,7 @@ class Source:
     modified: Callable[[], object] = tuple  # changes with every write, even one that is undone
 
 
-def resolve(source: Any, split: str | None, *, streaming: bool) -> Source:
+def resolve(source: SourceLike, split: str | None, *, streaming: bool) -> Source:
     if isinstance(source, str | os.PathLike):
         return _named(os.path.expanduser(source), split, streaming)
     if isinstance(source, list | tuple) and all(isinstance(s, str | os.PathLike) for s in source):
@@ -82,7 +91,9 @@ def _docstrings(columns: Columns, report: Report) -> Iterator[Record]:
     return docstrings.docstring_records()
 
 
-def _from_hub(name: str, configuration: str | None, split: str | None, streaming: bool) -> Any:
+def _from_hub(
+    name: str, configuration: str | None, split: str | None, streaming: bool
+) -> AnyDataset:
     import datasets
 
     try:
@@ -99,7 +110,7 @@ def _from_hub(name: str, configuration: str | None, split: str | None, streaming
     return _pick(loaded, None, name) if isinstance(loaded, Mapping) else loaded
 
 
-def _pick(splits: Mapping[str, Any], split: str | None, name: str) -> Any:
+def _pick(splits: Mapping[str, AnyDataset], split: str | None, name: str) -> AnyDataset:
     if (split or "train") not in splits:
         raise InputError(
             f"{name} has no split {split or 'train'!r}. Set split to one of: {', '.join(splits)}."
@@ -112,14 +123,14 @@ def _no_split(split: str | None, name: str) -> None:
         raise InputError(f"{name} has no split {split!r}. Leave split out.")
 
 
-def _dataset(dataset: Any, name: str) -> Source:
+def _dataset(dataset: AnyDataset, name: str) -> Source:
     from hf_attn.data.arrow import dataset_records
 
     records = partial(dataset_records, dataset, name)
     return Source(name=name, records=records, identity=partial(_fingerprint, dataset))
 
 
-def _fingerprint(dataset: Any) -> object:
+def _fingerprint(dataset: AnyDataset) -> object:
     files = [Path(file["filename"]) for file in dataset.cache_files]
     return dataset._fingerprint, [(str(file.resolve()), file.stat().st_mtime_ns) for file in files]
 

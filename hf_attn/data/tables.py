@@ -3,7 +3,9 @@
 import gc
 import multiprocessing
 import os
+import signal
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -73,6 +75,15 @@ def _start_worker(options: Options, schema: pa.Schema) -> None:
     _job = options, schema
     gc.freeze()  # Collections would walk, and so copy, every object of the parent.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The tokenizer's threads were not forked.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+
+
+def _end_with_the_parent() -> None:
+    """A worker that outlived a killed parent would hold the cache's lock for ever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _convert_in_worker(chunk: Chunk) -> Done:

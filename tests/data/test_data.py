@@ -16,6 +16,7 @@ from hf_attn.data.docstrings import docstring_records
 from hf_attn.data.load import iter_samples, load_pairs, load_samples
 from tests.data.test_data_files import as_table, write_jsonl
 from tests.data.test_data_targets import QWEN3, SHAREGPT, chat, runs, styled
+from tests.data.test_formats import CONVERSATIONS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 ROWS = [{"prompt": f"q{number}", "completion": f"a{number}"} for number in range(5)]
@@ -112,6 +113,10 @@ def test_records_with_odd_values_load_or_are_counted(load, jsonl, tokenizer):
         {"prompt": chat("a"), "completion": [{"role": "assistant", "content": "b", "weight": 1}]},
         {"prompt": "a", "chosen": chat("a", "b"), "rejected": "c"},
         {"input_ids": [5, 6], "labels": [5, 6], "attention_mask": [1, 1]},
+        *CONVERSATIONS.values(),
+        {"input": {"messages": chat("a")}, "preferred_output": "b", "non_preferred_output": "c"},
+        {"conversation": [{"human": "a", "assistant": "b"}], "chat_template_kwargs": {"x": 1}},
+        {"messages": chat("a", "b"), "rejected_response": "c"},
     ]
 
     def mutated(value):
@@ -124,7 +129,10 @@ def test_records_with_odd_values_load_or_are_counted(load, jsonl, tokenizer):
     path = jsonl(*(mutated(seed) for seed in seeds for _ in range(300)))
     with pytest.warns(UserWarning) as caught:
         data = load(path, styled(tokenizer, QWEN3), skip_bad_rows=True)
-    assert any(f"Bad rows skipped: {1800 - len(data):,} " in str(each.message) for each in caught)
+    assert any(
+        f"Bad rows skipped: {300 * len(seeds) - len(data):,} " in str(each.message)
+        for each in caught
+    )
 
 
 @pytest.mark.parametrize(
