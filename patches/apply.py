@@ -59,7 +59,7 @@ def patch(
     layers.rewrite(decoder)
     for layer in recurrent_layers:
         recurrent.hook(layer)
-    if generates:
+    if generates and root is not decoder:
         if not (repatched and mechanism.has_foreign_forward(root)):  # which calls ours already
             mechanism.replace(root, "forward", loss.forward)
         if hasattr(root, "init_continuous_batching"):

@@ -52,6 +52,10 @@ def attention_forward(
     elif kwargs.get("block_table") is not None:
         key, value = paged.append_and_gather(key, value, kwargs)
     softcap, sinks = kwargs.get("softcap") or None, kwargs.get("s_aux", kwargs.get("sinks"))
+    if sinks is not None and sinks.ndim != 1:
+        raise UnsupportedError(
+            'hf_attn has one attention sink a head, not one a query: load this model with "eager"'
+        )
     context: ForwardContext | None = kwargs.get(CONTEXT)
     q, k = query.transpose(1, 2), key.transpose(1, 2)
 

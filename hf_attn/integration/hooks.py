@@ -53,8 +53,8 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
         _refuse_if_never_called(parent)
         towers.hook_if_tower(parent, name, child)
         backbones = text_backbones(parent)
-        if any(isinstance(module, PreTrainedModel) for module in child.modules()):
-            backbones = [x for x in backbones if x is not parent] + text_backbones(child)
+        if inner := text_backbones(child):
+            backbones = [x for x in backbones if x is not parent] + inner
         _hook(parent, backbones)
         if backbones == [parent]:
             state_of(parent).handles += top_k.hook_indexers(parent.config, child)

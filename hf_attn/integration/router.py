@@ -112,7 +112,8 @@ def _without_entry(
         guards.warn(BYPASSED)
     if torch.compiler.is_compiling() and kwargs.get("seq_info") is not None:
         return _read(request, q, kwargs)
-    return once(request.memo, "context", _read, request, q, kwargs)
+    found: ForwardContext = once(request.memo, "context", _read, request, q, kwargs)
+    return found
 
 
 def _read(request: MaskRequest, q: Tensor, kwargs: Arguments) -> ForwardContext:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import TypeGuard
 
 import torch
 import transformers
@@ -33,14 +34,16 @@ def model_parts(model: nn.Module) -> tuple[PreTrainedModel, PreTrainedModel]:
 
 def text_backbones(model: nn.Module) -> list[PreTrainedModel]:
     """The stacks of layers that read text: the innermost models that have a vocabulary."""
+    readers = list(filter(_reads_text, model.modules()))
     return [
-        module
-        for module in model.modules()
-        if isinstance(module, PreTrainedModel)
-        and hasattr(module.config, "vocab_size")
-        and inspect.signature(type(module).forward).parameters.keys() & TEXT_INPUTS
-        and sum(isinstance(inner, PreTrainedModel) for inner in module.modules()) == 1
+        x for x in readers if not any(other in x.modules() for other in readers if other is not x)
     ]
+
+
+def _reads_text(module: nn.Module) -> TypeGuard[PreTrainedModel]:
+    if not isinstance(module, PreTrainedModel) or not hasattr(module.config, "vocab_size"):
+        return False
+    return bool(inspect.signature(type(module).forward).parameters.keys() & TEXT_INPUTS)
 
 
 def why_never_called(model: PreTrainedModel) -> str | None:
