@@ -111,7 +111,7 @@ def repeat_heads(states: Tensor, heads: int) -> Tensor:
 
 def sum_heads(grad: Tensor, kv_heads: int) -> Tensor:
     """The gradient [S, Hkv, D] of what `repeat_heads` was given, from that of its result."""
-    return grad.unflatten(1, (kv_heads, -1)).sum(dim=2)
+    return grad.view(len(grad), kv_heads, -1, grad.shape[-1]).sum(dim=2)
 
 
 def unpad_lse(padded: Tensor, seq_info: SeqInfo) -> Tensor:

@@ -10,7 +10,7 @@ from hf_attn.attention.boundaries import BUILD_BEFOREHAND
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.selection import select
 from hf_attn.attention.seq_info import SeqInfo
-from hf_attn.attention.slices import Slices, check_totals
+from hf_attn.attention.slices import Slices, check_totals, seq_info_of
 from hf_attn.errors import InputError
 
 
@@ -75,7 +75,7 @@ def select_attention_backend(
     config, context = config or AttentionConfig(), context or AttentionContext()
     q, k, v = _prepared(q, k, v, context)
     slices, mask = eager.resolve(q, k, config, context.seq_info, context.attention_mask)
-    config, seq_info = eager.kernel_config(q, k, slices, config), slices and slices.seq_info
+    config, seq_info = eager.kernel_config(q, k, slices, config), seq_info_of(slices)
     masked = mask is not None
     if context.indices is not None and not masked:  # Samples above k keys need the blocks of sdpa.
         masked = (seq_info.max_seqlen_k if seq_info else k.shape[1]) > context.indices.shape[2]
@@ -94,7 +94,7 @@ def _compiled(
 ) -> Tensor:
     """`eager.attend`, reading so little of the boundaries that a new packing reuses the graph."""
     slices = Slices(given) if isinstance(given, SeqInfo) else given
-    seq_info = slices and slices.seq_info
+    seq_info = seq_info_of(slices)
     if slices is not None and slices.depends_on_places(config):
         out: Tensor = _uncompiled(q, k, v, config, slices, mask, sinks, indices)
         return out
@@ -111,12 +111,16 @@ def _compiled(
         plain = plain and not slices.seq_info._is_tree and slices.suits_kernels(config, q.device)
     if plain and (kernel := select(q, k, v, seq_info, config, None)[1]).traceable:
         return eager.gathered(
-            q, k, v, slices, lambda *qkv: kernel.attend(*qkv, seq_info, config, None)
+            q, k, v, slices, lambda q, k, v: kernel.attend(q, k, v, seq_info, config, None)
         )
     if slices is not None and indices is not None:
         indices = sparse.packed_indices(indices, slices, k.shape[1])
     return eager.gathered(
-        q, k, v, slices, lambda *qkv: opaque.attend(*qkv, config, seq_info, None, sinks, indices)
+        q,
+        k,
+        v,
+        slices,
+        lambda q, k, v: opaque.attend(q, k, v, config, seq_info, None, sinks, indices),
     )
 
 

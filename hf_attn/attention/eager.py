@@ -5,16 +5,19 @@ Tensors are [B, length, heads, dim].
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from hf_attn.attention import boundaries, merge, sparse, trees
 from hf_attn.attention.backends.sdpa_blocks import attend_masked, chosen_mask
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.attention.selection import select
+from hf_attn.attention.selection import on_best_kernel, select
 from hf_attn.attention.seq_info import SeqInfo
-from hf_attn.attention.slices import Slices, check_totals
+from hf_attn.attention.slices import Slices, check_totals, seq_info_of
 from hf_attn.errors import InputError, UnsupportedError
 
 Boundaries = Slices | SeqInfo | None
@@ -32,7 +35,7 @@ def attend(
 ) -> Tensor:
     """`run_attention`, for arguments that have been checked."""
     slices, mask = resolve(q, k, config, given, mask)
-    seq_info, asked = slices and slices.seq_info, config
+    seq_info, asked = seq_info_of(slices), config
     config = kernel_config(q, k, slices, asked)
     if mask is not None:
         return under_mask(q, k, v, config, mask, sinks, indices)
@@ -41,22 +44,18 @@ def attend(
         nothing = sum(x[:0].sum() for x in (q, k, v, sinks) if x is not None)
         return q.new_zeros(*q.shape[:-1], v.shape[-1]) + nothing
 
-    def on_kernel(q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo | None) -> Tensor:
-        _, kernel = select(q, k, v, seq_info, config, sinks)
-        return kernel.attend(q, k, v, seq_info, config, sinks)
-
     if seq_info is not None and seq_info._is_tree:
         if indices is not None:
             raise UnsupportedError("top-k attention cannot follow shared prefixes: switch them off")
         parts = trees.parts(seq_info, asked, q.device)
-        return gathered(
-            q, k, v, slices, lambda *qkv: _on_tree(*qkv, seq_info, parts, config, sinks)
-        )
-    if indices is None:
-        return gathered(q, k, v, slices, lambda *qkv: on_kernel(*qkv, seq_info))
-    rows = slices or Slices(merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device))
-    more = sparse.packed_indices(indices, rows, k.shape[1]), rows.seq_info, config, sinks, on_kernel
-    return gathered(q, k, v, rows, lambda *qkv: sparse.attend(*qkv, *more))
+        run = partial(_on_tree, tree=seq_info, parts=parts)
+    elif indices is not None:
+        slices = slices or Slices(merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device))
+        indices = sparse.packed_indices(indices, slices, k.shape[1])
+        run = partial(sparse.attend, indices=indices, seq_info=slices.seq_info)
+    else:
+        run = partial(on_best_kernel, seq_info=seq_info)
+    return gathered(q, k, v, slices, partial(run, config=config, sinks=sinks))
 
 
 def under_mask(
@@ -109,12 +108,24 @@ def _on_tree(
     config: AttentionConfig,
     sinks: Tensor | None,
 ) -> Tensor:
-    _, kernel = select(q, k, v, tree, config, sinks, merged=len(parts) > 1)
-    k, v = k.squeeze(0), v.squeeze(0)
-    if len(parts) > 1:
-        return merge.attend(kernel.passes, q.squeeze(0), k, v, parts, config, sinks)[None]
-    k, v = (merge.gather_keys(x, parts[0].kv_index)[None] for x in (k, v))
-    return kernel.attend(q, k, v, parts[0].seq_info, config, sinks)
+    merged = len(parts) > 1 and not config.dropout
+    _, kernel = select(q, k, v, tree, config, sinks, merged=merged)
+    q, k, v = q.squeeze(0), k.squeeze(0), v.squeeze(0)
+    if merged:
+        return merge.attend(kernel.passes, q, k, v, parts, config, sinks)[None]
+
+    # Here each query is in one part, so autograd can follow. It sums the gradients of a key's
+    # copies in the dtype that they were copied from.
+    def run(part: merge.Part, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (merge.take(x, part.kv_index).to(q.dtype)[None] for x in (k, v))
+        return kernel.attend(merge.take(q, part.q_index)[None], k, v, part.seq_info, config, sinks)
+
+    if any(part.kv_index is not None for part in parts):
+        exact = torch.promote_types(q.dtype, torch.float32)
+        k, v = (x.to(exact) if x.requires_grad else x for x in (k, v))
+    if len(parts) == 1:
+        return run(parts[0], q, k, v)
+    return torch.cat([checkpoint(run, part, q, k, v, use_reentrant=False) for part in parts], dim=1)
 
 
 def resolve(
@@ -145,7 +156,7 @@ def kernel_config(
     q: Tensor, k: Tensor, slices: Slices | None, config: AttentionConfig
 ) -> AttentionConfig:
     """Without the chunks, which have become slices, or a window that hides nothing."""
-    window, info = config.sliding_window, slices and slices.seq_info
+    window, info = config.sliding_window, seq_info_of(slices)
     if window is not None:
         longest = (info.max_seqlen_q, info.max_seqlen_k) if info else (q.shape[1], k.shape[1])
         window = window if window < max(longest) else None

@@ -76,7 +76,7 @@ def attend_whole(
     """`attend` with one part, for tensors as `Kernel.attend` takes and returns them."""
     part = Part(seq_info=seq_info or whole_rows(len(q), q.shape[1], k.shape[1], q.device))
     out = attend(passes, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), [part], config, sinks)
-    return out.unflatten(0, q.shape[:2])
+    return out.view(*q.shape[:-1], v.shape[-1])
 
 
 @lru_cache(maxsize=8)
@@ -101,7 +101,7 @@ def forward(
         config, q, k, v = pad_heads(config, q, k, v)
 
     def run(part: Part) -> tuple[Tensor, Tensor]:
-        inputs = _take(q, part.q_index), _take(k, part.kv_index), _take(v, part.kv_index)
+        inputs = take(q, part.q_index), take(k, part.kv_index), take(v, part.kv_index)
         return passes.forward(*inputs, part.seq_info, _config_of(part, config))
 
     if parts and parts[0].q_index is None:
@@ -110,7 +110,7 @@ def forward(
         (out, lse), others = nothing_seen(q, v), parts
     for part in others:
         out, at = out.to(lse.dtype), slice(None) if part.q_index is None else part.q_index
-        out[at], lse[at] = combine(_take(out, at), _take(lse, at), *run(part))
+        out[at], lse[at] = combine(take(out, at), take(lse, at), *run(part))
     if sinks is not None:
         without_sinks, lse = lse, torch.logaddexp(lse, sinks.to(lse.dtype))
         out *= (without_sinks - lse).exp_().unsqueeze(-1)
@@ -141,8 +141,8 @@ def backward(
         config, q, k, v, grad, out = pad_heads(config, q, k, v, grad, out)
 
     def run(part: Part) -> Gradients:
-        own_grad, own_q, own_out, own_lse = (_take(x, part.q_index) for x in (grad, q, out, lse))
-        inputs = own_q, _take(k, part.kv_index), _take(v, part.kv_index), own_out, own_lse
+        own_grad, own_q, own_out, own_lse = (take(x, part.q_index) for x in (grad, q, out, lse))
+        inputs = own_q, take(k, part.kv_index), take(v, part.kv_index), own_out, own_lse
         return passes.backward(own_grad, *inputs, part.seq_info, _config_of(part, config))
 
     totals: Sequence[Tensor]
@@ -156,14 +156,6 @@ def backward(
                 _add(total, index, own)
     dq, dk, dv = (x[..., :size].to(q.dtype) for x, size in zip(totals, sizes, strict=True))
     return dq, dk, dv, sinks_grad
-
-
-def gather_keys(states: Tensor, index: Index) -> Tensor:
-    """A part's keys or values under autograd, which then sums their copies' gradients in fp32."""
-    if not (isinstance(index, Tensor) and states.requires_grad):
-        return _take(states, index)
-    exact = torch.promote_types(states.dtype, torch.float32)
-    return states.to(exact).index_select(0, index).to(states.dtype)
 
 
 def nothing_seen(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -204,7 +196,8 @@ def _config_of(part: Part, config: AttentionConfig) -> AttentionConfig:
     return replace(config, causal=False, sliding_window=None) if part.unmasked else config
 
 
-def _take(tokens: Tensor, index: Index) -> Tensor:
+def take(tokens: Tensor, index: Index) -> Tensor:
+    """The tokens at `index`. Only a tensor of indices copies them."""
     if index is None:
         return tokens
     return tokens[index] if isinstance(index, slice) else tokens.index_select(0, index)
@@ -214,7 +207,7 @@ def _add(total: Tensor, index: Index, tokens: Tensor) -> None:
     if isinstance(index, Tensor):
         total.index_add_(0, index, tokens.to(total.dtype))
     else:
-        _take(total, index).add_(tokens)
+        take(total, index).add_(tokens)
 
 
 class _Merged(torch.autograd.Function):

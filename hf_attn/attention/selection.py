@@ -81,6 +81,18 @@ def select(
     return backend, BACKENDS[backend][index]
 
 
+def on_best_kernel(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_info: SeqInfo | None,
+    config: AttentionConfig,
+    sinks: Tensor | None,
+) -> Tensor:
+    """`Kernel.attend` on the kernel that `select` chooses."""
+    return select(q, k, v, seq_info, config, sinks)[1].attend(q, k, v, seq_info, config, sinks)
+
+
 def _constant(condition: bool) -> bool:
     return True if condition else False  # noqa: SIM210
 

@@ -81,7 +81,8 @@ class Slices:
         if self._q_places is None:
             return count != rows or info._longest[0] != width
         by_row = np.bincount(self._q_places // width)
-        return by_row[by_row > 0].tolist() != [length for length in info.lengths if length]
+        lengths: list[int] = by_row[by_row > 0].tolist()
+        return lengths != [length for length in info.lengths if length]
 
     def needs_dense_mask(self, config: AttentionConfig) -> bool:
         """Whether closing up the padding in a slice would move a window's or a chunk's edge."""
@@ -165,6 +166,10 @@ class Slices:
         q_places, kv_places = self.places()
         query.flat[q_places], key.flat[kv_places] = of_q, of_keys
         return upload(query, q.device)[:, None, :, None], upload(key, q.device)[:, None, None, :]
+
+
+def seq_info_of(slices: Slices | None) -> SeqInfo | None:
+    return None if slices is None else slices.seq_info
 
 
 def check_totals(seq_info: SeqInfo, queries: int, keys: int) -> None:

@@ -4,7 +4,6 @@ A sample whose queries have all chosen every visible key is ordinary attention, 
 usual kernel. The others run a block of queries at a time, under a mask that only that block holds.
 """
 
-from collections.abc import Callable
 from itertools import compress
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import Tensor
 from hf_attn.attention.backends.sdpa_blocks import attend_in_blocks, chosen_mask
 from hf_attn.attention.boundaries import Bools, positions_within, to_host, upload
 from hf_attn.attention.config import AttentionConfig, visible
-from hf_attn.attention.selection import select
+from hf_attn.attention.selection import on_best_kernel, select
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices
 
@@ -29,15 +28,11 @@ def attend(
     seq_info: SeqInfo,
     config: AttentionConfig,
     sinks: Tensor | None,
-    usual: Callable[[Tensor, Tensor, Tensor, SeqInfo], Tensor],
 ) -> Tensor:
-    """Attention over one packed row [1, length, heads, dim], whose keys `indices` point into.
-
-    `usual` runs ordinary attention over the segments that it is given.
-    """
+    """Attention over one packed row [1, length, heads, dim], whose keys `indices` point into."""
     ordinary = _choose_all(indices[0], seq_info, config)
     if ordinary.all():
-        return usual(q, k, v, seq_info)
+        return on_best_kernel(q, k, v, seq_info, config, sinks)
     select(q, k, v, seq_info, config, sinks, masked=True)  # refuses a backend that takes no mask
     queries, chosen = (x.split(seq_info.lengths, dim=1) for x in (q, indices))
     keys, values = (x.split(seq_info.kv_lengths, dim=1) for x in (k, v))
@@ -46,7 +41,7 @@ def attend(
     if ordinary.any():
         together = _only(seq_info, ordinary, q.device)
         q, k, v = (torch.cat([*compress(x, ordinary)], dim=1) for x in (queries, keys, values))
-        results = usual(q, k, v, together).split(together.lengths, dim=1)
+        results = on_best_kernel(q, k, v, together, config, sinks).split(together.lengths, dim=1)
         outputs.update(zip(np.flatnonzero(ordinary).tolist(), results, strict=True))
     starts = np.cumsum([0, *seq_info.kv_lengths]).tolist()
     for n in np.flatnonzero(~ordinary).tolist():

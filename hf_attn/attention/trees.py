@@ -8,8 +8,8 @@ which every segment below it sees in full:
             └─ answer 3
 
 A run that is short beside the segments below it is copied in front of each one's own keys instead,
-and so are the keys that a window only partly shows. Copies exist only during a kernel call, and a
-call holds a bounded number of them, so memory follows the distinct tokens.
+and so are the keys that a window only partly shows. A call holds a bounded number of copies, and
+backward keeps those of at most one call, so memory follows the distinct tokens.
 """
 
 from bisect import bisect_right
@@ -52,7 +52,7 @@ class Reading(NamedTuple):
 def parts(seq_info: SeqInfo, config: AttentionConfig, device: torch.device) -> list[Part]:
     """The kernel calls for a tree. All layers of one kind share the result.
 
-    With dropout there is one call, which copies every path: the GPU kernels cannot merge then.
+    With dropout every run is copied, so that each query is in one call: GPU kernels cannot merge.
     """
     if not config.causal:
         raise UnsupportedError("shared prefixes need causal attention: switch them off")
@@ -87,7 +87,7 @@ def _parts(seq_info: SeqInfo, config: AttentionConfig, device: torch.device) -> 
         copied = [run for run in pasts[branch] if run not in apart]
         own.append(Reading([branch.queries], [*copied, branch.keys]))
 
-    most = None if config.dropout else MOST_KEYS * seq_info._totals[1]
+    most = MOST_KEYS * seq_info._totals[1]
     return [
         *(_part(batch, seq_info, device, unmasked=False) for batch in _batches(own, most)),
         *(_part([*level.values()], seq_info, device, unmasked=True) for level in levels.values()),
@@ -144,12 +144,12 @@ def _is_worth_a_call(run: range, viewers: Sequence[range]) -> bool:
     return len(run) * (len(viewers) - 1) > WORTHWHILE_COPIES * _count(viewers)
 
 
-def _batches(readings: Sequence[Reading], most_keys: int | None) -> list[list[Reading]]:
+def _batches(readings: Sequence[Reading], most_keys: int) -> list[list[Reading]]:
     batches: list[list[Reading]] = []
     total = 0
     for reading in readings:
         total += _count(reading.keys)
-        if not batches or (most_keys is not None and total > most_keys):
+        if not batches or total > most_keys:
             batches.append([])
             total = _count(reading.keys)
         batches[-1].append(reading)

@@ -209,16 +209,57 @@ def listed(counts, columns, shape):
     return table
 
 
-def test_flex_compiles_once_for_packs_of_a_similar_size(gpu, monkeypatch):
-    gpu()
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(flex._capped, fullgraph=True, dynamic=False, backend=counter)
-    monkeypatch.setattr(flex, "_compiled", lambda: compiled)
-    monkeypatch.setattr(flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", False)
+@pytest.fixture
+def compile_flex(gpu, monkeypatch):
+    """`compile_flex(backend)` has flex attention compiled for real, by that backend."""
+
+    def use(backend):
+        gpu()
+        torch.compiler.reset()
+        compiled = torch.compile(flex._capped, fullgraph=True, dynamic=False, backend=backend)
+        monkeypatch.setattr(flex, "_compiled", lambda: compiled)
+        monkeypatch.setattr(flex, "_failures", [])
+        monkeypatch.setattr(flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", False)
+
+    return use
+
+
+def test_flex_compiles_once_for_packs_of_a_similar_size(compile_flex):
+    compile_flex(counter := CompileCounterWithBackend("aot_eager"))
     for lengths in ((150, 20), (7, 100, 140)):
         case = Case(lengths=lengths, config=AttentionConfig(softcap=1.5))
         assert run_case(case, "flex", CPU, torch.float32) < TOLERANCES[torch.float32]
     assert counter.frame_count == 1
+
+
+def test_flex_runs_inside_compiled_code(compile_flex):
+    def attend(q, k, v, backend):
+        config = AttentionConfig(backend=backend, softcap=1.5)
+        return run_attention(q, k, v, config=config, context=PACK)
+
+    compile_flex("aot_eager")
+    inputs, compiled = (
+        qkv(torch.float32),
+        torch.compile(attend, fullgraph=True, backend="aot_eager"),
+    )
+    # Flex attention's unfused form uses vmap, which fails inside an op while this check watches.
+    with torch._functorch.config.patch(check_custom_op_aliasing=False):
+        outputs = compiled(*inputs, "flex"), attend(*inputs, "sdpa")
+        results = [(out, *torch.autograd.grad(out.square().sum(), inputs)) for out in outputs]
+    for ours, theirs in zip(*results, strict=True):
+        assert_same(ours, theirs)
+    assert not flex._failures
+
+
+def test_softcap_moves_to_sdpa_with_a_warning_if_flex_fails_to_compile(compile_flex):
+    def fail(graph, inputs):
+        raise OSError("no C compiler")
+
+    compile_flex(fail)
+    with pytest.warns(UserWarning, match="(?s)runs on sdpa.*no C compiler") as caught:
+        for name in ("packed, softcap and scale", "sinks and softcap"):
+            assert run_case(CASES[name], "auto", CPU, torch.float32) < TOLERANCES[torch.float32]
+    assert sum("runs on sdpa" in str(warning.message) for warning in caught) == 1
 
 
 def test_the_cute_folder_of_flash_attn_2_is_not_taken_for_version_4(gpu, monkeypatch):

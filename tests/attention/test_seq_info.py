@@ -7,6 +7,7 @@ import torch
 from torch import tensor
 
 from hf_attn import SeqInfo
+from hf_attn.attention.boundaries import upload
 
 
 def test_lengths_give_int32_sums_and_maxima():
@@ -99,3 +100,14 @@ def test_reading_a_tensor_while_compiling_says_to_build_beforehand(name, values)
     torch.compiler.reset()
     with pytest.raises(Exception, match="SeqInfo beforehand"):
         torch.compile(build, fullgraph=True, backend="eager")(tensor(values))
+
+
+@pytest.mark.parametrize(("device", "non_blocking"), [("cuda", True), ("mps", False)])
+def test_only_cuda_gets_a_temporary_array_without_waiting(device, non_blocking, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        torch.Tensor, "to", lambda x, _, non_blocking: asked.append(non_blocking) or x.clone()
+    )
+    SeqInfo.from_lengths([2, 3]).to(device, non_blocking=True)
+    upload(np.arange(3), torch.device(device))
+    assert asked == [non_blocking] * 3

@@ -70,20 +70,21 @@ def test_a_long_prompt_is_not_copied_and_a_short_one_is():
     assert copying.seq_info.kv_lengths == (42,) * 4
 
 
-@pytest.mark.parametrize("window", [None, 200])
-def test_memory_follows_the_distinct_tokens(window):
-    def bytes_for_each_token(answers):
-        seq_info, saved = group(400, answers, 4), []
+@pytest.mark.parametrize("settings", [{}, {"sliding_window": 200}, {"dropout": 0.1}])
+def test_memory_follows_the_distinct_tokens(settings):
+    def numbers_for_each_token(answers):
+        seq_info, saved = group(400, answers, 4), {}
         hooks = torch.autograd.graph.saved_tensors_hooks(
-            lambda x: saved.append(x.numel()) or x, lambda x: x
+            lambda x: saved.update({x.untyped_storage().data_ptr(): x.numel()}) or x, lambda x: x
         )
         with tensor_sizes() as sizes:
             with hooks:
-                out = attend(*qkv(seq_info), seq_info, AttentionConfig(sliding_window=window))
+                out = attend(*qkv(seq_info), seq_info, AttentionConfig(**settings))
             out.sum().backward()
-        return max(sizes) / seq_info._totals[0], sum(saved) / seq_info._totals[0]
+        return max(sizes) / seq_info._totals[0], sum(saved.values()) / seq_info._totals[0]
 
-    for few, many in zip(bytes_for_each_token(20), bytes_for_each_token(200), strict=True):
+    # With ten times the answers, the copies for each distinct token would be four times as many.
+    for few, many in zip(numbers_for_each_token(20), numbers_for_each_token(200), strict=True):
         assert many <= 1.01 * few
 
 
@@ -111,6 +112,20 @@ def test_dropout_on_a_tree_has_the_gradient_of_the_weights_that_it_drew():
         return attend(*inputs, seq_info, AttentionConfig(dropout=0.3))
 
     assert torch.autograd.gradcheck(seeded, qkv(seq_info, torch.float64), fast_mode=True)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_tree_with_dropout_stays_on_flash(compiled, gpu):
+    calls, seq_info = gpu((8, 0)), group(20, 6, 2)
+    inputs = qkv(seq_info, torch.float16)
+    torch.compiler.reset()
+    run = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
+    # The stand-in kernels drop nothing.
+    outputs = run(*inputs, seq_info, AttentionConfig(dropout=0.3)), attend(*inputs, seq_info)
+    results = ((out, *torch.autograd.grad(out.square().sum(), inputs)) for out in outputs)
+    for ours, theirs in zip(*results, strict=True):
+        assert_same(ours, theirs, 4e-3)
+    assert set(calls) == {("flash-attn 2", torch.float16)} and len(calls) > 2
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])

@@ -4,16 +4,20 @@ Flex attention compiles a kernel for each size, so packs are padded to a power o
 padding are in no list, and the kernel skips them.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import cache
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.utils._triton import has_triton
 
+from hf_attn.attention.backends import sdpa
 from hf_attn.attention.boundaries import Ints, positions_within, upload
 from hf_attn.attention.call import HALF, Call, Kernel, needs_gpu
 from hf_attn.attention.config import AttentionConfig
@@ -23,6 +27,9 @@ from hf_attn.attention.seq_info import SeqInfo
 BLOCK = 128  # the size that all of flex attention's own kernel settings divide
 FEWEST_BLOCKS = 8  # in a padded pack
 MOST_GRAPHS = 256  # Each size, head count, dtype and mode is a graph. The default allows eight.
+P = ParamSpec("P")
+R = TypeVar("R")
+_failures: list[str] = []  # Once compiling has failed, it is not tried again.
 
 
 def _import_problem() -> str | None:
@@ -50,7 +57,7 @@ def _attend(
 ) -> Tensor:
     seq_info = seq_info or whole_rows(len(q), q.shape[1], k.shape[1], q.device)
     out, _ = _forward(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), seq_info, config)
-    return out.unflatten(0, q.shape[:2])
+    return out.view(*q.shape[:-1], v.shape[-1])
 
 
 def _forward(
@@ -175,12 +182,35 @@ def _lists(
     return upload(counts.astype(np.int32), device)[None, None], upload(table, device)[None, None]
 
 
+def _or_on_sdpa(ours: Callable[P, R], on_sdpa: Callable[P, R]) -> Callable[P, R]:
+    """Whether this machine can compile the kernel shows only when it is first called."""
+
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not _failures:
+            try:
+                return ours(*args, **kwargs)
+            except BackendCompilerFailed as failure:
+                _failures.append(str(failure))
+                warnings.warn(
+                    "Flex attention failed to compile, so softcapped attention runs on sdpa, which "
+                    f"is much slower. flash-attn has a softcap too. The cause: {failure}",
+                    stacklevel=1,
+                )
+        return on_sdpa(*args, **kwargs)
+
+    return run
+
+
 KERNELS = (
     Kernel(
         name="flex attention",
         unsupported=_unsupported,
-        differentiable=_attend,
-        passes=Passes(forward=_forward, backward=_backward, pads_heads=True),
+        differentiable=_or_on_sdpa(_attend, sdpa.KERNELS[0].differentiable),
+        passes=Passes(
+            forward=_or_on_sdpa(_forward, sdpa.PASSES.forward),
+            backward=_or_on_sdpa(_backward, sdpa.PASSES.backward),
+            pads_heads=True,
+        ),
         import_problem=_import_problem,
     ),
 )
