@@ -86,8 +86,7 @@ def _by_position(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     scorer = TargetScorer(root, arguments, token_losses)
     with scorer.scoring(arguments) as inputs:
         output = model(**inputs)
-    assert scorer.result is not None
-    losses = scorer.result
+    losses = scorer.take_result()
     if (rows := scorer.gather_ids) is not None:
         found, rows = losses[: len(rows)], rows.to(losses.device)
         losses = found.new_zeros(targets.numel()).index_copy(0, rows, found)

@@ -71,6 +71,12 @@ class TargetScorer:
             if before is not None:
                 vars(self.head)["forward"] = before
 
+    def take_result(self) -> Tensor:
+        """Checkpointed layers keep this scorer, so a result left here would keep its own graph."""
+        result, self.result = self.result, None
+        assert result is not None
+        return result
+
     def _from_backbone(self, hidden: Tensor, tokens: Tensor | None) -> None:
         self._through(self.head, hidden, tokens)
 
@@ -112,8 +118,8 @@ def forward(
     scorer = TargetScorer(model, arguments, summed_loss)
     with scorer.scoring(arguments) as inputs:
         output = original(**inputs)
-    assert scorer.result is not None
-    loss = scorer.result / _divisor(arguments.get("num_items_in_batch"), scorer)
+    total = scorer.take_result()
+    loss = total / _divisor(arguments.get("num_items_in_batch"), scorer, total.device)
     if output.get("aux_loss") is not None:
         weight = model.config.get_text_config().router_aux_loss_coef
         loss = loss + weight * output.aux_loss.to(loss.device)
@@ -178,12 +184,13 @@ def _target_positions(arguments: Arguments, targets: Tensor) -> Tensor | None:
     return (targets != IGNORE_INDEX).nonzero().squeeze(1)  # which waits for the device
 
 
-def _divisor(given: Tensor | int | None, scorer: TargetScorer) -> Tensor | int:
-    assert scorer.result is not None
+def _divisor(
+    given: Tensor | int | None, scorer: TargetScorer, device: torch.device
+) -> Tensor | int:
     count = (scorer.targets != IGNORE_INDEX).sum() if given is None else given
     if not isinstance(count, Tensor):
         return count or 1
-    count = count.to(scorer.result.device)
+    count = count.to(device)
     return count.masked_fill(count == 0, 1)
 
 

@@ -16,7 +16,11 @@ def flag(default: Any, text: str, **more: Any) -> Any:
 
 @dataclass
 class PackedTrainingArguments(TrainingArguments):
-    """`TrainingArguments`, and how samples form steps and forwards."""
+    """`TrainingArguments`, and how samples form steps and forwards.
+
+    >>> PackedTrainingArguments("out", tokens_per_step=65536, share_prefixes=True).overlong
+    'error'
+    """
 
     tokens_per_step: int | None = flag(
         None,

@@ -110,7 +110,11 @@ class StepTrainer(ResumableTrainer):
         with self._evaluating():
             self._show_to_objective(dataloader)
             output = evaluation.evaluate(
-                self, self._objective, dataloader, forward, None if loss_only else predictions
+                self,
+                self._objective,
+                loader_of(dataloader),
+                forward,
+                None if loss_only else predictions,
             )
         prefix = f"{metric_key_prefix}_"
         metrics = {prefix + k.removeprefix(prefix): v for k, v in (output.metrics or {}).items()}

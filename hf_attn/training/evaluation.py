@@ -1,7 +1,7 @@
 """Evaluation and prediction: a loss weighted by token, and one result a sample, in order."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.prefix_tree import PrefixTree
 from hf_attn.training.batches import MicroBatch
+from hf_attn.training.fitting import in_smaller_forwards, is_out_of_memory
+from hf_attn.training.loader import PackedLoader
 from hf_attn.training.objective import Loss, Objective
 from hf_attn.training.step import Step
 
@@ -26,25 +28,19 @@ Results = dict[str, Any]  # `EvalPrediction`'s arguments, each with a row for ea
 def evaluate(
     trainer: Trainer,
     objective: Objective,
-    steps: Iterable[Step],
+    loader: PackedLoader,
     forward: Callable[[MicroBatch], Loss],
     predictions: "Predictions | None",
 ) -> EvalLoopOutput:
     """The means of the loss and of the objective's metrics, over all ranks and for each source."""
     totals: dict[str | None, Counter[str]] = defaultdict(Counter)  # for each source
     samples = 0
-    for step in steps:
-        sums: dict[str, Tensor] = {}
-        for batch in map(step._on_device, step._micro_batches):
-            loss = forward(batch)
-            for name, value in {"loss": loss.mean * batch.loss_count, **loss.metric_sums}.items():
-                value = value.float() if batch.loss_count else value.new_zeros(()).float()
-                sums[name] = sums.get(name, 0) + value.to(trainer.args.device)
-            if predictions is not None:
-                predictions.add(batch, loss.logits)
+    for step in loader:
+        while (sums := _sums(step, forward, predictions, trainer.args.device)) is None:
+            step = in_smaller_forwards(step, loader)
         with step.metadata.sized([1] * len(step.metadata.tokens)):
             summed = step.metadata.all_gather(torch.stack(list(sums.values()))[None]).sum(dim=0)
-        source = totals[batch.global_batch.source]
+        source = totals[step._micro_batches[0].global_batch.source]
         source.update(dict(zip(sums, summed.tolist(), strict=True), count=step._loss_count))
         samples += sum(step.metadata.samples)
         if predictions is not None:
@@ -64,6 +60,31 @@ def evaluate(
         metrics=metrics | _means(overall, objective),
         num_samples=samples,
     )
+
+
+def _sums(
+    step: Step,
+    forward: Callable[[MicroBatch], Loss],
+    predictions: "Predictions | None",
+    device: torch.device,
+) -> dict[str, Tensor] | None:
+    """This rank's sums of the loss and the metrics, or None if it ran out of memory."""
+    sums: dict[str, Tensor] = {}
+    if predictions is not None:
+        predictions.rows = []
+    try:
+        for batch in map(step._on_device, step._micro_batches):
+            loss = forward(batch)
+            for name, value in {"loss": loss.mean * batch.loss_count, **loss.metric_sums}.items():
+                value = value if batch.loss_count else torch.zeros_like(value)
+                sums[name] = sums.get(name, 0) + value.to(device, torch.float32)
+            if predictions is not None:
+                predictions.add(batch, loss.logits)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+    return sums
 
 
 def _means(totals: Mapping[str, float], objective: Objective) -> dict[str, float]:
@@ -108,7 +129,7 @@ class Predictions:
     def end_step(self, step: Step) -> None:
         if self.stepwise and self.pending:
             self.trainer.compute_metrics(EvalPrediction(**self.pending), compute_result=False)
-        self.pending, self.rows = self._gathered(step), []
+        self.pending = self._gathered(step)
         for name, value in self.pending.items() if self.keep else ():
             new = EvalLoopContainer(self.args.eval_do_concat_batches, padding_index=IGNORE_INDEX)
             self.containers.setdefault(name, new).add(value)

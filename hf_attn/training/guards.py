@@ -13,9 +13,9 @@ from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.integration.forward_context import CONTEXT, Arguments
 from hf_attn.models.parts import model_parts
 from hf_attn.packing.collator import ModelInputs, PackingCollator
+from hf_attn.patches.memory import is_checkpointed
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.objective import Objective
-from hf_attn.training.options import is_checkpointed
 
 
 def check_arguments(args: TrainingArguments, model: nn.Module | None, collator: object) -> None:

@@ -9,14 +9,13 @@ from typing import Any
 from accelerate import Accelerator
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedConfig
 
 from hf_attn.errors import InputError
 from hf_attn.models.capabilities import capabilities
 from hf_attn.models.parts import model_parts
 from hf_attn.packing.planner import Budget, StepSize
 from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
-from hf_attn.training import options, sliced
+from hf_attn.training import memory, options, sliced
 from hf_attn.training.batches import GlobalBatch
 from hf_attn.training.division import Division
 from hf_attn.training.options import PackingOptions
@@ -31,12 +30,16 @@ START_ANEW = "Restore it, or start a new run from the checkpoint's weights."
 class PackedLoader:
     """Yields a `Step` for each optimizer step. Each `for` loop over it runs to an epoch's end.
 
-        loader = PackedLoader(data, model, accelerator, tokens_per_step=8192)
-        for step in loader:
-            for batch, weight in step.accumulate(model):
-                accelerator.backward(model(**batch).loss * weight)
-            optimizer.step()
-            optimizer.zero_grad()
+    >>> import hf_attn
+    >>> from transformers import LlamaConfig, LlamaForCausalLM
+    >>> config = LlamaConfig(num_hidden_layers=1, hidden_size=64, vocab_size=9)
+    >>> accelerator = Accelerator()
+    >>> model = accelerator.prepare(hf_attn.patch(LlamaForCausalLM(config)))
+    >>> for step in PackedLoader([[5, 6, 7], [8, 5]], model, accelerator, tokens_per_step=8):
+    ...     for batch, weight in step.accumulate(model):
+    ...         accelerator.backward(model(**batch).loss * weight)
+    ...     print(step.metadata.targets)  # An optimizer would step here.
+    (3,)
 
     Every rank passes the whole data set, and a patched model. The keywords are those that
     `PackedTrainingArguments` adds, `seed`, and `samples_per_step` as the other way to size a step.
@@ -76,16 +79,17 @@ class PackedLoader:
         )
         self._packing, self._data = chosen, open_data(dataset, reader)
         self._size = StepSize(tokens=chosen.tokens_per_step, samples=chosen.samples_per_step or 0)
-        self._max_tokens = chosen.max_tokens or min(
-            from_all(self._suitable_tokens(model, config, accelerator))
-        )
+        longest = int(self._data.lengths.max()) if isinstance(self._data, IndexedData) else 0
+        self._longest = -(-longest // ranks.count) if cutting else longest  # on one device
+        if chosen.max_tokens:
+            max_tokens = chosen.max_tokens
+        elif accelerator.device.type == "cuda":
+            max_tokens = memory.default_max_tokens(model, accelerator)
+        else:
+            max_tokens = options.cpu_max_tokens(longest, share_prefixes=chosen.share_prefixes)
         sharded = any(isinstance(module, FSDPModule) for module in model.modules())
-        budget = Budget(
-            ranks=ranks.count,
-            max_tokens=int(min(self._max_tokens, can.max_pack_tokens)),
-            attention=options.attention_cost(config),
-        )
-        self._model = model
+        budget = Budget(ranks=ranks.count, max_tokens=1, attention=options.attention_cost(config))
+        self._model, self._exact_tokens = model, can.max_pack_tokens
         self._builder = StepBuilder(
             accelerator=accelerator,
             ranks=ranks,
@@ -97,15 +101,13 @@ class PackedLoader:
             sharded=sharded or getattr(accelerator.state, "fsdp_plugin", None) is not None,
         )
         self._stop = False  # set to have every rank see `stop` in the next step
+        self._limit(max_tokens)
         self._seek(0)
 
-    def _suitable_tokens(
-        self, model: nn.Module, config: PreTrainedConfig, accelerator: Accelerator
-    ) -> int:
-        if accelerator.device.type == "cuda":
-            return options.gpu_max_tokens(model, config, accelerator.device)
-        longest = int(self._data.lengths.max()) if isinstance(self._data, IndexedData) else 0
-        return options.cpu_max_tokens(longest, share_prefixes=self._packing.share_prefixes)
+    def _limit(self, max_tokens: int) -> None:
+        """Set the size of a forward, for the steps that are built from now on."""
+        division, exact = self._builder.division, int(min(max_tokens, self._exact_tokens))
+        self._max_tokens, division.budget = max_tokens, replace(division.budget, max_tokens=exact)
 
     def _seek(self, position: int) -> None:
         self._batches = self._data.batches(self._size, self._packing.seed, max(position - 1, 0))

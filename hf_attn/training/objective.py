@@ -103,8 +103,7 @@ class TokenAccuracy(Objective):
             scorer = TargetScorer(root, inputs, _loss_and_hits)
             with scorer.scoring(inputs) as without_labels:
                 model(**without_labels)
-            assert scorer.result is not None
-            total, hits = scorer.result
+            total, hits = scorer.take_result()
         else:  # Only the model knows its logits, so one forward's are held at once.
             targets = shifted_labels(inputs)[0]
             logits = model(**{name: x for name, x in inputs.items() if "labels" not in name}).logits

@@ -1,12 +1,9 @@
 """What a user chooses about packing, and the limits that a model and a device add."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
-import torch
-from torch import nn
 from transformers import PreTrainedConfig
 
 from hf_attn.errors import InputError
@@ -14,7 +11,6 @@ from hf_attn.packing.sample import checked_keep_columns
 
 OVERLONG = ("error", "truncate", "drop", "split")
 CPU_TOKENS = 1024  # Larger forwards are no faster on a CPU, and need more memory.
-GPU_TOKENS = (512, 16384)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,24 +58,6 @@ def attention_cost(config: PreTrainedConfig) -> float:
 def cpu_max_tokens(longest: int, *, share_prefixes: bool) -> int:
     """A prompt is shared only within a forward, which must then hold its other answers too."""
     return 2 * max(CPU_TOKENS, longest) if share_prefixes else CPU_TOKENS
-
-
-def gpu_max_tokens(model: nn.Module, config: PreTrainedConfig, device: torch.device) -> int:
-    """A power of two whose activations fill half of what the weights leave."""
-    taken = 0
-    for weight in model.parameters():
-        local = weight.to_local() if hasattr(weight, "to_local") else weight
-        taken += local.numel() * (local.element_size() + 12 * weight.requires_grad)  # with AdamW's
-    spare = torch.cuda.get_device_properties(device).total_memory - taken
-    (width, inner), layers = _widths(config), config.num_hidden_layers
-    layer = 4 * (10 * width + 4 * inner)  # bytes for each token
-    token = 4 * width * layers + 2 * layer if is_checkpointed(model) else layer * layers
-    return min(max(1 << int(math.log2(max(spare / 2 / token, 1))), GPU_TOKENS[0]), GPU_TOKENS[1])
-
-
-def is_checkpointed(model: nn.Module) -> bool:
-    names = ("gradient_checkpointing", "activation_checkpointing")
-    return any(vars(module).get(name) for module in model.modules() for name in names)
 
 
 def _widths(config: PreTrainedConfig) -> tuple[int, int]:

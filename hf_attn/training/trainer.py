@@ -21,6 +21,7 @@ from hf_attn.training import checkpoints, finite
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.base import StepTrainer, as_dataloader, loader_of, temporarily
 from hf_attn.training.batches import MicroBatch
+from hf_attn.training.fitting import Fitter, is_out_of_memory
 from hf_attn.training.loader import PackedLoader
 from hf_attn.training.meter import Meter
 from hf_attn.training.objective import Loss, Objective, TokenLoss, TokenLossFunction
@@ -104,6 +105,8 @@ class PackedTrainer(StepTrainer):
         self._until_trained.enter_context(patched(self.model))  # now that `model_init` has run
         self._objective.prepare(self)
         self._loader = self._open_for_training(packing)
+        self._fitter = Fitter(self.model, self.accelerator, self._loader, self._until_trained)
+        self._fitter.fit()
         self._steps = _endless(self._loader)
         self._data_state = self._loader.state_dict()  # as of the last update
         return as_dataloader(self._loader)
@@ -140,12 +143,9 @@ class PackedTrainer(StepTrainer):
     def get_batch_samples(self, *_: Any, **__: Any) -> tuple[list[Step], None]:
         """The loader knows where it stands, so Trainer's own iterator is left untouched."""
         if not self._updated:
-            named = (
-                self.eval_dataset
-                if isinstance(self.eval_dataset, dict)
-                else {"": self.eval_dataset}
-            )
-            for dataset in (self.train_dataset, *named.values()):
+            held_out = self.eval_dataset
+            others = held_out.values() if isinstance(held_out, dict) else [held_out]
+            for dataset in (self.train_dataset, *others):
                 if dataset is not None:
                     self._show_to_objective(dataset)
         self._meter.start()
@@ -156,7 +156,11 @@ class PackedTrainer(StepTrainer):
         step = inputs
         model.train()
         getattr(self.optimizer, "train", lambda: None)()  # Schedule-free optimizers have modes.
-        self._losses = self._forward_and_backward(model, step)
+        while (too_large := self._forward_and_backward(model, step)) is not None:
+            model.zero_grad()
+            clear_device_cache(garbage_collection=True)
+            self._fitter.make_room(too_large)
+            step = self._loader._builder.build(too_large.global_batch)
         for batch, loss in self._losses:
             self._meter.add_metrics(loss.metric_sums, batch.loss_count)
         every = self.args.torch_empty_cache_steps
@@ -168,15 +172,21 @@ class PackedTrainer(StepTrainer):
             self.control.should_save = self.control.should_training_stop = True
         return torch.stack([loss.mean for _, loss in self._losses]).sum()
 
-    def _forward_and_backward(self, model: nn.Module, step: Step) -> list[tuple[MicroBatch, Loss]]:
-        """Each forward's part of the step's loss, without its graph."""
-        losses = []
-        for batch, weight in step._accumulate(model):
-            loss = self._loss(model, batch)
-            self.accelerator.backward(part := loss.mean * weight)
-            sums = {name: value.detach() for name, value in loss.metric_sums.items()}
-            losses.append((batch, Loss(part.detach().to(self.args.device, torch.float32), sums)))
-        return losses
+    def _forward_and_backward(self, model: nn.Module, step: Step) -> MicroBatch | None:
+        """Leaves the losses in `_losses`. Returns the batch that ran out of memory, if any."""
+        self._losses: list[tuple[MicroBatch, Loss]] = []
+        try:
+            for batch, weight in step._accumulate(model):
+                loss = self._loss(model, batch)
+                self.accelerator.backward(part := loss.mean * weight)
+                part = part.detach().to(self.args.device, torch.float32)
+                sums = {name: value.detach() for name, value in loss.metric_sums.items()}
+                self._losses.append((batch, Loss(part, sums)))
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return step._micro_batches[min(len(self._losses), len(step._micro_batches) - 1)]
+        return None
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
         """Trainer's last call before the update, and so the place to refuse a bad one."""

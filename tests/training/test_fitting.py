@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from hf_attn.patches.memory import is_checkpointed
+from tests.short_runs import assert_same_weights, dataset, load, weights
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*ran out of memory")
+
+
+def with_room_for(model, tokens, when="forward"):
+    """It runs out of memory in a larger forward, or in its backward, once gradients have begun."""
+
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def check(_, ids, embedded):
+        if ids[0].numel() > tokens(model):
+            embedded.register_hook(fail) if when == "backward" and model.training else fail()
+
+    model.get_input_embeddings().register_forward_hook(check)
+    return model
+
+
+@pytest.mark.parametrize("when", ["forward", "backward"])
+@pytest.mark.parametrize("share", [False, True])
+def test_a_step_that_runs_out_of_memory_is_done_again(share, when, train, model_folder):
+    settings = {"max_tokens": 999, "share_prefixes": share, "tokens_per_step": 90}
+    model = with_room_for(load(model_folder), lambda _: 30, when)
+    with pytest.warns(UserWarning, match=r"ran out of memory.*max_tokens=\d\d\b"):
+        trainer = train(model=model, **settings)
+    unbroken = train(**settings)
+    assert_same_weights(weights(model), weights(unbroken.model))
+    assert trainer.state.num_input_tokens_seen == unbroken.state.num_input_tokens_seen
+    assert trainer.evaluate(dataset())["eval_loss"] == pytest.approx(
+        unbroken.evaluate(dataset())["eval_loss"], rel=1e-4
+    )
+
+
+def test_a_sample_too_long_by_itself_gets_checkpointing_for_the_run(train, model_folder):
+    model = with_room_for(load(model_folder), lambda own: 99 if is_checkpointed(own) else 15)
+    with pytest.warns(UserWarning, match=r"row \d+ \(2\d tokens\).*with gradient checkpointing"):
+        train(model=model)
+    assert_same_weights(weights(model), weights(train().model))
+    assert not is_checkpointed(model)
+
+
+def test_a_sample_that_memory_cannot_hold_is_named(train, model_folder):
+    model = with_room_for(load(model_folder), lambda _: 15)
+    with pytest.raises(torch.OutOfMemoryError, match=r"row 1 \(16 tokens\) does not fit"):
+        train([[5] * 15, [6] * 16], model)
+
+
+def test_another_error_is_not_taken_for_a_lack_of_memory(train, model_folder):
+    model = load(model_folder)
+    model.lm_head.register_forward_pre_hook(lambda *_: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(RuntimeError, match="inconsistent tensor size"):
+        train(model=model)
