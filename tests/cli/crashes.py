@@ -70,10 +70,12 @@ def try_faults(trials, rng, folder, argv):
     unbroken, count = result(), len(events)
     for trial in range(trials):
         fault = ("kill", "full", "kill in a write")[trial % 3]
-        point = (fault, rng.randrange(count), int(2 ** rng.uniform(0, 17)))
-        shutil.rmtree(folder)
-        status = broken_run(argv, folder, *point)
-        assert status in (0, 1, -signal.SIGKILL, -signal.SIGXFSZ), (point, status)
+        status = 0
+        while not status:  # No later file may have been as large as the limit.
+            point = (fault, rng.randrange(count), int(2 ** rng.uniform(0, 15)))
+            shutil.rmtree(folder)
+            status = broken_run(argv, folder, *point)
+        assert status in (1, -signal.SIGKILL, -signal.SIGXFSZ), (point, status)
         began = (folder / "settings.yaml").exists()
         again = ["train", f"{folder}/settings.yaml", "--resume_from_checkpoint", "last"]
         resumed, errors = quietly(again if began else argv)

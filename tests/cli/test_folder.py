@@ -124,11 +124,10 @@ def test_a_result_without_checkpoints_is_not_trained_anew(run, capsys):
 
 def test_a_kill_or_a_full_disk_while_saving_leaves_a_run_that_resumes(given, tmp_path):
     flags = "--max_steps 3 --save_steps 1 --save_total_limit 1 --lora_dropout 0.1".split()
-    script = [sys.executable, "-m", "tests.cli.crashes", "6", "0", tmp_path / "broken_run"]
+    script = [sys.executable, "-m", "tests.cli.crashes", "3", "0", tmp_path / "broken_run"]
     ended = subprocess.run([*script, *given, *flags], capture_output=True, text=True, timeout=600)
     assert ended.returncode == 0, ended.stderr
-    statuses = set(re.findall(r"ended with (\S+), and resumed", ended.stdout))
-    assert statuses >= {"1", "-9", "-25"}
+    assert re.findall(r"ended with (\S+),", ended.stdout) == ["-9", "1", "-25"]
 
 
 def test_files_are_replaced_together_or_not_at_all(tmp_path):
