@@ -34,8 +34,7 @@ class Batches:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo | None, config: AttentionConfig
 ) -> Tensor:
-    one_block = seq_info is None and q.shape[1] <= sdpa_blocks.BLOCK
-    if not one_block and (sdpa_tiles.has_fused_passes(q) or sdpa_blocks.needs_scores(config)):
+    if _is_faster_in_tiles(q, seq_info, config):
         return merge.attend_whole(PASSES, q, k, v, seq_info, config, None)
     if seq_info is None:
         return sdpa_blocks.attend_rows(q, k, v, config)
@@ -48,6 +47,17 @@ def _attend(
     ]
     out = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
     return _unsorted(out, batches.q_order).unsqueeze(0)
+
+
+def _is_faster_in_tiles(q: Tensor, seq_info: SeqInfo | None, config: AttentionConfig) -> bool:
+    """Whether a call goes to the backend's own passes, and not to SDPA under autograd."""
+    needs_scores, fused = sdpa_blocks.needs_scores(config), sdpa_tiles.has_fused_passes(q)
+    if seq_info is None:
+        return q.shape[1] > sdpa_blocks.BLOCK and (fused or needs_scores)
+    # Autograd keeps the sorted copies of short segments, which the passes would sort again.
+    is_sorted = _batches_of(seq_info, q.device).q_order is not None
+    short = is_sorted and seq_info.max_seqlen_k <= sdpa_blocks.BLOCK
+    return needs_scores or (fused and not short)
 
 
 def _forward(
