@@ -35,6 +35,8 @@ def enter(backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments
         return None
     arguments = state.by_name(args, kwargs)
     context, tokens = continued(arguments), reading.tokens_of(arguments)
+    if context._idle_tower is not None:
+        arguments["inputs_embeds"] = context._idle_tower(arguments["inputs_embeds"])
     if tokens is not None and not reading.is_paged(arguments):
         context._shape = tokens.shape[0], tokens.shape[1]
         unpadding.take_tree(context, arguments)

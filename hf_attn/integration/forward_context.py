@@ -37,6 +37,8 @@ class ForwardContext:
     gather_ids: Tensor | None = None
     _gathered_from: tuple[Tensor, int] | None = None  # the labels of gather_ids, and their version
     _remote: RemoteKeys | None = None
+    # Gets a composite's embeddings, on a rank that must run the vision tower without an image.
+    _idle_tower: Callable[[Tensor], Tensor] | None = None
     # Gets the last hidden states, and, if shared tokens stand there once, each position's token.
     _score: Callable[[Tensor, Tensor | None], None] | None = None
 
@@ -135,6 +137,7 @@ def continued(arguments: Mapping[str, Any]) -> ForwardContext:
     context = ForwardContext(dp_metadata=given.dp_metadata, remote=given._remote)
     context.gather_ids, context._gathered_from = given.gather_ids, given._gathered_from
     context._score, context._tree = given._score, given._tree
+    context._idle_tower = given._idle_tower
     context._keep_rows, context._has_media = given._keep_rows, given._has_media
     context._outer_mask, context._outer_ids = given._outer_mask, given._outer_ids
     return context

@@ -35,6 +35,11 @@ def check_call(can: Capabilities, context: ForwardContext, arguments: Arguments)
     rows, width = context._shape
     if slices.seq_info._longest[1] > can.rope_limit:
         _warn_if_rope_couples(can, slices)
+    if can.minds_any_padding and slices.q_index is not None:
+        raise UnsupportedError(
+            f"{name} lets padding on either side change which keys it chooses. Run one sample at "
+            "a time, as PackedTrainer does."
+        )
     minded = can.minds_left_padding and slices.q_index is not None
     if minded and not np.isin(np.arange(rows) * width, slices.places()[0]).all():
         raise UnsupportedError(

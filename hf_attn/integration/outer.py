@@ -63,8 +63,10 @@ def _note_inputs(
     mask = arguments.get("attention_mask")
     context._outer_mask = mask if isinstance(mask, Tensor) else None
     context._has_media = any(arguments.get(name) is not None for name in MEDIA)
-    context._outer_ids = None if context._has_media else arguments.get("input_ids")
     known = getattr(model.config, "model_type", None) in FAMILIES
+    # Equal ids are equal tokens only if nothing else goes into the embeddings.
+    by_ids = known and not context._has_media and arguments.get("inputs_embeds") is None
+    context._outer_ids = arguments.get("input_ids") if by_ids else None
     if known and patch_options(backbone) is not None:
         unpadding.take_tree(context, arguments)
     if backbone.training and neftune_embedding(backbone) is not None and context._tree is None:

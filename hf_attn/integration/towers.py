@@ -15,7 +15,10 @@ from hf_attn.integration.forward_context import CONTEXT, NAME, Arguments, Forwar
 from hf_attn.integration.state import Call
 
 # Each model's folder in transformers.
-FOLDERS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+FOLDERS = (
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
+    *("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"),
+)
 SOURCES = frozenset(f"transformers.models.{name}.modeling_{name}" for name in FOLDERS)
 
 

@@ -20,7 +20,10 @@ from hf_attn.models.capabilities import Capabilities, neftune_embedding
 from hf_attn.packing.prefix_tree import NEEDS_PATCH, PrefixTree
 from hf_attn.packing.repacking import Repacking
 
-PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "per_layer_inputs", "visual_pos_masks")
+PER_TOKEN = (
+    *("input_ids", "inputs_embeds", "token_type_ids"),
+    *("per_layer_inputs", "visual_pos_masks", "ple_input_ids"),  # of Gemma 4, Qwen3-VL and Qwen4
+)
 # The context says what these said.
 REPLACED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "seq_info")
 
@@ -181,7 +184,7 @@ def _is_exact(
     count = np.prod(context._shape) if slices is None else slices.seq_info._totals[0]
     if can.why_not_unpad or context._keep_rows or context._has_past:
         return False
-    if not 0 < count <= can.max_row_tokens:
+    if not 0 < count <= can.max_row_tokens or arguments.get("return_shared_kv_states"):
         return False
     if wants_cache and (can.family.recurrent or can.family.top_k or context._is_packed):
         return False

@@ -12,7 +12,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, mas
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hf_attn.models import checked
-from hf_attn.models.families import FAMILIES, Family
+from hf_attn.models.families import FAMILIES, Family, why_undeclared
 from hf_attn.models.parts import is_stock, layer_kinds, model_parts
 
 ATTENTION_LAYERS = (
@@ -56,7 +56,7 @@ class Capabilities:
             frequencies of its whole batch.
         relative_positions: A sample gives the same result wherever its positions start.
         own_positions: The model numbers positions in a way of its own.
-        minds_left_padding: Padding on the left changes its results.
+        minds_left_padding, minds_any_padding: Such padding changes its results.
         unshifted_loss: Its loss takes labels that are shifted already.
     """
 
@@ -75,6 +75,7 @@ class Capabilities:
     relative_positions: bool
     own_positions: bool
     minds_left_padding: bool
+    minds_any_padding: bool
     unshifted_loss: bool
 
     @property
@@ -88,9 +89,7 @@ def capabilities(model: nn.Module) -> Capabilities:
     root, decoder = model_parts(model)
     found = of_backbone(decoder.config, type(decoder), patched=True)
     by_row = next(filter(None, map(why_row_wise, model.modules())), None)
-    unknown = None
-    if root.config.model_type not in FAMILIES:
-        unknown = f"hf_attn does not know all of {type(root).__name__}"
+    unknown = _why_unknown(root)
     noisy = None
     if neftune_embedding(decoder) is not None:
         noisy = "NEFTune scales a token's noise by the length of its sample"
@@ -109,16 +108,20 @@ def of_backbone(
     """What a text backbone of class `cls` gets, whatever head or adapter is around it."""
     name = config.model_type
     family = FAMILIES.get(name) if cls is not None and is_stock(cls.forward) else None
-    unknown = None if family else f"hf_attn knows only the attention of {name}"
+    unknown = None
+    if family is None:
+        unknown = why_undeclared(name) or f"hf_attn knows only the attention of {name}"
     recurrent = family is not None and family.recurrent
     stateful = bool(getattr(cls, "_is_stateful", False))
     unpackable = None if recurrent and patched else _why_not_pack(config, stateful=stateful)
     own_choice = has_top_k(config) and getattr(FAMILIES.get(name), "top_k", None) is None
     if own_choice := own_choice and not unpackable:
         unpackable = f"{name} chooses what to attend to by itself, among all the tokens of a row"
-    branching = "recurrent layers cannot branch" if recurrent else None
-    if has_top_k(config):
-        branching = "top-k attention chooses its keys along one sample"
+    # Before transformers had this function, Qwen4's layers did not pass their keywords on, and
+    # DeepSeek-V4 compressed the padding too.
+    early = not hasattr(masking_utils, "create_compression_mask")
+    if early and family is not None and family.top_k == "groups":
+        unpackable = f"{name} cannot tell its indexer of packed samples: upgrade transformers"
 
     ropes = _ropes(config)
     rope, rope_limit = _length_dependent_rope(config)
@@ -133,15 +136,14 @@ def of_backbone(
     }
     unsliceable = next((reason for reason, holds in slicing.items() if holds), None)
     own_positions = OWN_POSITIONS.fullmatch(name) is not None
-    # Before transformers had this function, DeepSeek-V4 compressed the padding too.
-    compresses = name == "deepseek_v4" and not hasattr(masking_utils, "create_compression_mask")
+    compresses = early and name == "deepseek_v4"
     return Capabilities(
         model_type=name,
         family=family,
         checked=name in checked.CHECKED,
         why_not_pack=unpackable,
         why_not_unpad=unknown or unpackable,
-        why_not_share=unknown or branching or unpackable,
+        why_not_share=unknown or _why_not_branch(config) or unpackable,
         why_not_slice=unsliceable or unknown or unpackable,
         why_not_fuse_loss=unknown,
         may_pack_by_cu_seq_lens=own_choice,
@@ -151,6 +153,7 @@ def of_backbone(
         relative_positions=bool(ropes) and not scaled and rope == "fixed",
         own_positions=own_positions,
         minds_left_padding=own_positions or compresses or name in ("recurrent_gemma", "whisper"),
+        minds_any_padding=name == "kolibri1_1",
         unshifted_loss=UNSHIFTED_LOSS.fullmatch(name) is not None,
     )
 
@@ -175,8 +178,8 @@ def why_own_loss(root: PreTrainedModel) -> str | None:
     name = type(root).__name__
     if not isinstance(root, GenerationMixin):
         return f"{name} has no language-model head"
-    if root.config.model_type not in FAMILIES:
-        return f"hf_attn does not know all of {name}"
+    if unknown := _why_unknown(root):
+        return unknown
     if not is_stock(type(root).forward) or root.loss_function is not ForCausalLMLoss:
         return f"{name} keeps its own loss, which hf_attn does not know how to fuse"
     return None
@@ -203,12 +206,28 @@ def has_cross_attention(config: PreTrainedConfig) -> bool:
     return any(getattr(config, x, False) for x in ("is_encoder_decoder", "add_cross_attention"))
 
 
+def _why_unknown(root: PreTrainedModel) -> str | None:
+    if (name := root.config.model_type) in FAMILIES:
+        return None
+    return why_undeclared(name) or f"hf_attn does not know all of {type(root).__name__}"
+
+
+def _why_not_branch(config: PreTrainedConfig) -> str | None:
+    if has_top_k(config):
+        return "top-k attention chooses its keys along one sample"
+    two_way = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    if two_way or not getattr(config, "is_causal", True):
+        return "its attention is bidirectional, so a prefix depends on what follows it"
+    return None
+
+
 def _why_not_pack(config: PreTrainedConfig, *, stateful: bool) -> str | None:
     name = config.model_type
     others = sorted({kind for kind in layer_kinds(config) if kind not in ATTENTION_LAYERS})
     if others or stateful:
         layers = " and ".join(others) or "recurrent or convolutional"
-        cure = ", unless hf_attn.patch(model) keeps them apart" if name in FAMILIES else ""
+        curable = name in FAMILIES and FAMILIES[name].recurrent
+        cure = ", unless hf_attn.patch(model) keeps them apart" if curable else ""
         return f"{name} has {layers} layers, which carry state from one sample to the next{cure}"
     if has_cross_attention(config):
         return f"{name} has cross-attention, which does not know the samples of a pack"

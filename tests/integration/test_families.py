@@ -77,6 +77,14 @@ def test_recurrent_layers_refuse_packs_and_are_exact_when_padded(family):
     assert_equals_alone(model, model(**batch).logits[batch["input_ids"] > 0], eager, SAMPLES)
 
 
+def test_a_model_whose_indexer_sees_the_padding_refuses_it():
+    model, eager = model_pair("kolibri1_1")
+    with pytest.raises(ValueError, match="padding on either side"):
+        model(**pad(SAMPLES))
+    with warnings.catch_warnings(action="ignore"):
+        assert_same(model(SAMPLES[2][None]).logits[0], logits_alone(eager, SAMPLES[2:3]))
+
+
 def test_llama4_packs_up_to_its_floor_scale():
     model, eager = model_pair("llama4_text", floor_scale=33)
     assert_equals_alone(model, model(**pack(SAMPLES, "position_ids")).logits[0], eager, SAMPLES)

@@ -6,26 +6,16 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText
 
 from hf_attn import PackingCollator, SeqInfo, observe, patch
 from hf_attn.grids.positions import multimodal_position_ids
 from hf_attn.integration import attention
-from tests.helpers import assert_same, assert_same_gradients, model_pair, tiny_config
+from tests.helpers import assert_same, assert_same_gradients, model_pair
+from tests.models.support import IMAGE, VIDEO, full_config, padded, processed
 
 pytestmark = pytest.mark.filterwarnings("error:hf_attn is not known")
 
-IMAGE, VIDEO, START, END = range(120, 124)
-QWEN3_TOWER = {"out_hidden_size": 64, "num_position_embeddings": 16}
-TOWERS = {
-    "qwen2_vl": {"embed_dim": 32},
-    # Windows of 4 x 4 patches in the first layer, whole frames in the second.
-    "qwen2_5_vl": {"out_hidden_size": 64, "window_size": 8, "fullatt_block_indexes": [1]},
-    "qwen3_vl": {**QWEN3_TOWER, "deepstack_visual_indexes": [0]},
-    "qwen3_vl_moe": {**QWEN3_TOWER, "deepstack_visual_indexes": [0]},
-    "qwen3_5": QWEN3_TOWER,
-}
 FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
 PER_TOKEN = ("input_ids", "mm_token_type_ids")
 # A number is that much text, a pair is an image's height and width, and a triple is a video.
@@ -33,18 +23,7 @@ CONTENTS = [[3, (6, 10), 4], [5], [(4, 4), 1, (3, 4, 6), 2, (2, 8), 3], [2, (2, 
 
 
 def vl_model(family, implementation):
-    config = tiny_config(family).to_dict()
-    config["vision_config"].update(patch_size=2, **TOWERS[family])
-    config["text_config"]["rope_parameters"].update(mrope_section=[2, 3, 3])
-    if family == "qwen3_5":
-        config["text_config"]["rope_parameters"].update(mrope_section=[1, 1, 0])
-    config.update(
-        image_token_id=IMAGE,
-        video_token_id=VIDEO,
-        vision_start_token_id=START,
-        vision_end_token_id=END,
-    )
-    config = AutoConfig.for_model(**config)
+    config = full_config(family)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return AutoModelForImageTextToText.from_config(config, attn_implementation=implementation)
@@ -54,51 +33,12 @@ def vl_pair(family):
     return vl_model(family, "hf_attn").train(), vl_model(family, "eager").train()
 
 
-def processed(family, content):
-    """What the family's processor would return."""
-    ids, grids = [], {IMAGE: [], VIDEO: []}
-    for item in content:
-        if isinstance(item, int):
-            ids += torch.randint(3, 100, (item,)).tolist()
-            continue
-        token, (frames, height, width) = (IMAGE, (1, *item)) if len(item) == 2 else (VIDEO, item)
-        grids[token].append([frames, height, width])
-        frame = [token] * (height * width // 4)
-        if family.startswith("qwen3"):  # which marks off each frame
-            ids += [START, *frame, END] * frames
-        else:
-            ids += [START, *frame * frames, END]
-    ids = torch.tensor([ids])
-    sample = {"input_ids": ids, "mm_token_type_ids": (ids == IMAGE) + 2 * (ids == VIDEO)}
-    for token, pixels, key in (
-        (IMAGE, "pixel_values", "image_grid_thw"),
-        (VIDEO, "pixel_values_videos", "video_grid_thw"),
-    ):
-        if grids[token]:
-            sample[key] = torch.tensor(grids[token])
-            sample[pixels] = torch.randn(int(sample[key].prod(1).sum()), 24)
-    if grids[VIDEO] and family == "qwen2_5_vl":
-        sample["second_per_grid_ts"] = 1.5 + torch.arange(len(grids[VIDEO]))
-    return sample
-
-
 def samples_of(family, contents=CONTENTS):
     return [processed(family, content) for content in contents]
 
 
 def positioned(model, samples):
     return [{**s, "position_ids": multimodal_position_ids(model, s)} for s in samples]
-
-
-def padded(samples, side):
-    batch = {}
-    for key in {key for sample in samples for key in sample}:
-        values = [sample[key] for sample in samples if key in sample]
-        if key in PER_TOKEN:
-            batch[key] = pad_sequence([x[0] for x in values], True, padding_side=side)
-        else:
-            batch[key] = torch.cat(values)
-    return {**batch, "attention_mask": (batch["input_ids"] > 0).long()}
 
 
 def assert_equals_alone(model, logits, eager, samples):
@@ -156,7 +96,6 @@ def test_a_padded_batch_equals_each_sample_alone(family, side):
     assert_equals_alone(model, model(**batch).logits[batch["input_ids"] > 0], eager, samples)
 
 
-@pytest.mark.filterwarnings("ignore:hf_attn.patch. (only attention|.* keeps its own loss)")
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3_5"])
 @pytest.mark.parametrize("loaded_with", ["sdpa", "hf_attn"])
 def test_a_patched_model_is_exact_packed_and_padded(family, loaded_with):

@@ -29,11 +29,13 @@ from tests.helpers import (
     tensor_sizes,
     tiny_config,
 )
+from tests.models.support import LOADABLE
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:hf_attn")
 SAMPLES = random_samples([7, 2, 12])
 REPLACED = "llama qwen2 qwen2_moe qwen3 qwen3_moe mistral ministral mixtral".split()
-RECURRENT = [name for name, family in FAMILIES.items() if family.recurrent]
+UNPADDED = [name for name in LOADABLE if not FAMILIES[name].top_k and name != "deepseek_v4"]
+RECURRENT = [name for name in UNPADDED if FAMILIES[name].recurrent]
 SCALED = {
     "granite": {"logits_scaling": 3.0},
     "gemma2": {"final_logit_softcapping": 2.0},
@@ -61,7 +63,7 @@ def assert_same_loss(model, stock, batch):
     return ours
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", UNPADDED)
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_loss_logits_and_gradients_on_real_tokens_only(family, side):
     model, stock = patched_pair(family, **SCALED.get(family, {}))

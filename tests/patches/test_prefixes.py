@@ -23,11 +23,11 @@ from tests.helpers import (
     random_samples,
     tiny_config,
 )
+from tests.models.support import LOADABLE
 
 SHARED = PackingCollator(share_prefixes=True)
 QUIET = {"gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}}
-BRANCHING = [name for name, family in FAMILIES.items() if not (family.recurrent or family.top_k)]
-BRANCHING.remove("deepseek_v4")
+BRANCHING = [name for name in LOADABLE if not FAMILIES[name].top_k and name != "deepseek_v4"]
 
 
 def random_tree(seed, count=7):
@@ -157,7 +157,7 @@ def test_under_dropout_each_sample_keeps_the_distribution_of_its_loss(noise):
 
 
 def test_sharing_is_off_with_a_message_where_it_would_change_the_result():
-    model, samples = patched_pair("qwen3_next")[0], random_tree(3)
+    model, samples = patched_pair("qwen4_text")[0], random_tree(3)
     with pytest.warns(UserWarning, match="prefixes are not shared"):
         loss = model(**SHARED(samples)).loss
     assert_same(loss, model(**PackingCollator()(samples)).loss)
