@@ -14,10 +14,10 @@ from itertools import pairwise
 import numpy as np
 
 from hf_attn.attention.boundaries import Ints
-from hf_attn.packing.planner import COPIES_PER_TOKEN, cheapest_runs
+from hf_attn.packing.planner import COPIES_PER_TOKEN, FORWARD_OVERHEAD, cheapest_runs
 
 PREVIEW_COST = 1 / 3  # The trunk first runs without gradients, at a third of the price.
-LEAST_SAVING = 0.05  # as a share of the tokens; a smaller one is not worth the extra forwards
+LEAST_SAVING = 0.03  # as a share of the tokens; a smaller one is not worth the extra forwards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,12 +76,13 @@ def _worth_carrying(
     added = repeated - [0, *(shared[a : b + 1].min() for a, b in pairwise(edges[:-1]))]
     repeated_by, added_by = repeated.cumsum(), added.cumsum()
     new_by, copies_by = (np.append(0, x.cumsum())[edges] for x in (lengths - shared, copies))
+    overhead = min(FORWARD_OVERHEAD, max_tokens / 8)
     best, first_of = np.zeros(len(edges)), np.arange(len(edges)) - 1
     for last in range(2, len(edges)):
         best[last], first = best[last - 1], np.arange(last - 1)
         trunk = repeated[first + 1] + added_by[last - 1] - added_by[first + 1]
         price = PREVIEW_COST * trunk + LEAST_SAVING * (new_by[last] - new_by[first])
-        saved = repeated_by[last - 1] - repeated_by[first] - price - max_tokens / 8
+        saved = repeated_by[last - 1] - repeated_by[first] - price - overhead
         fits = trunk <= np.maximum(max_tokens, lengths[edges[first + 1]])
         fits &= copies_by[last] - copies_by[first] <= COPIES_PER_TOKEN * max_tokens
         total = np.where(fits & (saved > 0), best[first] + saved, 0)

@@ -11,12 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from hf_attn.attention.boundaries import Ints
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext
 from hf_attn.attention.seq_info import SeqInfo
@@ -102,18 +100,11 @@ class Trunk(RemoteKeys):
 class Branches(RemoteKeys):
     """Attention in a forward whose samples begin in `trunk`.
 
-    Tokens are numbered through the trunk, and then on through this forward. `parents` gives each
-    one's predecessor in its sample, or -1, and the last `queries` of them are this forward's.
+    `seq_info` is a tree whose first segments are the trunk's, with keys and no queries.
     """
 
-    def __init__(self, trunk: Trunk, parents: Ints, queries: int) -> None:
-        numbers, first = np.arange(len(parents)), len(parents) - queries
-        starts = np.flatnonzero((parents != numbers - 1) | (numbers == first) | (parents < 0))
-        kv_lengths = np.diff(starts, append=len(parents))
-        self._trunk = trunk
-        self._seq_info = SeqInfo._of_tree(
-            kv_lengths * (starts >= first), kv_lengths, parents[starts]
-        )
+    def __init__(self, trunk: Trunk, seq_info: SeqInfo) -> None:
+        self._trunk, self._seq_info = trunk, seq_info
 
     def _attend(
         self,

@@ -14,7 +14,6 @@ from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.models.capabilities import capabilities
 from hf_attn.models.parts import model_parts
-from hf_attn.packing.collator import collate
 from hf_attn.packing.planner import Budget, StepSize
 from hf_attn.packing.sample import Sample
 from hf_attn.runs import loading
@@ -24,9 +23,10 @@ from hf_attn.runs.settings import Values, run_settings, training_arguments
 from hf_attn.runs.tokenizer import load_tokenizer
 from hf_attn.training import options
 from hf_attn.training.arguments import PackedTrainingArguments
+from hf_attn.training.division import Division, can_carry, has_costly_copies
 from hf_attn.training.rows import RowCounts, RowReader, row_name
 from hf_attn.training.sources import IndexedData, each_row
-from hf_attn.training.step import cost_of, plan_forwards
+from hf_attn.training.step import forecast
 
 STREAMED_ROWS = 10_000  # that are read from a stream
 SIMULATED_STEPS = 50
@@ -142,20 +142,19 @@ def _plan(
     cap = int(min(cap, capabilities(model).max_pack_tokens))
     attention = options.attention_cost(model_parts(model)[1].config)
     budget = Budget(ranks=ranks, max_tokens=cap, attention=attention)
+    division = Division(
+        budget=budget,
+        share_prefixes=share,
+        context_parallel=args.context_parallel and not capabilities(model).why_not_slice,
+        carry=can_carry(model, reader.objective),
+        costly_copies=has_costly_copies(model),
+    )
     steps = corpus.plan(size, seed)
     costs, tokens, computed = [], 0, 0
     for step in islice(corpus.batches(size, seed, 0), min(len(steps), SIMULATED_STEPS)):
-        batches = [
-            [
-                collate([s for i in x for s in step.fetch(i)], share_prefixes=share)
-                for x in forwards
-                if x
-            ]
-            for forwards in plan_forwards(step, budget, share_prefixes=share)
-        ]
-        costs.append([sum(cost_of(x, budget) for x in own) for own in batches])
-        tokens += int(step.lengths.sum())
-        computed += sum(x["input_ids"].numel() for own in batches for x in own)
+        cost, count = forecast(step, division)
+        costs.append(cost)
+        tokens, computed = tokens + int(step.lengths.sum()), computed + count
     return {
         **asdict(corpus.counts),
         "batch_size": batch,

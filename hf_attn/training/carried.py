@@ -9,7 +9,7 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from hf_attn.attention.boundaries import Ints
+from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.integration.forward_context import CONTEXT
 from hf_attn.packing.carrying import ForwardGroup
 from hf_attn.packing.collator import ModelInputs
@@ -80,7 +80,6 @@ def with_trunk(batch: GlobalBatch, group: ForwardGroup) -> list[MicroBatch]:
     trunk, inputs = Trunk(), collate_slices(prefixes, share_prefixes=True)
     tree: PrefixTree = inputs["position_ids"]
     last_tokens = tree.path[tree.sample_lengths.cumsum() - 1]
-    trunk_parents = _parents(tree, np.full(len(prefixes), -1), 0)
 
     forwards = []
     for indices in group.forwards:
@@ -88,17 +87,17 @@ def with_trunk(batch: GlobalBatch, group: ForwardGroup) -> list[MicroBatch]:
         cuts = [group.carried.get(index, 0) for index in indices]
         slices = [slice_of(x, cut, len(x)) for x, cut in zip(samples, cuts, strict=True)]
         roots = [last_tokens[number_of[x]] if x in number_of else -1 for x in indices]
-        own, parents = _collate_branches(slices, roots, len(trunk_parents))
-        branches = Branches(trunk, np.concatenate([trunk_parents, parents]), len(parents))
+        own, seq_info = _collate_branches(slices, roots, tree)
+        branches = Branches(trunk, seq_info)
         forwards.append(_micro_batch(batch, indices, slices, own, branches))
     last = _micro_batch(batch, [], prefixes, inputs, trunk)
     return [replace(forwards[0], preview=last), *forwards[1:], last]
 
 
 def _collate_branches(
-    slices: list[Sample], roots: list[int], trunk_tokens: int
-) -> tuple[ModelInputs, Ints]:
-    """Slices as a prefix tree, and its tokens' parents. `roots` are the slices' in the trunk."""
+    slices: list[Sample], roots: list[int], trunk: PrefixTree
+) -> tuple[ModelInputs, SeqInfo]:
+    """Slices as a prefix tree, and that tree joined to the trunk, whose `roots` they follow."""
     inputs = collate_slices(slices)
     ids, lengths = inputs["input_ids"][0].numpy().copy(), np.array(inputs["seq_info"].lengths)
     # A packed row's later segments start anew.
@@ -110,14 +109,14 @@ def _collate_branches(
     ids[starts] = np.unique(segment_roots * 2**32 + ids[starts], return_inverse=True)[1]
     tree = PrefixTree(ids, inputs["position_ids"][0].numpy(), lengths)
     inputs |= {"input_ids": inputs["input_ids"][:, tree.source], "position_ids": tree}
-    return inputs, _parents(tree, segment_roots, trunk_tokens)
-
-
-def _parents(tree: PrefixTree, roots: Ints, first: int) -> Ints:
-    """The token before each of the tree's, whose own are numbered from `first`."""
-    before = np.roll(tree.path, 1) + first
-    before[tree.sample_lengths.cumsum() - tree.sample_lengths] = roots
-    return before[tree.source]
+    first_tokens = tree.source[tree.lengths.cumsum() - tree.lengths]
+    in_trunk = segment_roots[starts.searchsorted(first_tokens, side="right") - 1]
+    parents = np.where(tree.parents < 0, in_trunk, tree.parents + len(trunk.source))
+    return inputs, SeqInfo._of_tree(
+        np.concatenate([0 * trunk.lengths, tree.lengths]),
+        np.concatenate([trunk.lengths, tree.lengths]),
+        np.concatenate([trunk.parents, parents]),
+    )
 
 
 def _micro_batch(

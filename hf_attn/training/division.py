@@ -5,14 +5,19 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from torch import nn
 
 from hf_attn.attention.boundaries import Bools, Ints
+from hf_attn.integration.state import patch_options
+from hf_attn.models.capabilities import capabilities
+from hf_attn.models.parts import model_parts
 from hf_attn.packing.carrying import ForwardGroup, plan_carry
 from hf_attn.packing.planner import Budget, split_sorted_step, split_step
 from hf_attn.packing.prefix_tree import common_prefix, sort_by_prefix
 from hf_attn.packing.sample import Sample
 from hf_attn.packing.slicing import Round, slice_step
 from hf_attn.training.batches import Example, GlobalBatch, count_targets, count_tokens
+from hf_attn.training.objective import Objective
 
 WORTH_SHARING = 1 / 8  # of its tokens. Slicing, which shares none, leaves such an example alone.
 
@@ -35,6 +40,7 @@ class Division:
         carry: A prefix may be computed in another forward than its samples' other tokens. That
             takes a loss that sums over tokens, and one call of the model for each batch.
         all_logits: Every sample gets its logits in one piece, and so for each copy of a prefix.
+        costly_copies: Each copy of a shared token takes memory anyway, and not only each target.
     """
 
     budget: Budget
@@ -42,6 +48,7 @@ class Division:
     context_parallel: bool = False
     carry: bool = False
     all_logits: bool = False
+    costly_copies: bool = False
 
     def plan(self, batch: GlobalBatch) -> StepPlan:
         indices, rounds = np.arange(len(batch.lengths)), []
@@ -73,7 +80,7 @@ class Division:
 
     def _shared(self, batch: GlobalBatch, indices: Ints) -> list[list[ForwardGroup]]:
         order, lengths, shared = _sorted(batch, indices)
-        count = count_tokens if self.all_logits else count_targets
+        count = count_tokens if self.all_logits or self.costly_copies else count_targets
         copies = np.array([count(batch.fetch(index)) for index in order.tolist()])
         carry = self.carry and not self.all_logits
         plan = [
@@ -83,6 +90,20 @@ class Division:
             for runs in split_sorted_step(lengths, shared, self.budget, copies)
         ]
         return [[_renumbered(group, order.tolist()) for group in groups] for groups in plan]
+
+
+def can_carry(model: nn.Module, objective: Objective) -> bool:
+    """For a trainer, which calls the model once a batch. A pair's loss is no sum over tokens."""
+    return objective.samples_per_row == 1 and not capabilities(model).why_not_slice
+
+
+def has_costly_copies(model: nn.Module) -> bool:
+    """An unfused loss computes logits for each copy, and attention's dropout keeps its keys."""
+    decoder = model_parts(model)[1]
+    options = patch_options(decoder)
+    unfused = capabilities(model).why_not_fuse_loss or (options and not options.fused_loss)
+    rates = (getattr(decoder.config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
+    return bool(unfused) or any(rates)
 
 
 def _sorted(batch: GlobalBatch, indices: Ints) -> tuple[Ints, Ints, Ints]:

@@ -17,7 +17,7 @@ from hf_attn.packing.planner import Budget, StepSize
 from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
 from hf_attn.training import memory, options, sliced
 from hf_attn.training.batches import GlobalBatch
-from hf_attn.training.division import Division
+from hf_attn.training.division import Division, has_costly_copies
 from hf_attn.training.options import PackingOptions
 from hf_attn.training.rows import RowReader
 from hf_attn.training.sources import IndexedData, Rows, open_data
@@ -94,7 +94,10 @@ class PackedLoader:
             accelerator=accelerator,
             ranks=ranks,
             division=Division(
-                budget=budget, share_prefixes=chosen.share_prefixes, context_parallel=cutting
+                budget=budget,
+                share_prefixes=chosen.share_prefixes,
+                context_parallel=cutting,
+                costly_copies=has_costly_copies(model),
             ),
             objective=reader.objective,
             keep_columns=reader.keep_columns,

@@ -132,14 +132,6 @@ class StepBuilder:
         )
 
 
-def plan_forwards(
-    batch: GlobalBatch, budget: Budget, *, share_prefixes: bool
-) -> list[list[list[int]]]:
-    """The indices of the examples in each forward of each rank."""
-    plan = Division(budget=budget, share_prefixes=share_prefixes).plan(batch)
-    return [[indices for group in own for indices in group.forwards] for own in plan.groups]
-
-
 def forecast(batch: GlobalBatch, division: Division) -> tuple[Costs, int]:
     """What a step would cost each rank, and the tokens that all of them would compute."""
     batch = replace(batch, fetch=cache(batch.fetch))

@@ -21,6 +21,7 @@ from hf_attn.training import checkpoints, finite
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.base import StepTrainer, as_dataloader, loader_of, temporarily
 from hf_attn.training.batches import MicroBatch
+from hf_attn.training.division import can_carry
 from hf_attn.training.fitting import Fitter, is_out_of_memory
 from hf_attn.training.loader import PackedLoader
 from hf_attn.training.meter import Meter
@@ -107,6 +108,7 @@ class PackedTrainer(StepTrainer):
         self._loader = self._open_for_training(packing)
         self._fitter = Fitter(self.model, self.accelerator, self._loader, self._until_trained)
         self._fitter.fit()
+        self._loader._builder.division.carry = can_carry(self.model, self._objective)
         self._steps = _endless(self._loader)
         self._data_state = self._loader.state_dict()  # as of the last update
         return as_dataloader(self._loader)

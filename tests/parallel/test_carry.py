@@ -1,0 +1,107 @@
+"""Prefix trees that are larger than a forward, on one process."""
+
+import pytest
+import torch
+from accelerate import Accelerator
+from peft import LoraConfig, get_peft_model
+
+import hf_attn
+from tests.helpers import assert_same
+from tests.parallel.cases import FAMILIES, logprobs_alone
+from tests.parallel.steps import (
+    assert_same_gradient,
+    assert_step_is_exact,
+    checkpointing,
+    forward_sizes,
+    gradient,
+    one_step,
+    random_rows,
+    tiny,
+    with_labels,
+)
+from tests.parallel.trees import deep_tree
+from tests.short_runs import mean_loss
+
+SHARED = {"share_prefixes": True, "max_tokens": 48}
+
+
+def answers(prompt, count=12, length=6):
+    ids = [row["input_ids"] for row in random_rows([length - 1] * count)]
+    ids = [[3 + number, *own] for number, own in enumerate(ids)]
+    return [{"input_ids": prompt + own, "labels": [-100] * len(prompt) + own} for own in ids]
+
+
+GROUP = answers(random_rows([40], seed=1)[0]["input_ids"])
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_a_random_tree_equals_each_sample_alone_under_any_max_tokens(seed):
+    rows, cap = with_labels(deep_tree(seed, count=12), seed), [1, 5, 9, 12, 15, 20][seed // 3]
+    settings = {**SHARED, "max_tokens": cap, **checkpointing(seed)}
+    sizes = assert_step_is_exact(FAMILIES[seed % 5], rows, settings, lora=seed % 5 < seed % 4)
+    assert max(sizes)[0] <= max(cap, *(len(row["labels"]) for row in rows))
+    assert cap == 1 or not all(trained for _, trained in sizes), "no prefix was carried"
+
+
+def test_a_prompt_is_previewed_once_and_trained_once():
+    sizes = assert_step_is_exact("llama", GROUP, SHARED)
+    assert sizes == [(39, False), (37, True), (37, True), (39, True)]
+
+
+def test_branches_that_look_alike_keep_their_own_prompts():
+    rows = [row for first in (4, 5) for row in answers([first] * 29 + [9], count=7, length=10)]
+    sizes = assert_step_is_exact("llama", rows, SHARED | {"max_tokens": 62})
+    # One trunk holds both prompts, and the second of three forwards has answers to both.
+    assert [trained for _, trained in sizes] == [False, True, True, True, True]
+
+
+def test_a_packed_row_shares_only_its_first_sample():
+    packed = [
+        {key: a[key] + b[key] for key in a} | {"position_ids": [*range(46), *range(46)]}
+        for a, b in zip(GROUP[:6], GROUP[6:], strict=True)
+    ]
+    eager, sizes = tiny(attn_implementation="eager"), forward_sizes(model := tiny())
+    ours = one_step(model, packed, SHARED | {"max_tokens": 110})[1]
+    assert_same_gradient(ours, gradient(eager, mean_loss(eager, GROUP)))
+    assert (39, False) in sizes
+
+
+def test_a_token_loss_reaches_targets_in_the_trunk():
+    rows = [row | {"labels": row["input_ids"], "gain": n - 4.0} for n, row in enumerate(GROUP[:6])]
+    eager, sizes = tiny(attn_implementation="eager"), forward_sizes(model := tiny())
+    settings = SHARED | {"keep_columns": ["gain"]}
+    ours = one_step(model, rows, settings, token_loss=lambda x, kept: -x * kept["gain"])[1]
+    total = sum(-logprobs_alone(eager, row).sum() * row["gain"] for row in rows)
+    assert_same_gradient(ours, gradient(eager, total / (6 * 45)))
+    assert (39, False) in sizes
+
+
+def test_under_dropout_the_gradient_is_that_of_the_loss():
+    """A run's seed fixes its masks, so the loss can be differentiated numerically."""
+
+    def step(shift):
+        torch.manual_seed(0)
+        lora = LoraConfig(target_modules="all-linear", lora_dropout=0.3, init_lora_weights=False)
+        model = get_peft_model(tiny(attention_dropout=0.2), lora)
+        with torch.no_grad():
+            for name, change in shift.items():
+                model.get_parameter(name).add_(change)
+        sizes = forward_sizes(model)
+        trainer, grads = one_step(model, GROUP, SHARED)
+        assert (39, False) in sizes
+        return trainer.state.log_history[-1]["train_loss"], grads
+
+    grads = {name: grad for name, grad in step({})[1].items() if "layers.0" in name}
+    size = sum(grad.square().sum() for grad in grads.values()).sqrt().item()
+    up, down = (step({n: x * sign / size for n, x in grads.items()})[0] for sign in (2e-3, -2e-3))
+    assert (up - down) / 4e-3 == pytest.approx(size, rel=5e-3)
+
+
+def test_a_loop_of_ones_own_may_run_another_model_on_each_batch():
+    model, other = hf_attn.patch(tiny()), hf_attn.patch(tiny("mistral"))
+    settings = {"tokens_per_step": 10**6, **SHARED, "max_tokens": 64}
+    (step,) = hf_attn.PackedLoader(GROUP, model, Accelerator(cpu=True), **settings)
+    ours = torch.cat([hf_attn.sequence_logprobs(other, x) for x, _ in step.accumulate(model)])
+    eager = tiny("mistral", attn_implementation="eager")
+    expected = torch.stack([logprobs_alone(eager, row).sum() for row in GROUP])
+    assert_same(ours.sort().values, expected.sort().values)
