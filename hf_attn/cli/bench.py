@@ -18,7 +18,7 @@ from hf_attn.bench.table import plot
 from hf_attn.errors import InputError
 
 USUAL = ("attention", "training", "prefixes", "planner", "decoding")
-OTHERS = ("patch", "loss", "dpo", "grids", "loading", "top_k")
+OTHERS = ("patch", "loss", "dpo", "long", "grids", "loading", "top_k")
 
 
 def main(argv: list[str]) -> int:
