@@ -20,6 +20,6 @@ def keep_columns_of_collators() -> None:
     def set_signature_columns(trainer: Trainer) -> None:
         stock(trainer)
         if ours := getattr(trainer.data_collator, READS, ()):
-            trainer._signature_columns = list({*(trainer._signature_columns or ()), *ours})
+            vars(trainer)["_signature_columns"] = list({*(trainer._signature_columns or ()), *ours})
 
     setattr(Trainer, stock.__name__, set_signature_columns)

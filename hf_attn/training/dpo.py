@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -75,6 +76,7 @@ class DPO(Objective):
     def prepare(self, trainer: Trainer) -> None:
         if trainer.args.neftune_noise_alpha:
             raise InputError("dpo takes no neftune_noise_alpha")
+        assert trainer.model is not None
         _switch_noise_off(trainer.model)  # or the model would differ from its reference by chance
         self.precompute |= not hasattr(trainer.model, "disable_adapter")
 
@@ -138,7 +140,7 @@ class DPO(Objective):
                 means["loss"] += self.sft_weight * means["sft_loss"]
         return means
 
-    def _reference_logprobs(self, model: nn.Module, batch: MicroBatch) -> Tensor:
+    def _reference_logprobs(self, model: Any, batch: MicroBatch) -> Tensor:
         if not self.precompute:
             with torch.no_grad(), model.disable_adapter():
                 return sequence_logprobs(model, batch.inputs)

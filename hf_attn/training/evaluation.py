@@ -48,6 +48,7 @@ def evaluate(
         trainer.control = trainer.callback_handler.on_prediction_step(
             trainer.args, trainer.state, trainer.control
         )
+    results: Any
     results, metrics = ({}, {}) if predictions is None else predictions.finish()
     overall = Counter[str]()
     for name, source in totals.items():
@@ -79,6 +80,7 @@ def _sums(
                 value = value if batch.loss_count else torch.zeros_like(value)
                 sums[name] = sums.get(name, 0) + value.to(device, torch.float32)
             if predictions is not None:
+                assert loss.logits is not None
                 predictions.add(batch, loss.logits)
     except RuntimeError as error:
         if not is_out_of_memory(error):
@@ -98,7 +100,8 @@ class Predictions:
 
     def __init__(self, trainer: Trainer, *, must_keep: bool) -> None:
         self.trainer, self.args = trainer, trainer.args
-        self.stepwise = self.args.batch_eval_metrics and trainer.compute_metrics is not None
+        self.compute_metrics: Any = trainer.compute_metrics  # whose keywords depend on the args
+        self.stepwise = self.args.batch_eval_metrics and self.compute_metrics is not None
         self.keep = must_keep or not self.stepwise
         self.containers: dict[str, EvalLoopContainer] = {}
         self.rows: list[Results] = []  # this rank's, in the current step
@@ -128,7 +131,7 @@ class Predictions:
 
     def end_step(self, step: Step) -> None:
         if self.stepwise and self.pending:
-            self.trainer.compute_metrics(EvalPrediction(**self.pending), compute_result=False)
+            self.compute_metrics(EvalPrediction(**self.pending), compute_result=False)
         self.pending = self._gathered(step)
         for name, value in self.pending.items() if self.keep else ():
             new = EvalLoopContainer(self.args.eval_do_concat_batches, padding_index=IGNORE_INDEX)
@@ -137,7 +140,7 @@ class Predictions:
 
     def finish(self) -> tuple[Results, dict[str, float]]:
         results = {name: container.get_arrays() for name, container in self.containers.items()}
-        if (compute := self.trainer.compute_metrics) is None:
+        if (compute := self.compute_metrics) is None:
             return results, {}
         if self.stepwise:
             metrics = compute(EvalPrediction(**self.pending), compute_result=True)

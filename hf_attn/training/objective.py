@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from accelerate.utils import send_to_device
@@ -46,7 +46,7 @@ class Objective:
         """Run one forward of `model`, which may be wrapped. An idle rank's loss must be finite."""
         inputs, count = dict(batch.inputs), batch.loss_count or 1
         if "return_logits" not in inputs:
-            return Loss(trainer.compute_loss(model, inputs, num_items_in_batch=count))
+            return Loss(cast(Tensor, trainer.compute_loss(model, inputs, num_items_in_batch=count)))
         mean, outputs = trainer.compute_loss(
             model, inputs, return_outputs=True, num_items_in_batch=count
         )
