@@ -107,6 +107,7 @@ def _scaling(setup: Setup, path: Path) -> Table:
         ),
         "replies in a row": (partial(one_record, [reply]), 199),
         "tokens of a split document": (_split_document, 100_000),
+        "rows of 100 tokens before the first step": (_first_step, 100_000),
         "samples in a stream's step": (_streamed_step, 5_000),
     }
     table = Table("ten times the size, in ms of CPU")
@@ -131,6 +132,14 @@ def _split_document(tokens: int) -> Work:
                 return
 
     return epoch
+
+
+def _first_step(rows: int) -> Work:
+    ids = np.arange(100, dtype=np.int32)
+    some = datasets.Dataset.from_dict({name: [ids] * 1000 for name in ("input_ids", "labels")})
+    data = datasets.concatenate_datasets([some] * -(-rows // 1000))
+    reader = RowReader(max_length=None, overlong="error", vocabulary=100)
+    return lambda: next(open_data(data, reader).batches(STEP, 0, 0))
 
 
 def _streamed_step(samples: int) -> Work:

@@ -18,7 +18,7 @@ def product_with_dtype(*tensors_and_dtype, out=None, **scales):
     """`mm`, `bmm` or `addmm` of half-precision inputs, with a result in fp32."""
     *added, left, right, dtype = tensors_and_dtype
     result = scales.get("alpha", 1) * left.float() @ right.float()
-    if added:
+    if added and scales.get("beta", 1):  # With a beta of 0 it is not read, and may hold NaNs.
         result += scales.get("beta", 1) * added[0]
     return result.to(dtype) if out is None else out.copy_(result)
 
