@@ -11,7 +11,15 @@ class InputError(ValueError):
 
 
 class UnsupportedError(InputError):
-    """This model or batch cannot be computed exactly. The message says why, and what to do."""
+    """This model or batch cannot be computed exactly. The message says why, and what to do.
+
+    >>> import torch, hf_attn
+    >>> q = k = v = torch.randn(1, 2, 5, 8)
+    >>> config = hf_attn.AttentionConfig(backend="flash_varlen")
+    >>> hf_attn.run_attention(q, k, v, config=config)  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    hf_attn.errors.UnsupportedError: the flash_varlen backend cannot run this call:...
+    """
 
 
 @contextmanager

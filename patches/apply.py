@@ -38,7 +38,7 @@ def patch(
         unpad: Pack a padded batch at the backbone's entry, and restore its shape at the exit.
         fused_loss: In training with labels, compute logits only at the targets, in chunks. The
             output then has no logits, unless the model is called with `return_logits=True`.
-        share_prefixes: In a padded batch, compute the tokens that rows begin with alike once.
+        share_prefixes: In a padded batch, compute a prefix that several rows have only once.
             Under dropout, the copies of a token then share one mask.
     """
     (root, decoder), can = model_parts(model), capabilities(model)
@@ -69,7 +69,13 @@ def patch(
 
 
 def unpatch(model: Model) -> Model:
-    """Undo `patch`, in place. Wrappers that others have added since stay. Returns the model."""
+    """Undo `patch`, in place. Wrappers that others have added since stay. Returns the model.
+
+    >>> from transformers import LlamaConfig, LlamaForCausalLM
+    >>> model = patch(LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, hidden_size=64)))
+    >>> model.config._attn_implementation, unpatch(model).config._attn_implementation
+    ('hf_attn', 'sdpa')
+    """
     for module in model.modules():
         mechanism.restore(module)
         recurrent.unhook(module)

@@ -22,6 +22,12 @@ class AttentionConfig:
         x x x x .    . x x x .            . . x x .
         x x x x x    . . x x x            . . . . x
 
+    >>> import torch, hf_attn
+    >>> q = k = torch.zeros(1, 1, 4, 1)  # All scores are equal, so attention takes a plain mean.
+    >>> v = torch.tensor([0.0, 2.0, 4.0, 6.0]).view(1, 1, 4, 1)
+    >>> hf_attn.run_attention(q, k, v, config=AttentionConfig(sliding_window=2)).flatten().tolist()
+    [0.0, 1.0, 3.0, 5.0]
+
     Attributes:
         backend: "auto", or the name of the one backend to use.
         causal: Whether a query sees only the keys up to itself.

@@ -18,6 +18,11 @@ from hf_attn.errors import InputError
 class AttentionContext:
     """What one call to `run_attention` needs besides q, k and v.
 
+    >>> q = k = v = torch.ones(1, 1, 3, 8)
+    >>> last_is_padding = AttentionContext(attention_mask=torch.tensor([[1, 1, 0]]))
+    >>> run_attention(q, k, v, context=last_is_padding)[0, :, 0, 0].tolist()
+    [1.0, 1.0, 0.0]
+
     Attributes:
         seq_info: The samples, over the rows laid end to end. `None` makes each row a sample.
         attention_mask: [B, S] with 0 for padding. The queries are its last T columns, and padded
@@ -71,7 +76,12 @@ def select_attention_backend(
     config: AttentionConfig | None = None,
     context: AttentionContext | None = None,
 ) -> str:
-    """The name of the backend that `run_attention` would use for the same arguments."""
+    """The name of the backend that `run_attention` would use for the same arguments.
+
+    >>> q = k = v = torch.randn(1, 4, 5, 8)  # on the CPU
+    >>> select_attention_backend(q, k, v)
+    'sdpa'
+    """
     config, context = config or AttentionConfig(), context or AttentionContext()
     q, k, v = _prepared(q, k, v, context)
     slices, mask = eager.resolve(q, k, config, context.seq_info, context.attention_mask)

@@ -5,7 +5,7 @@ data:
   --data SOURCE...             files, folders, globs or names on the Hub
   --split NAME                 the split to read (train)
   --columns OURS=YOURS...      your names for our columns: prompt=q completion=a
-  --train_on WHAT              the targets: assistant, last, each_turn or all (assistant)
+  --train_on WHAT              the tokens to learn: assistant, last, each_turn or all (assistant)
   --chat_template T            a Jinja file, a tokenizer's JSON file or another model's name
   --chat_template_kwargs JSON  variables for the template: '{"enable_thinking": false}'
   --skip_bad_rows              skip and count broken rows instead of stopping
@@ -26,7 +26,8 @@ TRAIN = f"""\
 usage: hf-attn train [RECIPE] --model M --data D --output_dir O [flags]
 
 Fine-tune a model. RECIPE is a YAML file of flags, which the command line overrides, or one of:
-dpo, fsdp, full, long, lora, pretrain, qlora, quickstart, reasoning. Defaults are in parentheses.
+dpo, fsdp, full, long, lora, pretrain, qlora, quickstart, reasoning. Defaults are in parentheses,
+and a recipe may set others. For a first run, try: hf-attn train quickstart
 
 model and folder:
   --model M                    a folder, or a name on the Hub
@@ -45,35 +46,35 @@ model and folder:
 
 LoRA:
   --lora_rank N                0 trains every weight (16)
-  --lora_alpha N               (the rank)
-  --lora_dropout P             (0)
+  --lora_alpha N               the update is scaled by alpha / rank (the rank)
+  --lora_dropout P             the dropout on LoRA's inputs (0)
   --lora_target_modules M...   the layers to adapt (all linear ones)
   --lora_modules_to_save M...  modules to train whole, such as lm_head
   --lora_config JSON           any other setting of LoraConfig: '{{"use_dora": true}}'
 
 preference pairs:
-  --objective sft|dpo          (sft)
+  --objective sft|dpo          supervised fine-tuning, or DPO on pairs (sft)
   --dpo_beta B                 how strongly the model is held to its reference (0.1)
-  --dpo_loss sigmoid|ipo       (sigmoid)
-  --dpo_label_smoothing P      the share of pairs that are taken to be ranked wrongly (0)
+  --dpo_loss sigmoid|ipo       DPO's own loss, or IPO's (sigmoid)
+  --dpo_label_smoothing P      the fraction of pairs that is assumed to be mislabelled (0)
   --dpo_sft_weight W           the weight of a next-token loss on the chosen answers (0)
 
 steps:
-  --num_train_epochs N         (1), or --max_steps N
+  --num_train_epochs N         the passes over the data (1); or give --max_steps N
   --tokens_per_step N          the size of an optimizer step, over all processes
   --group_column NAME          rows with the same value in this column share a step
-  --learning_rate R            (2e-4 with LoRA, 2e-5 without)
+  --learning_rate R            the peak rate (2e-4 with LoRA, 2e-5 without)
   --lr_scheduler_type NAME     linear, cosine, constant and others (linear)
-  --warmup_steps N             steps, or a share of them all (0)
+  --warmup_steps N             a number of steps, or a fraction of them such as 0.03 (0)
   --weight_decay W, --seed N   (0, 42)
   --logging_steps N            how often the loss is logged (10); --report_to sends it on
   --eval_steps N               how often the held-out loss is measured (at the start and the end)
   --save_steps N               how often a checkpoint is saved (500); see also --save_total_limit
 
 memory and speed:
-  --max_tokens N               the most tokens in one forward (what suits the device)
+  --max_tokens N               the most tokens in one forward pass (chosen for the device)
   --gradient_checkpointing     recompute activations instead of keeping them
-  --share_prefixes false       do not compute common beginnings only once
+  --share_prefixes false       compute a common prefix again for each sample
 {DEVICE}\
   --shard                      shard the weights and the optimizer over the processes (FSDP2)
   --tp_size N                  split each layer over this many processes
@@ -102,7 +103,7 @@ Measure the loss (the mean over targets), the perplexity and the token accuracy.
 {TUNED}\
   --json                       print the same as JSON
   --holdout N                  measure only the rows that train held out with this flag
-  --max_tokens N               the most tokens in one forward (what suits the device)
+  --max_tokens N               the most tokens in one forward pass (chosen for the device)
 {DEVICE}
 {DATA}
 --help_all lists every flag.

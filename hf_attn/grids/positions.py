@@ -16,7 +16,15 @@ def multimodal_position_ids(model: nn.Module, sample: Mapping[str, Any]) -> Tens
 
     `sample` is what the model's processor returns for one conversation. Store the result in it as
     `position_ids`, for `PackingCollator`. The weights are not used, so the model may be wrapped,
-    or on the meta device.
+    or on the meta device. Here one token of text is followed by an image of 2 x 2 tokens:
+
+    >>> from transformers import Qwen2VLConfig, Qwen2VLModel
+    >>> config = Qwen2VLConfig(text_config={"num_hidden_layers": 1}, vision_config={"depth": 1})
+    >>> with torch.device("meta"):
+    ...     model = Qwen2VLModel(config)
+    >>> sample = {"input_ids": [5] + [config.image_token_id] * 4, "image_grid_thw": [[1, 4, 4]]}
+    >>> multimodal_position_ids(model, {**sample, "mm_token_type_ids": [0, 1, 1, 1, 1]}).tolist()
+    [[0, 1, 2, 3, 4], [0, 1, 1, 1, 1], [0, 1, 1, 2, 2], [0, 1, 2, 1, 2]]
     """
     owner: Any = next((m for m in model.modules() if hasattr(m, "get_rope_index")), None)
     if owner is None:

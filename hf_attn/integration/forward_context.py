@@ -25,6 +25,16 @@ class ForwardContext:
 
     The entry makes it, and it travels with the call to every layer. `observe` collects them.
 
+    >>> import hf_attn
+    >>> from transformers import AutoModel, LlamaConfig
+    >>> config = LlamaConfig(num_hidden_layers=1, hidden_size=64, vocab_size=9)
+    >>> model = AutoModel.from_config(config, attn_implementation="hf_attn")
+    >>> ids, mask = torch.tensor([[5, 6, 7], [8, 5, 0]]), torch.tensor([[1, 1, 1], [1, 1, 0]])
+    >>> with hf_attn.observe(model) as forwards:
+    ...     _ = model(ids, mask)
+    >>> forwards[0].num_samples, forwards[0].num_real_tokens
+    (2, 5)
+
     Attributes:
         block_tables: [samples, blocks], where each sample's keys lie, if the cache sent them so.
         gather_ids: The positions, in the flattened rows, that the fused loss computes logits for.

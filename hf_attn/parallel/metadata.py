@@ -38,6 +38,17 @@ class Work(NamedTuple):
 class DPMetadata:
     """Every rank's counts, in rank order. A tensor-parallel group counts as one rank.
 
+    Each step of a `PackedLoader` has one. Here there is a single rank:
+
+    >>> import hf_attn
+    >>> from accelerate import Accelerator
+    >>> from transformers import LlamaConfig, LlamaForCausalLM
+    >>> config = LlamaConfig(num_hidden_layers=1, hidden_size=64, vocab_size=9)
+    >>> model, samples = hf_attn.patch(LlamaForCausalLM(config)), [[5, 6, 7], [8, 5]]
+    >>> (step,) = hf_attn.PackedLoader(samples, model, Accelerator(), tokens_per_step=8)
+    >>> step.metadata.samples, step.metadata.tokens, step.metadata.targets
+    ((2,), (5,), (3,))
+
     Attributes:
         rank: This rank's place.
         seq_lengths: The lengths of each rank's samples. With `context_parallel`, each slice of a

@@ -16,7 +16,7 @@ def flag(default: Any, text: str, **more: Any) -> Any:
 
 @dataclass
 class PackedTrainingArguments(TrainingArguments):
-    """`TrainingArguments`, and how samples form steps and forwards.
+    """`TrainingArguments`, and how samples form optimizer steps and forward passes.
 
     >>> PackedTrainingArguments("out", tokens_per_step=65536, share_prefixes=True).overlong
     'error'
@@ -29,14 +29,14 @@ class PackedTrainingArguments(TrainingArguments):
     )
     max_tokens: int | None = flag(
         None,
-        "The most tokens in one forward on one device. It sets memory use, and never the result. "
-        "Unset, it suits the device and the model.",
+        "The most tokens in one forward pass on one device. It sets the memory use, and never the "
+        "result. Unset, it suits the device and the model.",
     )
     max_length: int | None = flag(None, "The longest sample. Unset, it is the model's context.")
     overlong: str = flag(
         "error", "What to do with a longer sample. split is for plain text.", choices=OVERLONG
     )
-    share_prefixes: bool = flag(False, "Compute the tokens that samples begin with alike once.")
+    share_prefixes: bool = flag(False, "Compute a prefix that several samples have only once.")
     context_parallel: bool = flag(
         False,
         "Cut a sample over several ranks if it exceeds max_tokens or keeps the others waiting.",
