@@ -26,7 +26,7 @@ from hf_attn.training.fitting import Fitter, is_out_of_memory
 from hf_attn.training.loader import PackedLoader
 from hf_attn.training.meter import Meter
 from hf_attn.training.objective import Loss, Objective, TokenLoss, TokenLossFunction
-from hf_attn.training.sources import IndexedData
+from hf_attn.training.sources import IndexedData, Rows
 from hf_attn.training.step import Step
 
 
@@ -90,7 +90,7 @@ class PackedTrainer(StepTrainer):
             self._until_trained.enter_context(self._taking_over())
             self._until_trained.callback(setattr, self, "is_in_train", False)
             output: TrainOutput = super().train(
-                self._resumed and str(self._resumed), *others, **named
+                str(self._resumed) if self._resumed else None, *others, **named
             )
         if self._guard:
             self._guard.check()
@@ -105,7 +105,7 @@ class PackedTrainer(StepTrainer):
             return as_dataloader(self._open(self.train_dataset, packing))
         self._until_trained.enter_context(patched(self.model))  # now that `model_init` has run
         self._objective.prepare(self)
-        self._loader = self._open_for_training(packing)
+        self._loader = self._open_for_training(self.train_dataset, packing)
         self._fitter = Fitter(self.model, self.accelerator, self._loader, self._until_trained)
         self._fitter.fit()
         self._loader._builder.division.carry = can_carry(self.model, self._objective)
@@ -113,9 +113,9 @@ class PackedTrainer(StepTrainer):
         self._data_state = self._loader.state_dict()  # as of the last update
         return as_dataloader(self._loader)
 
-    def _open_for_training(self, packing: dict[str, Any]) -> PackedLoader:
+    def _open_for_training(self, dataset: Rows, packing: dict[str, Any]) -> PackedLoader:
         if self._resumed is None or self.args.ignore_data_skip:
-            return self._open(self.train_dataset, packing)
+            return self._open(dataset, packing)
         if (state := checkpoints.read_state(self._resumed)) is None:
             raise InputError(
                 f"cannot resume: {self._resumed} does not say which samples come next, as another "
@@ -123,7 +123,7 @@ class PackedTrainer(StepTrainer):
             )
         if state["samples_per_rank"] == self._samples_per_rank() and state["samples_per_step"]:
             packing["samples_per_step"] = state["samples_per_step"]
-        loader = self._open(self.train_dataset, packing)
+        loader = self._open(dataset, packing)
         loader.load_state_dict(state)
         return loader
 
@@ -154,8 +154,8 @@ class PackedTrainer(StepTrainer):
         self._loader._stop = self._stop
         return [next(self._steps)], None
 
-    def training_step(self, model: nn.Module, inputs: Step, *_: Any, **__: Any) -> Tensor:
-        step = inputs
+    def training_step(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> Tensor:
+        step: Step = inputs
         model.train()
         getattr(self.optimizer, "train", lambda: None)()  # Schedule-free optimizers have modes.
         while (too_large := self._forward_and_backward(model, step)) is not None:
@@ -199,6 +199,7 @@ class PackedTrainer(StepTrainer):
             losses=torch.stack([loss.mean for _, loss in self._losses]),
             on_failure=self._return_here(model),
         )
+        assert self.optimizer is not None
         self._guard = self._guard or finite.FiniteGuard(self.accelerator, self.optimizer)
         self._guard.before_update(step, norm)
         self._updated, self._data_state = True, self._loader.state_dict()
@@ -206,16 +207,18 @@ class PackedTrainer(StepTrainer):
 
     def _return_here(self, model: nn.Module) -> Callable[[], None]:
         """What takes the run back to before this step's update, and leaves it a checkpoint."""
+        assert self.optimizer is not None and self.lr_scheduler is not None
+        scheduler, groups = self.lr_scheduler, self.optimizer.param_groups
         progress = {name: getattr(self.state, name) for name in ("global_step", "epoch")}
-        data, schedule = self._data_state, self.lr_scheduler.state_dict()
-        rates = [group["lr"] for group in self.optimizer.param_groups]
+        data, schedule = self._data_state, scheduler.state_dict()
+        rates = [group["lr"] for group in groups]
 
         def go_back() -> None:
             model.zero_grad()
             vars(self.state).update(progress)
             self._data_state = data
-            self.lr_scheduler.load_state_dict(schedule)
-            for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            scheduler.load_state_dict(schedule)
+            for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate
             # An earlier checkpoint is likelier to be healthy, and a new one could rotate it away.
             unsaved = self.state.global_step and not self._has_checkpoint
@@ -240,7 +243,7 @@ class PackedTrainer(StepTrainer):
         data = loader_of(dataloader)._data
         return len(data.lengths) if isinstance(data, IndexedData) else 0
 
-    def floating_point_ops(self, inputs: Step) -> int:
+    def floating_point_ops(self, inputs: Any) -> int:
         metadata = inputs.metadata
         return int(
             6 * metadata._work[metadata.rank].computed * self._weights // self._ranks.tp_size

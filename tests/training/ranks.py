@@ -75,6 +75,8 @@ def run(model_folder, folder, case):
         args.max_steps = 7 if "stream" in words else -1
         given = stream if "stream" in words else data
         trainer = hf_attn.PackedTrainer(model, args, None, given, callbacks=callbacks, **own)
+    if "memory" in words:
+        return stopped_by_memory(trainer)
     if "nan" in words:
         return stopped_by_a_nan(trainer, data[5])
     trainer.train(resume and folder / resume)
@@ -97,6 +99,20 @@ def stopped_by_a_nan(trainer, row):
         trainer.train()
     for module in trainer.model.modules():
         getattr(module, "reshard", lambda: None)()
+    return {"weights": weights(trainer.model)}
+
+
+def stopped_by_memory(trainer):
+    """Several ranks cannot do a step again, so they name the setting. No weight changes."""
+
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    trainer.args.max_tokens = trainer.args.tokens_per_step = 999
+    trainer.model.get_input_embeddings().register_forward_hook(fail)
+    message = r"Set max_tokens=\d\d\." if WORLD > 1 else "does not fit in memory by itself"
+    with pytest.raises(torch.OutOfMemoryError, match=message):
+        trainer.train()
     return {"weights": weights(trainer.model)}
 
 

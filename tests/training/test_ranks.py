@@ -19,6 +19,7 @@ LAUNCHES = {
         "moe",
         "samples+save",
         "stream",
+        "ddp+memory",
         "ddp+weighted+nan",
         "fsdp+weighted+nan",
         "fsdp+dpo+full",
