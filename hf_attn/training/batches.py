@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from hf_attn.attention.boundaries import Ints
 from hf_attn.packing.collator import ModelInputs
 from hf_attn.packing.sample import Sample
@@ -37,6 +39,7 @@ class MicroBatch:
     loss_count: int  # the number of targets (or pairs) that its loss averages over
     remote: RemoteKeys | None = None  # its attention, if that involves other ranks or forwards
     slices: list[Sample] | None = None  # what its row holds, if samples are cut over the ranks
+    idle_tower: Callable[[Tensor], Tensor] | None = None  # for the images that other ranks have
     preview: "MicroBatch | None" = None  # to run first, without gradients, for its keys and values
 
     @property

@@ -18,6 +18,7 @@ from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
 from hf_attn.training import memory, options, sliced
 from hf_attn.training.batches import GlobalBatch
 from hf_attn.training.division import Division, has_costly_copies
+from hf_attn.training.idle_tower import vision_tower
 from hf_attn.training.options import PackingOptions
 from hf_attn.training.rows import RowReader
 from hf_attn.training.sources import IndexedData, Rows, open_data
@@ -88,6 +89,7 @@ class PackedLoader:
         else:
             max_tokens = options.cpu_max_tokens(longest, share_prefixes=chosen.share_prefixes)
         sharded = any(isinstance(module, FSDPModule) for module in model.modules())
+        sharded = sharded or getattr(accelerator.state, "fsdp_plugin", None) is not None
         budget = Budget(ranks=ranks.count, max_tokens=1, attention=options.attention_cost(config))
         self._model, self._exact_tokens = model, can.max_pack_tokens
         self._builder = StepBuilder(
@@ -101,7 +103,7 @@ class PackedLoader:
             ),
             objective=reader.objective,
             keep_columns=reader.keep_columns,
-            sharded=sharded or getattr(accelerator.state, "fsdp_plugin", None) is not None,
+            sharded_tower=vision_tower(model) if sharded else None,
         )
         self._stop = False  # set to have every rank see `stop` in the next step
         self._limit(max_tokens)

@@ -9,9 +9,9 @@ from accelerate import Accelerator
 from accelerate.utils import send_to_device
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
 
 from hf_attn.attention.mode import ForwardMode
-from hf_attn.errors import InputError
 from hf_attn.integration.forward_context import CONTEXT, ForwardContext
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.collator import ModelInputs, collate, filler_sample
@@ -23,6 +23,7 @@ from hf_attn.parallel.ranks import Ranks
 from hf_attn.training.batches import IDLE_TOKENS, GlobalBatch, MicroBatch
 from hf_attn.training.carried import carried_micro_batches, carrying, with_trunk
 from hf_attn.training.division import Division
+from hf_attn.training.idle_tower import with_idle_calls
 from hf_attn.training.meter import peak_memory
 from hf_attn.training.objective import Objective
 from hf_attn.training.sliced import round_micro_batch
@@ -59,6 +60,7 @@ class Step:
     def _on_device(self, batch: MicroBatch) -> MicroBatch:
         device = self._accelerator.device
         context = ForwardContext(dp_metadata=self.metadata, remote=batch.remote)
+        context._idle_tower = batch.idle_tower
         targets = (batch.inputs["labels"][0, 1:] != IGNORE_INDEX).nonzero().squeeze(1)
         # Only CUDA promises to have read the host's memory by the time that the call returns.
         inputs, targets = send_to_device(
@@ -80,7 +82,7 @@ class StepBuilder:
     division: Division
     objective: Objective
     keep_columns: tuple[str, ...]
-    sharded: bool  # by FSDP
+    sharded_tower: PreTrainedModel | None  # the vision tower, if FSDP shards the model
 
     def build(self, batch: GlobalBatch, *, stop: bool = False) -> Step:
         """Every rank calls this. If one passes `stop`, all see it in the step's metadata."""
@@ -91,11 +93,8 @@ class StepBuilder:
         ]
         own += carried_micro_batches(batch, plan.groups, self.ranks.index, of_whole)
         pieces = [piece for micro_batch in own for piece in micro_batch.pieces]
-        if self.sharded and any(piece.media for piece in pieces):
-            raise InputError(
-                "under FSDP, ranks without an image would not join the vision tower's collectives. "
-                "Train on images and videos with DDP."
-            )
+        if self.sharded_tower is not None:
+            own = with_idle_calls(own, self.sharded_tower, self.accelerator.device)
         busy = [x.inputs for x in own if not x.inputs["seq_info"]._filler]
         work = Work(
             lengths=[len(piece) for piece in pieces],

@@ -21,7 +21,7 @@ from tests.models.support import (
     with_labels,
 )
 from tests.patches.test_prefixes import distinct, random_tree
-from tests.short_runs import arguments, weights
+from tests.short_runs import arguments, torchrun, weights
 
 COMPOSITES = [*QWEN_TOWERS, *OTHER_TOWERS]
 SHARING = [family for family in COMPOSITES if not FAMILIES[family].top_k]
@@ -154,3 +154,9 @@ def test_the_trainer_shares_prefixes(family, tmp_path):
     moved = [(before[name] - model.get_parameter(name)).flatten() for name in trained]
     expected = [eager.get_parameter(name).grad.flatten() for name in trained]
     assert_same(torch.cat(moved), torch.cat(expected))
+
+
+def test_ranks_train_together_when_only_some_have_an_image(tmp_path):
+    """Under DDP, and under FSDP2 as transformers and as accelerate lay it out."""
+    ended = torchrun(2, "tests.models.ranks", tmp_path)
+    assert ended.returncode == 0, ended.stderr[-4000:]
