@@ -32,7 +32,6 @@ def is_attention(module: nn.Module) -> bool:
 
 
 def forward(module: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    # Inductor fuses the stock code by itself.
     if torch.compiler.is_compiling() or args or (method := _known_method(module, kwargs)) is None:
         return original(*args, **kwargs)
     hidden, mask = kwargs.pop("hidden_states"), kwargs.pop("attention_mask", None)

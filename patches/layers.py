@@ -1,4 +1,7 @@
-"""Which of a decoder's modules get a leaner forward. Results never depend on any of them."""
+"""Which of a decoder's modules get a leaner forward. Results never depend on any of them.
+
+Under `torch.compile` all but the projections step aside, since Inductor fuses the stock code.
+"""
 
 from collections.abc import Callable
 from typing import Any

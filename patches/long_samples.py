@@ -5,7 +5,6 @@ Both follow from the forward's token count and one limit, so a layer decides the
 checkpointing runs it again.
 """
 
-import torch
 from torch import Tensor, nn
 
 LIMIT = "_hf_attn_offload_above"
@@ -19,7 +18,7 @@ def offload_above(model: nn.Module, tokens: int) -> None:
 
 def is_long(module: nn.Module, x: Tensor) -> bool:
     """Whether x, which is [batch, tokens] or [batch, tokens, width], is above the limit."""
-    if torch.compiler.is_compiling() or x.ndim > 3 or LIMIT not in vars(module):
+    if x.ndim > 3 or LIMIT not in vars(module):
         return False
     return bool(x.shape[:2].numel() > vars(module)[LIMIT])
 

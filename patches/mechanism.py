@@ -11,6 +11,7 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_attn.models.parts import is_stock
 
@@ -61,16 +62,25 @@ def replace(module: nn.Module, name: str, function: Replacement) -> None:
     own = vars(module)
     slot = _forward_slot(module) if name == "forward" else name
     replaced = own.setdefault(REPLACED, {})
-    present = own.get(slot)
-    if not isinstance(present, ReplacedMethod):
-        if slot in replaced and _wraps_ours(present, replaced[slot]):
+    there = own.get(slot)
+    if (present := as_ours(there)) is None:
+        if slot in replaced and _wraps_ours(there, replaced[slot]):
             present = replaced[slot]
         else:
-            previous = None if _is_class_method(module, name, present) else present
-            present = own[slot] = ReplacedMethod(module, name, previous)
+            previous = None if _is_class_method(module, name, there) else there
+            present = ReplacedMethod(module, name, previous)
+            # Only a model's signature is read. A layer needs a true bound method: for any other
+            # object, Dynamo guards on its identity, and so compiles each layer anew.
+            own[slot] = present if isinstance(module, PreTrainedModel) else present.__call__
     if slot in replaced and replaced[slot] is not present:
         replaced[slot].function = None
     replaced[slot], present.function = present, function
+
+
+def as_ours(method: object) -> ReplacedMethod | None:
+    """The replacement, if that is what a module's attribute holds."""
+    owner = method.__self__ if isinstance(method, MethodType) else method
+    return owner if isinstance(owner, ReplacedMethod) else None
 
 
 def restore(module: nn.Module) -> None:
@@ -78,7 +88,7 @@ def restore(module: nn.Module) -> None:
     own = vars(module)
     for slot, method in own.pop(REPLACED, {}).items():
         method.function = None
-        if own.get(slot) is not method:
+        if as_ours(own.get(slot)) is not method:
             continue
         if method.previous is not None:
             own[slot] = method.previous

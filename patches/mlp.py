@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hf_attn.layers.products import has_hooks
@@ -29,7 +30,7 @@ def is_mlp(module: nn.Module) -> bool:
 
 
 def forward(mlp: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    x = sole_input(args, kwargs)
+    x = None if torch.compiler.is_compiling() else sole_input(args, kwargs)
     if x is None or (gating := _gating(mlp, x)) is None:
         return original(*args, **kwargs)
     compute = partial(_compute, mlp, gating)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hf_attn.layers.norm import rms_norm
@@ -22,7 +23,7 @@ def is_norm(module: nn.Module) -> bool:
 
 def forward(norm: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Someone else's kernel still computes the norm, and runs once more in backward."""
-    x = sole_input(args, kwargs)
+    x = None if torch.compiler.is_compiling() else sole_input(args, kwargs)
     method = None if x is None else forward_of(norm, x.device)
     if x is None or method is None or type(getattr(norm, "weight", None)) is not nn.Parameter:
         return original(*args, **kwargs)

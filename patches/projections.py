@@ -8,7 +8,6 @@ computes its own product, and only its adapter takes the lean path.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from hf_attn.layers.products import compute_dtype, has_hooks, linear_is_stock
@@ -55,7 +54,7 @@ def sole_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
 
 def _read(module: Any, x: Tensor) -> Projection | None:
     """What the module computes, or None if it must be called."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor:  # Inductor fuses the stock code.
+    if type(x) is not Tensor:
         return None
     if origin(forward_of(module, x.device)) not in LORA:
         return _read_linear(module, x)

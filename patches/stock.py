@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_attn.patches.mechanism import ReplacedMethod
+from hf_attn.patches.mechanism import as_ours
 
 # The packages whose decorators around a stock forward leave its result as it is.
 DECORATING = ("transformers.", "kernels.")
@@ -42,7 +42,8 @@ def forward_of(module: nn.Module, device: torch.device | None = None) -> Functio
 
 
 def _beneath_ours(forward: object) -> object:
-    return forward.previous if isinstance(forward, ReplacedMethod) else forward
+    ours = as_ours(forward)
+    return forward if ours is None else ours.previous
 
 
 def _is_idle(hook: Any, device: torch.device | None) -> bool:
@@ -60,7 +61,6 @@ def origin(function: object) -> str:
     return f"{function.__globals__.get('__name__')}:{function.__qualname__}"
 
 
-@torch.compiler.assume_constant_result
 def is_like(function: object, reference: str) -> bool:
     """Whether it has the code of a function of transformers, such as `llama.LlamaMLP.forward`."""
     if not isinstance(function, FunctionType):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -42,6 +43,8 @@ def project(x: Tensor, projections: Sequence[Projection], dtype: torch.dtype) ->
     >>> project(torch.ones(1, 2), [Projection(torch.ones(1, 2), None, adapter)], torch.float32)
     [tensor([[22.]])]
     """
+    if torch.compiler.is_compiling():
+        return [_in_plain_steps(x, projection, dtype) for projection in projections]
     tensors: list[Tensor | None] = []
     for weight, bias, adapter in projections:
         if isinstance(weight, Tensor):
@@ -51,6 +54,16 @@ def project(x: Tensor, projections: Sequence[Projection], dtype: torch.dtype) ->
         tensors += [None, None] if adapter is None else [adapter.down, adapter.up]
     plan = _Plan(dtype=dtype, bundles=_bundles(projections), recompute=recomputer(x))
     return [out.unflatten(0, x.shape[:-1]) for out in _Project.apply(plan, x, *tensors)]
+
+
+def _in_plain_steps(x: Tensor, projection: Projection, dtype: torch.dtype) -> Tensor:
+    """For the compiler to fuse. Unlike peft's, this scales the small tensor and not the result."""
+    weight, bias, adapter = projection
+    out = F.linear(x, weight, bias) if isinstance(weight, Tensor) else weight(x).to(dtype)
+    if adapter is None:
+        return out
+    seen = F.dropout(x, adapter.dropout) if adapter.dropout else x
+    return out + F.linear(F.linear(seen, adapter.down) * adapter.scale, adapter.up)
 
 
 @dataclass(frozen=True, kw_only=True)

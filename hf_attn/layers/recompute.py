@@ -27,9 +27,7 @@ def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """
     if not torch.is_grad_enabled():
         return function(*inputs)
-    if not torch.compiler.is_compiling():  # The compiler finds the later uses by itself.
-        function = partial(_marked, function)
-    result: Tensor = checkpoint(function, *inputs, use_reentrant=False)
+    result: Tensor = checkpoint(partial(_marked, function), *inputs, use_reentrant=False)
     return result
 
 

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from huggingface_hub.errors import HfHubHTTPError
 from transformers import PreTrainedTokenizerBase, PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.integrations.integration_utils import get_reporting_integration_callbacks
@@ -33,6 +34,7 @@ from hf_attn.runs.ownership import MERGED
 from hf_attn.runs.settings import RunSettings, Values, run_settings, training_arguments
 from hf_attn.runs.tokenizer import load_tokenizer
 from hf_attn.training.arguments import PackedTrainingArguments
+from hf_attn.training.compiling import is_worth_compiling
 from hf_attn.training.sources import IndexedData
 from hf_attn.training.trainer import PackedTrainer
 
@@ -60,6 +62,9 @@ def fine_tune(values: Values, parser: FlagParser, progress: TrainerCallback) -> 
         first_rows = _first_rows(training)
         model = loading.load_model(run, args, tokenizer)
         stopping.learn_to_stop(model, tokenizer, run, first_rows)
+        if values["torch_compile"] is None and not args.torch_compile:
+            tokens = _planned_tokens(args, training) / args.world_size
+            args.torch_compile = is_worth_compiling(model, tokens, args.device)
         trainer = quiet_trainer(
             model,
             args,
@@ -139,12 +144,23 @@ def _first_rows(training: Any) -> list[Any]:
     return [training[row] for row in dict.fromkeys(training.rows[:MEASURED].tolist())]
 
 
+def _planned_tokens(args: PackedTrainingArguments, training: Any) -> float:
+    """About how many the whole run trains on. 0 for a stream whose steps are counted in samples."""
+    lengths = training.lengths if isinstance(training, IndexedData) else np.zeros(1)
+    if args.max_steps < 1:
+        return float(args.num_train_epochs * lengths.sum())
+    samples = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return float(args.max_steps * (args.tokens_per_step or samples * lengths.mean()))
+
+
 def _announce(trainer: PackedTrainer, training: Any) -> None:
     args, size = trainer.args, "a stream"
     if isinstance(training, IndexedData):
         size = f"{len(training.lengths):,} samples, {training.lengths.sum():,} tokens"
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     logger.info(f"training on {size}, on {args.world_size} x {args.device.type} in {precision}")
+    if args.torch_compile:
+        logger.info("compiling in the first step; --torch_compile false skips that")
     if isinstance(training, IndexedData):
         for line in inspection.describe_sources(inspection.source_shares(training)):
             logger.info(line)

@@ -22,6 +22,7 @@ DEFAULTS = {  # where we differ from PackedTrainingArguments
     "learning_rate": None,
     "bf16": None,
     "fp16": None,
+    "torch_compile": None,
 }
 UPPER_LIMITS = {"seed": 2**32, "label_smoothing_factor": 1, "neftune_noise_alpha": math.inf}
 Values = dict[str, Any]  # by the name of each flag
@@ -89,7 +90,7 @@ def training_arguments(values: Values) -> PackedTrainingArguments:
     on_cuda = torch.cuda.is_available() and not given["use_cpu"]
     if on_cuda and given["bf16"] is None and given["fp16"] is None:
         given["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
-    given["bf16"], given["fp16"] = bool(given["bf16"]), bool(given["fp16"])
+    given |= {name: bool(given.get(name)) for name in ("bf16", "fp16", "torch_compile")}
     # A wrong or missing key in a mapping is reported as a TypeError.
     with as_input_error("a setting is wrong", ValueError, TypeError, ImportError, OSError):
         args = PackedTrainingArguments(**given)

@@ -18,6 +18,7 @@ from hf_attn.patches.apply import patched
 from hf_attn.training import evaluation, guards
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.batches import MicroBatch
+from hf_attn.training.compiling import compiles_by_layer, compiling_if_asked
 from hf_attn.training.loader import PackedLoader
 from hf_attn.training.objective import Loss, Objective
 from hf_attn.training.resumable import ResumableTrainer
@@ -55,6 +56,8 @@ class StepTrainer(ResumableTrainer):
             during["save_strategy"] = SaveStrategy.NO
         if args.ddp_find_unused_parameters is None and model is not None:
             during["ddp_find_unused_parameters"] = guards.may_leave_weights_unused(model, args)
+        if compiles_by_layer(args):
+            during["torch_compile_backend"] = None
         kept = {"use_cache": config.use_cache} if config and hasattr(config, "use_cache") else {}
         with temporarily(args, during), temporarily(config, kept):
             super().__init__(model, args, *others, **named)
@@ -71,6 +74,10 @@ class StepTrainer(ResumableTrainer):
             vars(self)["label_smoother"] = lambda *given, **named: smoother(
                 *given, **named | {"shift_labels": True}
             )
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with compiling_if_asked(self):
+            return super()._inner_training_loop(*args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: str | Rows | None = None) -> DataLoader[Step]:
         if isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict):

@@ -13,7 +13,7 @@ import torch
 import torch._functorch.config
 import torch.fx.experimental._config
 from torch import nn
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_attn.integration.forward_context import CONTEXT
@@ -24,6 +24,18 @@ from hf_attn.patches import long_samples
 SECONDS_TO_REPAY = 400
 # What training may reach, by the major compute capability. Triton supports none below 7.
 FLOPS_PER_SECOND = {7: 25e12, 8: 120e12, 9: 400e12}
+TRACING_SETTINGS = {
+    # What Dynamo itself fails on runs uncompiled, with its own warning.
+    "suppress_errors": True,
+    # The kernels package sets and resets a variable in attention, which would break the graph.
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+}
+BACKWARD_SETTINGS = {
+    # Compile it with the forward, since training could not go on from a failure inside a backward.
+    "force_non_lazy_backward_lowering": True,
+    # Compute norms and activations again, as the uncompiled layers do, so memory use is the same.
+    "ban_recompute_materialized_backward": False,
+}
 
 
 def is_worth_compiling(model: nn.Module, tokens: float, device: torch.device) -> bool:
@@ -46,14 +58,30 @@ def is_worth_compiling(model: nn.Module, tokens: float, device: torch.device) ->
     return whole and tokens * flops / FLOPS_PER_SECOND[min(major, 9)] > SECONDS_TO_REPAY
 
 
+def compiles_by_layer(args: TrainingArguments) -> bool:
+    """A mode, such as CUDA graphs, is for the whole model, which Trainer then compiles itself."""
+    return bool(args.torch_compile) and args.torch_compile_mode is None
+
+
+@contextmanager
+def compiling_if_asked(trainer: Trainer) -> Iterator[None]:
+    if not compiles_by_layer(trainer.args):
+        yield
+        return
+    compiler = LayerCompiler(trainer.args.torch_compile_backend or "inductor")
+    trainer.add_callback(compiler)
+    try:
+        with compiler.applied_to(trainer.model):
+            yield
+    finally:
+        trainer.remove_callback(compiler)
+
+
 class LayerCompiler(TrainerCallback):
     """Compiles the layers in training. If the compiler fails, it warns and the run goes on."""
 
-    def __init__(self, backend: str = "inductor", mode: str | None = None) -> None:
+    def __init__(self, backend: str = "inductor") -> None:
         self._backend = torch._dynamo.lookup_backend(backend)
-        self._options = {}
-        if backend == "inductor" and mode:
-            self._options = {"config_patches": torch._inductor.list_mode_options(mode)}
         self._failed = self._stopped = False
 
     @contextmanager
@@ -62,14 +90,13 @@ class LayerCompiler(TrainerCallback):
         parts = [*_layers(model), model_parts(model)[0].get_output_embeddings()]
         modules = [x for x in parts if x is not None and x._compiled_call_impl is None]
         for module in modules:
-            module.compile(backend=self._compile, dynamic=True)
+            module.compile(backend=self.compile_graph, dynamic=True)
             module._compiled_call_impl = partial(self._call, module, module._compiled_call_impl)
         try:
+            # With duck shapes, a pack as long as the model is wide compiles for that length only.
             with (
-                # What Dynamo itself cannot trace runs uncompiled, with its own warning.
-                torch._dynamo.config.patch(suppress_errors=True),
-                # Otherwise a pack as long as the model is wide compiles for that length only.
                 torch.fx.experimental._config.patch(use_duck_shape=False),
+                torch._dynamo.config.patch(TRACING_SETTINGS),
             ):
                 yield
         finally:
@@ -92,12 +119,12 @@ class LayerCompiler(TrainerCallback):
             return module._call_impl(*args, **kwargs)
         return compiled(*args, **kwargs)
 
-    def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        """Backward is compiled at once too, since a failure inside it could not be recovered."""
+    def compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        """A backend for `torch.compile`."""
         if not self._failed:
             try:
-                with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-                    return self._backend(graph, inputs, **self._options)
+                with torch._functorch.config.patch(BACKWARD_SETTINGS):
+                    return self._backend(graph, inputs)
             except (torch._dynamo.exc.RestartAnalysis, torch._dynamo.exc.SkipFrame):
                 raise  # Dynamo's own signals
             except (RuntimeError, AssertionError, ImportError, OSError) as error:

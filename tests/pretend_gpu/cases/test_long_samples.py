@@ -81,7 +81,8 @@ def test_a_sample_too_long_for_checkpointing_takes_under_120_kib_a_token_by_itse
         model.gradient_checkpointing_enable()
         short, long = step(model, 8192), step(model, 65536)
     assert short.launch_counts["mm"] * 4 < long.launch_counts["mm"]
-    assert not short.uploads and long.uploads and not long.our_waits
+    assert not short.uploads and long.uploads
+    assert not any("offload" in place for place, _ in long.waits)
     estimate = bytes_per_token(model, Saving.OFFLOAD, torch.bfloat16)
     assert long.peak_bytes / 65536 <= min(120 * KIB, estimate)
 
