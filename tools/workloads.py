@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -30,13 +30,11 @@ LLAMA_8B = ModelShape(name="Llama-8B", vocabulary=128256, width=4096, mlp_width=
 GEMMA_1B = ModelShape(name="Gemma-3-1B", vocabulary=262144, width=1152, mlp_width=6912)
 
 
-def lora_layers(
-    shape: ModelShape, layers: int, tokens: int, *, dropout: float = 0.0, compiled: bool = False
-) -> Forward:
-    """A patched backbone in bf16 on a pack of short chats. Its weights are left uninitialised."""
+def lora_model(shape: ModelShape, layers: int, *, dropout: float = 0.0) -> PeftModel:
+    """A patched Llama in bf16 with random weights, in training mode on the GPU."""
     config = AutoConfig.for_model(
         "llama",
-        vocab_size=64,
+        vocab_size=shape.vocabulary,
         hidden_size=shape.width,
         intermediate_size=shape.mlp_width,
         num_attention_heads=shape.heads,
@@ -44,10 +42,17 @@ def lora_layers(
         num_hidden_layers=layers,
     )
     lora = LoraConfig(r=16, target_modules="all-linear", lora_dropout=dropout)
-    with torch.device("meta"):
-        base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        model = get_peft_model(base, lora)
-    patch(model.to_empty(device="cuda")).train()
+    with torch.device("cuda"):
+        model = PeftModel(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), lora)
+    return patch(model).train()
+
+
+def lora_layers(
+    shape: ModelShape, layers: int, tokens: int, *, dropout: float = 0.0, compiled: bool = False
+) -> Forward:
+    """The backbone of a `lora_model` on a pack of short chats."""
+    model = lora_model(shape, layers, dropout=dropout)
+    base = model.get_base_model()
     base.enable_input_require_grads()  # The first layer then does what all the others do.
     if compiled:
         for layer in base.model.layers:
@@ -67,11 +72,11 @@ def lora_layers(
 def head_loss(shape: ModelShape, targets: int, *, trained: bool, compiled: bool = False) -> Forward:
     """The chunked loss under autocast. A trained head is held in fp32, and a frozen one in bf16."""
     dtype = torch.float32 if trained else torch.bfloat16
-    head = nn.Linear(shape.width, shape.vocabulary, bias=False, device="meta", dtype=dtype)
-    head.to_empty(device="cuda").requires_grad_(trained)
+    head = nn.Linear(shape.width, shape.vocabulary, bias=False, device="cuda", dtype=dtype)
+    head.requires_grad_(trained)
     if compiled:
         head.compile()
-    hidden = torch.empty(targets, shape.width, device="cuda", dtype=dtype, requires_grad=True)
+    hidden = torch.randn(targets, shape.width, device="cuda", dtype=dtype, requires_grad=True)
     labels = torch.zeros(targets, dtype=torch.long, device="cuda")
 
     def forward() -> torch.Tensor:
@@ -83,7 +88,7 @@ def head_loss(shape: ModelShape, targets: int, *, trained: bool, compiled: bool 
 
 
 def backward_from(output: torch.Tensor) -> None:
-    output.backward(torch.empty_like(output))
+    output.backward(output.detach())  # Any gradient of that shape will do.
 
 
 def _chat_lengths(total: int) -> list[int]:

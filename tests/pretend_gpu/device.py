@@ -1,6 +1,7 @@
 """Which card the pretend GPU is, and what it has been asked to do."""
 
 import sys
+import warnings
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -59,7 +60,7 @@ class PretendGPU:
     def reset(self):
         self.card, self.memory_fraction = H100, 1.0
         self.computes = self.counts_launches = True
-        self.waits_raise = False
+        self.sync_debug_mode = "default"
         self.peak = self.allocated.copy()
         self.recordings = []
 
@@ -100,8 +101,12 @@ class PretendGPU:
         """The host needs a value from the device, and would stall until its queue is empty."""
         for recording in self.recordings:
             recording.waits.append((_calling_place(), operation))
-        if self.waits_raise:
-            raise RuntimeError(f"called a synchronizing CUDA operation: {operation}")
+        message = f"called a synchronizing CUDA operation: {operation}"
+        if self.sync_debug_mode == "error":
+            raise RuntimeError(message)
+        if self.sync_debug_mode == "warn":
+            file, line = _calling_place().split(":")
+            warnings.warn_explicit(message, UserWarning, file, int(line))
 
     def _change_allocation(self, index, size):
         self.allocated[index] += size

@@ -78,7 +78,7 @@ def is_bf16_supported(including_emulation=True):
 
 
 def set_sync_debug_mode(mode):
-    GPU.waits_raise = mode in ("error", 2)
+    GPU.sync_debug_mode = mode
 
 
 def set_per_process_memory_fraction(fraction, device=None):

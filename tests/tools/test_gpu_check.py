@@ -1,27 +1,62 @@
-"""The GPU checks run, and can fail."""
+"""The GPU checks run, and can fail. Those that need CUDA's branches run on the pretend GPU."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from hf_attn.attention.backends import torch_varlen
-from tools.gpu_check import __main__ as gpu_checks
+from tools.gpu_check import kernels, models, training
+from tools.gpu_check.__main__ import CHECKS, main
 
 CPU = torch.device("cpu")
 
 
+def test_a_crash_or_a_hang_costs_only_its_own_check(tmp_path):
+    limits = {"crashes": 60, "hangs": 0.5, "passes": 60}
+    checks = {f"tests.tools.sample_checks:{name}": limit for name, limit in limits.items()}
+    assert main(["--device", "cpu", "--report", f"{tmp_path}/report.json"], checks) == 1
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [result["status"] for result in report.values()] == ["FAILED", "TIMED OUT", "passed"]
+    assert "the last words" in report["crashes"]["output"]
+    assert report["passes"]["figures"] == {"device": "cpu"}
+
+
+def test_checks_that_the_total_time_leaves_no_room_for_are_reported(tmp_path):
+    checks = {f"tests.tools.sample_checks:{name}": 600 for name in ("hangs", "passes")}
+    main(["--device", "cpu", "--seconds", "0.5", "--report", f"{tmp_path}/report.json"], checks)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [result["status"] for result in report.values()] == ["TIMED OUT", "not run"]
+
+
+def test_the_checks_load_and_train_without_datasets_or_trl():
+    script = f"""
+import pkgutil, sys, torch
+sys.modules.update(datasets=None, trl=None)
+for check in {list(CHECKS)}:
+    pkgutil.resolve_name(check)
+print(pkgutil.resolve_name("{training.__name__}:one_rank_follows_eager")(torch.device("cpu")))
+"""
+    root = Path(__file__).parents[2]
+    assert "gloo" in subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
+
+
 def test_the_gpu_training_checks_pass_on_stand_ins_and_can_fail(gpu, monkeypatch):
     gpu((8, 0))
-    gpu_checks.patched_training_follows_eager(CPU)
+    models.patched_training_follows_eager(CPU)
     monkeypatch.setenv("HF_ATTN_BACKEND", "torch_varlen")
-    gpu_checks.bf16_training_follows_eager(CPU)
-    gpu_checks.compiled_model_matches(CPU)
+    models.bf16_training_follows_eager(CPU, steps=2)
+    models.compiled_model_matches(CPU)
     monkeypatch.setattr(torch_varlen, "flash_window", lambda config: None)
     with pytest.raises(AssertionError, match="twice as far"):
-        gpu_checks.bf16_training_follows_eager(CPU)
+        models.bf16_training_follows_eager(CPU)
 
 
 def test_the_dropout_check_passes_sdpa_and_fails_a_kernel_that_drops_nothing(gpu):
-    gpu_checks.dropout_is_replayed_in_backward(CPU)
+    kernels.dropout_is_replayed_in_backward(CPU)
     gpu((8, 0))
     with pytest.raises(AssertionError, match="dropout is wrong in flash-attn 2"):
-        gpu_checks.dropout_is_replayed_in_backward(CPU)
+        kernels.dropout_is_replayed_in_backward(CPU)

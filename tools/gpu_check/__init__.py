@@ -1,1 +1,6 @@
-"""Checks that need a real GPU."""
+"""Checks that need a real GPU. They use no network, and do not need `datasets` or TRL.
+
+A check takes the device, raises `AssertionError` if something is wrong, and may return figures.
+"""
+
+Figures = dict[str, object]

@@ -10,6 +10,7 @@ from hf_attn import GridInfo, neighborhood_attention
 from hf_attn.checks.conformance import TOLERANCES
 from hf_attn.checks.grids import GridPack, dense_masks, masked_sdpa
 from hf_attn.checks.reference import relative_error
+from tools.gpu_check.small_model import half_precision
 
 PACKS = {
     "sequences": GridPack([(300,), (45,)], [(32,), (45,)], [(3,), (1,)], [(2,), (1,)], (True,)),
@@ -32,8 +33,7 @@ PACKS = {
 
 def grids_match_the_reference(device: torch.device) -> None:
     """On a GPU, heads of 64 take flex attention, which compiles, and heads of 8 take SDPA tiles."""
-    old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    half = torch.float16 if old_gpu else torch.bfloat16
+    half = half_precision(device)
     cases = [
         ("sequences", torch.float16, 64, False),
         ("images", half, 64, False),

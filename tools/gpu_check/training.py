@@ -1,0 +1,176 @@
+"""Checks of `PackedTrainer` on a small model."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor, nn
+from torch._dynamo.utils import counters
+from torch.nn.parallel import DistributedDataParallel
+
+from hf_attn import PackedTrainer, PackedTrainingArguments, observe, patch
+from tools.gpu_check import Figures
+from tools.gpu_check.small_model import (
+    FP32_TOLERANCE,
+    HALF_TOLERANCE,
+    gradient,
+    half_precision,
+    load_model,
+    loss_alone,
+    random_samples,
+    require_close,
+)
+
+WAITED = "called a synchronizing CUDA operation"
+# With these, one step moves the weights by their gradient.
+ONE_SGD_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "max_steps": 1}
+
+
+def lora_learns_and_resumes(device: torch.device, steps: int = 20) -> Figures:
+    """The main job: LoRA in half precision, with shared prefixes, on a model from a folder."""
+    samples = random_samples(0, [5, 40, 21, 9] * 4, common=30)
+    precision = "bf16" if half_precision(device) == torch.bfloat16 else "fp16"
+    settings = {"max_steps": steps, "learning_rate": 5e-3, "share_prefixes": True, precision: True}
+    settings |= {"save_strategy": "steps", "save_steps": steps // 2}
+    with TemporaryDirectory() as folder:
+        unbroken, resumed = (
+            _trainer(load_model("sdpa", device, lora=True), samples, f"{folder}/{run}", **settings)
+            for run in ("unbroken", "resumed")
+        )
+        before = unbroken.evaluate(unbroken.train_dataset)["eval_loss"]
+        unbroken.train()
+        resumed.train(f"{folder}/unbroken/checkpoint-{steps // 2}")
+    after, after_resuming = (x.evaluate(x.train_dataset)["eval_loss"] for x in (unbroken, resumed))
+    losses: Figures = {"before": before, "after": after, "after resuming": after_resuming}
+    # A GPU's backward passes do not repeat bit for bit.
+    if not abs(after_resuming - after) < 0.05 * (before - after):
+        raise AssertionError(f"the loss does not fall, or falls otherwise on resuming: {losses}")
+    return losses
+
+
+def a_step_never_waits(device: torch.device) -> Figures:
+    """In half precision and in fp32, which take different kernels, and with shared prefixes."""
+    half = "bf16" if half_precision(device) == torch.bfloat16 else "fp16"
+    samples = random_samples(0, [20, 3, 41], common=10)
+    with TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as raised:
+        warnings.simplefilter("always")
+        for settings in ({half: True}, {half: True, "share_prefixes": True}, {}):
+            model = load_model("sdpa", device, lora=True)
+            trainer = _trainer(model, samples, folder, max_steps=2, **settings)
+            with mock.patch.object(trainer, "training_step", partial(_watched_step, trainer)):
+                trainer.train()
+    waits = Counter(f"{x.filename}:{x.lineno}" for x in raised if WAITED in str(x.message))
+    if ours := [place for place in waits if not place.startswith(transformers.__path__[0])]:
+        raise AssertionError(f"a step waits for the device at {', '.join(ours)}")
+    return {"transformers' own waits, in three steps": dict(waits)}
+
+
+def _watched_step(trainer: PackedTrainer, *arguments: Any) -> Tensor:
+    warmed_up = trainer.state.global_step > 0
+    torch.cuda.set_sync_debug_mode("warn" if warmed_up else "default")
+    try:
+        return PackedTrainer.training_step(trainer, *arguments)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def checkpointing_follows_eager(device: torch.device) -> Figures:
+    errors: Figures = {}
+    for reentrant in (False, True):
+        how = {"use_reentrant": reentrant}
+        settings = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": how}
+        errors[str(how)] = _checked_step(device, random_samples(0, common=10), **settings)[0]
+    return errors
+
+
+def compiled_layers_follow_eager(device: torch.device) -> Figures:
+    """Inductor compiles the layers, and the graphs of one pack serve packs of other lengths."""
+    graphs, errors = [], []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*uncompiled")
+        for lengths in ([150, 3, 61], [40, 77, 9, 130], [33, 210, 5, 18, 101]):
+            samples = random_samples(0, lengths, common=10)
+            half = half_precision(device) == torch.bfloat16  # fp16's first step may be skipped.
+            errors.append(_checked_step(device, samples, torch_compile=True, bf16=half)[0])
+            graphs.append(counters["stats"]["unique_graphs"])
+    if not graphs[0]:
+        raise AssertionError("nothing was compiled")
+    return {"gradient errors": errors, "graphs after each pack": graphs}
+
+
+def one_rank_follows_eager(device: torch.device) -> Figures:
+    """The collectives and DDP run on NCCL, although with nobody to talk to."""
+    with TemporaryDirectory() as folder:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, Path(folder, "store").as_uri(), world_size=1, rank=0)
+        try:
+            with mock.patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1"):
+                error, trainer = _checked_step(device, random_samples(0), max_tokens=320)
+        finally:
+            dist.destroy_process_group()
+    wrapped = isinstance(trainer.model_wrapped, DistributedDataParallel)
+    if device.type == "cuda" and not wrapped:  # On a CPU, accelerate needs two ranks for DDP.
+        raise AssertionError("the trainer did not use DDP, so NCCL was not tried")
+    return {"backend": backend, "gradient error": error}
+
+
+def a_step_is_redone_when_memory_runs_out(device: torch.device, samples: int = 256) -> Figures:
+    """The step runs once freely, and then with half of the memory that its forward took."""
+    rows = random_samples(0, [200] * samples)
+    models = [patch(load_model("sdpa", device, lora=True)) for _ in range(2)]
+    expected = _step(models[0], rows, max_tokens=200 * samples)[0]
+    torch.cuda.empty_cache()
+    peak, resting = torch.cuda.max_memory_allocated(), torch.cuda.memory_reserved()
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction((resting + peak) / 2 / total)
+    with observe(models[1]) as forwards:
+        result = _step(models[1], rows, max_tokens=200 * samples)[0]
+    sizes = [forward.num_real_tokens for forward in forwards]
+    if sizes[-1] == 200 * samples:
+        raise AssertionError("memory did not run out, so nothing was redone")
+    error = require_close("the redone step's gradient", result, expected, FP32_TOLERANCE)
+    return {"tokens in each forward": sizes, "gradient error": error}
+
+
+def _checked_step(
+    device: torch.device, samples: Sequence[Tensor], **settings: object
+) -> tuple[float, PackedTrainer]:
+    """Takes a step with LoRA, and gives its gradient's distance from that of each sample alone."""
+    eager = load_model("eager", device, lora=True)
+    expected = gradient(eager, loss_alone(eager, samples))
+    model = load_model("sdpa", device, lora=True)
+    result, trainer = _step(model, samples, share_prefixes=True, **settings)
+    tolerance = HALF_TOLERANCE if settings.get("bf16") else FP32_TOLERANCE
+    return require_close("the step's gradient", result, expected, tolerance), trainer
+
+
+def _step(
+    model: nn.Module, samples: Sequence[Tensor], **settings: object
+) -> tuple[Tensor, PackedTrainer]:
+    def trained_weights() -> Tensor:
+        return torch.cat([x.detach().flatten() for x in model.parameters() if x.requires_grad])
+
+    before = trained_weights()
+    with TemporaryDirectory() as folder:
+        settings |= {**ONE_SGD_STEP, "per_device_train_batch_size": len(samples)}
+        trainer = _trainer(model, samples, folder, **settings)
+        trainer.train()
+    return before - trained_weights(), trainer
+
+
+def _trainer(
+    model: nn.Module, samples: Sequence[Tensor], folder: str, **settings: Any
+) -> PackedTrainer:
+    use_cpu = next(model.parameters()).is_cpu
+    settings = {"use_cpu": use_cpu, "save_strategy": "no", "disable_tqdm": True, **settings}
+    rows = [{"input_ids": ids.tolist()} for ids in samples]
+    return PackedTrainer(model, PackedTrainingArguments(folder, **settings), train_dataset=rows)
