@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+REPORT ?= gpu_check.json
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
 # Test-only copies of libraries, in folders that Python does not search by itself.
@@ -7,16 +8,25 @@ SIDE := $(abspath $(VENV))/side
 OLD_TRANSFORMERS := $(SIDE)/transformers-5.17
 # mypy and the import linter need the source laid out as it is installed, with patches/ inside the package.
 TYPED := $(abspath $(VENV))/typed
-CORE_TESTS := tests/integration $(addprefix tests/,patches/test_patch.py patches/test_prefixes.py training/test_resume.py training/test_trainer.py)
+# What rests on transformers' internals: masks, caches, the patch's hooks, Trainer's loop and files.
+OLD_TRANSFORMERS_TESTS := $(addprefix tests/, \
+	integration/test_entry.py integration/test_flag.py integration/test_generation.py \
+	integration/test_masks.py patches/test_patch_safety.py training/test_resume.py \
+	checks release/test_stored_runs.py tools/test_sweep.py)
 
-.PHONY: demo test lint gpu-check modelled sweep
+.PHONY: demo test test-old-transformers lint gpu-check modelled sweep
 
 demo: $(VENV)/installed
 	$(BIN)/hf-attn train quickstart --overwrite
 
-test: lint $(SIDE)/installed
-	PYTHONPATH=$(OLD_TRANSFORMERS) $(BIN)/pytest -q --disable-plugin-autoload -p xdist -n 2 $(CORE_TESTS)
-	$(BIN)/pytest -q -n 2 --dist loadfile
+# Each of the first two takes one core. tests/conftest.py has the slow files start first.
+test: $(SIDE)/installed
+	$(MAKE) --jobs 2 --output-sync lint test-old-transformers
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+test-old-transformers: $(SIDE)/installed
+	OMP_NUM_THREADS=1 PYTHONPATH=$(OLD_TRANSFORMERS) \
+		$(BIN)/pytest -q --disable-plugin-autoload $(OLD_TRANSFORMERS_TESTS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -33,7 +43,7 @@ modelled: $(VENV)/installed
 
 # Uses the Python at hand and installs nothing, so that it also runs on a machine without network.
 gpu-check:
-	$(PYTHON) -m tools.gpu_check
+	$(PYTHON) -m tools.gpu_check --report $(REPORT)
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -49,6 +59,7 @@ $(SIDE)/installed: $(VENV)/installed Makefile
 	$(PIP) --no-deps --target $(SIDE)/kernels xformers==0.0.35
 	$(PIP) --no-deps --target $(SIDE)/flash-attn-4 flash-attn-4==4.0.0b43
 	$(PIP) --no-deps --target $(SIDE)/qlora bitsandbytes==0.50.2
+	$(PIP) --no-deps --target $(SIDE)/liger liger-kernel==0.8.7
 	NATTEN_CUDA_ARCH= $(PIP) --no-deps --no-build-isolation --no-cache-dir --target $(SIDE)/natten natten==0.21.7
 	$(PIP) --target $(OLD_TRANSFORMERS) "transformers==5.17.*" "$$(grep ^numpy constraints.txt)"
 	touch $@

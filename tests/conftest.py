@@ -9,6 +9,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
+# Each of these takes minutes. Begun last, it would leave the other worker idle for that long.
+SLOW_FILES = ("test_cases.py", "test_ranks.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+
 
 @pytest.fixture(autouse=True)
 def clean_state(monkeypatch):
