@@ -88,13 +88,15 @@ def packed(
     *,
     keys: tuple[str, ...] = PACK,
     use_cache: bool = False,
-) -> RelativeErrors:
+) -> RelativeErrors | None:
+    if use_cache and expected.generated is None:  # The model's cache does not work at all.
+        return None
     batch = PackingCollator()(expected.samples)
     inputs = {key: batch[key].to(model.device) for key in keys}
     return logit_errors(model, model(**inputs, use_cache=use_cache).logits[0], expected)
 
 
-def packed_in_eval_mode(model: PreTrainedModel, expected: Expected) -> RelativeErrors:
+def packed_in_eval_mode(model: PreTrainedModel, expected: Expected) -> RelativeErrors | None:
     return packed(model.eval(), expected)
 
 
@@ -136,5 +138,7 @@ PATCH_CASES: dict[str, ModelCase] = {
     "packed": packed,
     "padded": padded,
     "packed, with its loss": own_loss,
+}
+SHARING_CASES: dict[str, ModelCase] = {
     "shared prefixes, with its loss": partial(own_loss, share_prefixes=True),
 }

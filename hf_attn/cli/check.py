@@ -5,13 +5,22 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from tempfile import TemporaryDirectory
 
+import torch
 from transformers import AutoConfig, PreTrainedModel
 
+from hf_attn.attention.dispatch import select_attention_backend
 from hf_attn.checks.loading import load_for_comparison
-from hf_attn.checks.model import FLAG_CASES, PATCH_CASES, TOLERANCE, CaseResult, compare
+from hf_attn.checks.model import (
+    FLAG_CASES,
+    PATCH_CASES,
+    SHARING_CASES,
+    TOLERANCE,
+    CaseResult,
+    compare,
+)
 from hf_attn.checks.oracle import Expected, run_alone
 from hf_attn.checks.tiny import random_model, shrink
-from hf_attn.errors import InputError
+from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.patches.apply import patch
 
 Load = Callable[[str], PreTrainedModel]  # from the name of an attention implementation
@@ -29,6 +38,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args(argv)
 
+    if options.attn == "hf_attn" and (problem := _backend_problem(options.device)):
+        print(f"verdict: NOT CHECKED, because {problem}")
+        return 1
     with TemporaryDirectory() as tiny_folder:
         try:
             load = _loader(options, tiny_folder)
@@ -49,6 +61,16 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _backend_problem(device: str) -> str | None:
+    """A backend that is asked for by name but cannot run would make every case look refused."""
+    probe = torch.zeros(1, 1, 1, 64, device=device)
+    try:
+        select_attention_backend(probe, probe, probe)
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
 def _loader(options: argparse.Namespace, tiny_folder: str) -> Load:
     if not options.tiny:
         return partial(load_for_comparison, options.model, device=options.device)
@@ -62,7 +84,8 @@ def _printed_results(load: Load, attention: str, expected: Expected) -> Iterator
         f'attn_implementation="{attention}"': compare(lambda: load(attention), FLAG_CASES, expected)
     }
     if attention == "hf_attn":
-        ways["hf_attn.patch(model)"] = compare(lambda: patch(load("eager")), PATCH_CASES, expected)
+        cases = PATCH_CASES | SHARING_CASES
+        ways["hf_attn.patch(model)"] = compare(lambda: patch(load("eager")), cases, expected)
     for way, results in ways.items():
         print(f"\n{way:36} {'logits':>8} {'gradients':>10}  verdict")
         for result in results:

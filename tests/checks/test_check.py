@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoConfig
 
 import hf_attn
-from hf_attn.checks.model import FLAG_CASES, PATCH_CASES
+from hf_attn.checks.model import FLAG_CASES, PATCH_CASES, SHARING_CASES
 from hf_attn.checks.tiny import random_model
 from hf_attn.cli import check
 from hf_attn.cli.main import main
@@ -13,7 +13,10 @@ from tests.helpers import tiny_config
 @pytest.mark.parametrize("flags", [[], ["--tiny"]])
 def test_check_passes_us_and_fails_stock_sdpa(flags, model_folder, capsys):
     assert main(["check", model_folder, *flags]) == 0
-    assert capsys.readouterr().out.count("exact") == len(FLAG_CASES) + len(PATCH_CASES) + 1
+    assert (
+        capsys.readouterr().out.count("exact")
+        == len(FLAG_CASES) + len(PATCH_CASES | SHARING_CASES) + 1
+    )
     assert main(["check", model_folder, *flags, "--attn", "sdpa"]) == 1
     (wrong,) = [line for line in capsys.readouterr().out.splitlines() if "WRONG" in line]
     assert "cache on" in wrong
@@ -41,7 +44,7 @@ def test_check_fails_a_patch_that_is_wrong_only_in_training(model_folder, monkey
     monkeypatch.setattr(check, "patch", leaky_patch)
     assert main(["check", model_folder]) == 1
     flag, patch = capsys.readouterr().out.split("hf_attn.patch(model)")
-    assert (flag.count("WRONG"), patch.count("WRONG")) == (0, len(PATCH_CASES))
+    assert (flag.count("WRONG"), patch.count("WRONG")) == (0, len(PATCH_CASES | SHARING_CASES))
 
 
 @pytest.mark.parametrize(("error", "status"), [(UnsupportedError, 0), (ValueError, 1)])

@@ -1,8 +1,13 @@
 import os
 import signal
 
+import pytest
+
+from hf_attn.models import capabilities
 from tools.sweep import ways
 from tools.sweep.__main__ import main
+from tools.sweep.model_types import all_names
+from tools.sweep.report import sweep_type
 
 
 def test_a_crash_or_a_leak_is_reported_and_the_sweep_goes_on(monkeypatch, capsys):
@@ -18,3 +23,33 @@ def test_a_crash_or_a_leak_is_reported_and_the_sweep_goes_on(monkeypatch, capsys
     printed = capsys.readouterr().out
     assert "flag: 2 WRONG\npatch: 2 FAILED" in printed
     assert "patch, its process died: FAILED: Killed" in printed
+
+
+@pytest.mark.parametrize(
+    ("name", "verdicts"),
+    [
+        ("qwen3", {"flag": "exact", "patch": "exact", "sharing": "exact", "compile": "exact"}),
+        ("olmo2", {"flag": "exact", "patch": "exact"}),
+        ("mistral3", {"flag": "exact", "patch": "exact"}),
+        ("qwen3_5+vision", {"flag": "refused", "patch": "exact"}),
+        ("doge", {"flag": "refused"}),
+        ("bart", {"flag": "refused", "trainer": "refused", "compile": "refused"}),
+        ("roberta", {"flag": "refused"}),
+        ("jamba", {"flag": "refused"}),
+        ("deepseek_v4", {"flag": "refused"}),
+    ],
+)
+def test_the_verdicts_on_a_few_types(name, verdicts, tmp_path):
+    """A way counts as refused if any of its cases is. The trainer is exact unless stated."""
+    if name not in all_names():
+        pytest.skip(f"this transformers has no {name}")
+    expected = {"trainer": "exact", **verdicts}
+    *_, report = sweep_type(name, list(expected), str(tmp_path))
+    assert {way: report.verdict(way) for way in expected} == expected, report
+    assert not report.warns_unchecked
+
+
+def test_the_sweep_notices_a_missing_refusal(monkeypatch, tmp_path):
+    monkeypatch.setattr(capabilities, "_why_not_pack", lambda *_, **__: None)
+    *_, report = sweep_type("qwen3_next", ["flag"], str(tmp_path))
+    assert report.verdict() == "WRONG"

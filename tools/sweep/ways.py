@@ -13,6 +13,7 @@ from hf_attn.checks.model import (
     FLAG_CASES,
     PACK,
     PATCH_CASES,
+    SHARING_CASES,
     CaseResult,
     RelativeErrors,
     compare,
@@ -82,6 +83,10 @@ def _patch(load: Load, expected: Expected) -> Iterator[CaseResult]:
     return compare(lambda: patch(load("eager")), PATCH_CASES, expected)
 
 
+def _sharing(load: Load, expected: Expected) -> Iterator[CaseResult]:
+    return compare(lambda: patch(load("eager")), SHARING_CASES, expected)
+
+
 def _trainer(load: Load, expected: Expected) -> Iterator[CaseResult]:
     for case, shared in (("a step", False), ("a step with shared prefixes", True)):
         cases = {case: partial(trained_for_a_step, share_prefixes=shared)}
@@ -92,4 +97,10 @@ def _compile(load: Load, expected: Expected) -> Iterator[CaseResult]:
     return compare(lambda: patch(load("eager")), {"packed": compiled}, expected)
 
 
-WAYS = {"flag": _flag, "patch": _patch, "trainer": _trainer, "compile": _compile}
+WAYS = {
+    "flag": _flag,
+    "patch": _patch,
+    "sharing": _sharing,
+    "trainer": _trainer,
+    "compile": _compile,
+}
