@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from torch import nn
+from torch.multiprocessing.spawn import spawn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from hf_attn.bench.measure import race
@@ -32,7 +33,7 @@ def run(setup: Setup) -> Iterator[Table]:
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "store").as_uri()
-        torch.multiprocessing.spawn(_run_rank, (setup, store, results), RANKS)
+        spawn(_run_rank, (setup, store, results), RANKS)
     yield results.get()
 
 
@@ -82,5 +83,5 @@ def _thin_model(setup: Setup) -> PreTrainedModel:
         config.layer_types = config.layer_types[:LAYERS]
     torch.manual_seed(0)
     model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    patch(model)
-    return model.train()
+    patch(model).train()
+    return model

@@ -7,6 +7,7 @@
 So only one forward's activations exist at a time, with or without checkpointing.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ class Trunk(RemoteKeys):
     """Attention in the trunk's two forwards: one under `previewing`, and one under `replaying`."""
 
     def __init__(self) -> None:
-        self._layers: dict[nn.Module, _CarriedLayer] = {}
+        self._layers: dict[nn.Module, deque[_CarriedLayer]] = {}
         self._is_preview = False
 
     @contextmanager
@@ -64,14 +65,18 @@ class Trunk(RemoteKeys):
         weights = {weight.device: weight for weight in model.parameters()}.values()
         self._random_state = torch.get_rng_state(), get_device_states(*weights)
         self._layers, self._is_preview = {}, True
-        yield
+        with torch.compiler.set_stance("force_eager"):  # Two graphs could draw different masks.
+            yield
         self._is_preview = False
 
     @contextmanager
     def replaying(self, device_type: str) -> Iterator[None]:
         """Around the last forward and its backward. Dropout must repeat the preview's masks."""
         host, (devices, states) = self._random_state
-        with torch.random.fork_rng(devices, device_type=device_type):
+        with (
+            torch.random.fork_rng(devices, device_type=device_type),
+            torch.compiler.set_stance("force_eager"),
+        ):
             torch.set_rng_state(host)
             set_device_states(devices, states, device_type=device_type)
             yield
@@ -86,15 +91,21 @@ class Trunk(RemoteKeys):
         context: AttentionContext,
     ) -> Tensor:
         if not self._is_preview:
-            own = fetch(_OwedGradient(self._layers[module].grad), own)
-        elif module in self._layers:
+            own = fetch(_OwedGradient(self._next_layer(module).grad), own)
+        elif module in self._layers and module is not next(reversed(self._layers)):
             raise UnsupportedError(
-                f"{type(module).__name__} attends twice in a forward, so its keys cannot be "
-                "carried to the next. Raise max_tokens, or switch share_prefixes off."
+                f"this model runs the same {type(module).__name__} at several depths, so its keys "
+                "cannot be carried to another forward. Raise max_tokens, or switch "
+                "share_prefixes off."
             )
         else:
-            self._layers[module] = _CarriedLayer(own)
+            self._layers.setdefault(module, deque()).append(_CarriedLayer(own))
         return attend_to(q, own, config, context)
+
+    def _next_layer(self, module: nn.Module) -> _CarriedLayer:
+        """A module may attend several times in a row, as DiffLlama's do."""
+        self._layers[module].rotate(-1)
+        return self._layers[module][-1]
 
 
 class Branches(RemoteKeys):
@@ -114,6 +125,6 @@ class Branches(RemoteKeys):
         config: AttentionConfig,
         context: AttentionContext,
     ) -> Tensor:
-        states = fetch(self._trunk._layers[module], own)
+        states = fetch(self._trunk._next_layer(module), own)
         context = AttentionContext(seq_info=self._seq_info, sinks=context.sinks)
         return attend_to(q, states, config, context)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hf_attn.attention.boundaries import Ints, positions_within
+from hf_attn.attention.boundaries import Ints, positions_within, upload
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext
 from hf_attn.attention.seq_info import SeqInfo
@@ -80,7 +80,7 @@ class KeyExchange(RemoteKeys):
 
     def sum_slices(self, sums: Tensor) -> Tensor:
         """This rank's whole samples, and then its share of the sliced ones. All ranks call it."""
-        samples = torch.from_numpy(self._samples).to(sums.device)
+        samples = upload(self._samples, sums.device)
         sliced = sums[len(sums) - len(samples) :]
         partial_sums = sums.new_zeros(sum(self._reported)).index_add(0, samples, sliced)
         with self._metadata.sized(self._reported):
@@ -89,7 +89,7 @@ class KeyExchange(RemoteKeys):
     def _route(self, config: AttentionConfig, device: torch.device) -> "_KeyRoute":
         starts, stops, holders = self._starts, self._stops, self._holders
         mine = holders == self._metadata.rank
-        first = self._origins + first_key(starts - self._origins, config)
+        first = self._origins + _first_key(starts - self._origins, config)
         # A rank fetches a token once, even if two of its slices see it.
         follows = np.diff(holders, prepend=-1) == 0
         needed = np.where(follows, np.maximum(first, np.roll(stops, 1)), first)
@@ -98,14 +98,15 @@ class KeyExchange(RemoteKeys):
         order = incoming.argsort(kind="stable")
         seen = order[incoming[order].searchsorted(_places(first[mine], stops[mine]))]
         own = _places(starts[mine], stops[mine])
+        seq_info = SeqInfo.from_lengths((stops - starts)[mine], (stops - first)[mine])
         return _KeyRoute(
             metadata=self._metadata,
             tokens=len(own),
-            outgoing=torch.from_numpy(own.searchsorted(outgoing)).to(device),
+            outgoing=upload(own.searchsorted(outgoing), device),
             sent=sent,
             received=received,
-            seen=torch.from_numpy(seen).to(device),
-            seq_info=SeqInfo.from_lengths((stops - starts)[mine], (stops - first)[mine]).to(device),
+            seen=upload(seen, device),
+            seq_info=seq_info.to(device, non_blocking=True),
         )
 
     def _overlaps(self, theirs: Ranges, mine: Ranges) -> tuple[Ints, Counts]:
@@ -116,7 +117,7 @@ class KeyExchange(RemoteKeys):
         return _places(starts.ravel(), stops.ravel()), tuple(map(int, counts))
 
 
-def first_key(positions: Ints, config: AttentionConfig) -> Ints:
+def _first_key(positions: Ints, config: AttentionConfig) -> Ints:
     """Where in its sample the keys of a slice must begin, given its first query's position."""
     if config.chunk_size is not None:  # Chunks are counted from the first key that is given.
         return positions - positions % config.chunk_size
@@ -170,7 +171,8 @@ def _without_keeping(
 
     Kept, they would put a whole sample's keys and values on every rank, for all layers at once.
     """
-    address, fetched = states.untyped_storage().data_ptr(), []
+    address = states.untyped_storage().data_ptr()
+    fetched: list[Tensor] = []
 
     def pack(saved: Tensor) -> Callable[[], Tensor]:
         if saved.untyped_storage().data_ptr() != address:

@@ -69,7 +69,8 @@ class Division:
         order, distinct, shared = _sorted(batch, np.arange(len(batch.lengths)))
         alone = distinct - np.maximum(shared, np.append(shared[1:], 0))
         free = alone > (1 - WORTH_SHARING) * batch.lengths[order]
-        return (free | (distinct > self.budget.max_tokens))[order.argsort()]
+        free |= distinct > self.budget.max_tokens
+        return np.isin(np.arange(len(order)), order[free])
 
     def _rounds(self, batch: GlobalBatch, indices: Ints) -> list[Round]:
         rounds = slice_step(batch.lengths[indices], self.budget) if len(indices) else None
@@ -82,7 +83,9 @@ class Division:
         order, lengths, shared = _sorted(batch, indices)
         count = count_tokens if self.all_logits or self.costly_copies else count_targets
         copies = np.array([count(batch.fetch(index)) for index in order.tolist()])
-        carry = self.carry and not self.all_logits
+        samples = (sample for index in order.tolist() for sample in batch.fetch(index))
+        is_text = all(len(sample.positions) == 1 and not sample.media for sample in samples)
+        carry = self.carry and is_text and not self.all_logits
         plan = [
             plan_carry(runs, lengths, shared, copies, self.budget.max_tokens)
             if carry

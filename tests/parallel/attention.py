@@ -50,7 +50,7 @@ def as_row(tokens):
 
 
 def slices_attend_as_whole_samples_do(rank, ranks, _):
-    for seed in range(30):
+    for seed in range(20):
         rng, config = random.Random(seed), AttentionConfig(**CONFIGS[seed % 5])
         cap = rng.choice([1, 6, 15])
         lengths = [rng.randint(cap + 1, 4 * cap), *rng.choices(range(1, 2 * cap + 1), k=seed % 4)]

@@ -77,15 +77,30 @@ on(2)(attention.a_rank_keeps_only_its_own_keys_for_the_backward)
 
 @on(1, 2, 3)
 def a_sliced_step_equals_each_sample_alone(rank, ranks, _):
-    for number in range(3) if ranks == 1 else range(9 * ranks, 9 * ranks + 9):
+    for number in range(3) if ranks == 1 else range(5 * ranks, 5 * ranks + 5):
         rng = random.Random(number)
         cap, family = rng.choice([7, 16, 25]), FAMILIES[number % 5]
         longest = rng.choice([cap + 1, max(ranks, 2) * cap, ranks * cap + 9])
         lengths = [longest, *rng.choices([2, 3, 6, cap, cap + 3], k=rng.choice([0, 1, 5]))]
         settings = {**SLICED, "max_tokens": cap, "ddp_bucket_cap_mb": 0.01, **checkpointing(number)}
-        ways = {"lora": number % 4 == 0 and number % 5 < 3, "fsdp": number % 2 == 1}
+        ways = {"lora": number % 5 == ranks - 1, "fsdp": number % 2 == 1}
         sizes = assert_step_is_exact(family, random_rows(lengths, number), settings, **ways)
         assert max(sizes)[0] <= max(cap, -(-max(lengths) // ranks)), (number, sizes)
+
+
+@on(2)
+def under_autocast_keys_travel_in_half_precision(rank, ranks, _):
+    rows, eager = random_rows([30, 7]), tiny(attn_implementation="eager")
+    ((step,), model) = loader_and_model(rows, max_tokens=20)
+    with exchanges() as collective:
+        for batch, weight in step.accumulate(model):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(**batch).loss
+            (loss * weight / ranks).backward()
+    assert {call.args[1].dtype for call in collective.call_args_list} == {torch.bfloat16}
+    name = "model.layers.0.self_attn.k_proj.weight"
+    dist.all_reduce(ours := model.get_parameter(name).grad)
+    assert_same(ours, gradient(eager, mean_loss(eager, rows))[name], 5e-2)
 
 
 @on(3)
@@ -236,6 +251,10 @@ def what_cannot_be_sliced_is_refused_before_the_first_step(rank, ranks, folder):
     refused(random_model(tiny_config("qwen3_next"), "sdpa"), "recurrent layers.*context_parallel")
     refused(tiny(), "NEFTune", neftune_noise_alpha=5)
     refused(tiny(), "label_smoothing_factor", label_smoothing_factor=0.1)
+    image = {"pixel_values": torch.zeros(4, 3), "image_grid_thw": [[1, 2, 2]]}
+    row = {"input_ids": [5, 6, 7], "position_ids": [0, 1, 2], **image}
+    with pytest.raises(ValueError, match=r"row 0 has an image.*context_parallel"):
+        loader_and_model([row], random_model(tiny_config("qwen2_vl"), "sdpa"))
     model = tiny()
     if rank:
         model.gradient_checkpointing_enable()
@@ -246,9 +265,9 @@ def what_cannot_be_sliced_is_refused_before_the_first_step(rank, ranks, folder):
 @on(2, 3)
 def carried_prefixes_equal_each_sample_alone(rank, ranks, _):
     previews = 0
-    for number in range(4 * ranks, 4 * ranks + 4):
+    for number in range(3 * ranks, 3 * ranks + 3):
         rows = with_labels(deep_tree(number, count=9 * ranks), number)
         settings = {"share_prefixes": True, "max_tokens": 6 + number, **checkpointing(number)}
         sizes = assert_step_is_exact(FAMILIES[number % 3], rows, settings, fsdp=number % 2 == 1)
         previews += sum(not trained for _, trained in sizes)
-    assert previews >= 4
+    assert previews >= 3

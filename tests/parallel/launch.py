@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from accelerate.state import AcceleratorState
 from transformers.utils import logging
 
 from tests.parallel.cases import CASES, prepare
@@ -53,6 +54,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.disable_progress_bar()
     prepare()
+    run_rank(0, 1, Path(sys.argv[1]), sys.argv[2:])  # which also imports what the others need
+    faulthandler.cancel_dump_traceback_later()
+    AcceleratorState._reset_state(reset_partial_state=True)
     gc.freeze()
-    for count in (1, 2, 3):
+    for count in (2, 3):
         launch(count, Path(sys.argv[1]), sys.argv[2:])

@@ -48,6 +48,11 @@ def test_a_prompt_is_previewed_once_and_trained_once():
     assert sizes == [(39, False), (37, True), (37, True), (39, True)]
 
 
+@pytest.mark.parametrize("family", ["diffllama", "gemma4_text"])
+def test_layers_that_attend_twice_or_borrow_keys_are_carried(family):
+    assert (39, False) in assert_step_is_exact(family, GROUP, SHARED | checkpointing(1))
+
+
 def test_branches_that_look_alike_keep_their_own_prompts():
     rows = [row for first in (4, 5) for row in answers([first] * 29 + [9], count=7, length=10)]
     sizes = assert_step_is_exact("llama", rows, SHARED | {"max_tokens": 62})
