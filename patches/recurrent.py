@@ -89,12 +89,16 @@ def layers_of(decoder: PreTrainedModel) -> list[nn.Module]:
             "patched and was left as it is. With this version of transformers, use "
             'attn_implementation="hf_attn" alone.'
         )
-    return found + [module for name, module in modules.items() if name.endswith(".ple")]
+    n_grams = [module for name, module in modules.items() if name.endswith(".ple")]
+    blocks = [module for module in modules.values() if hasattr(module, "linear_attn")]
+    return found + n_grams + blocks
 
 
 def hook(layer: nn.Module) -> None:
     unhook(layer)
-    if hasattr(layer, "ple_embedding"):
+    if hasattr(layer, "linear_attn"):
+        handles = [layer.register_forward_pre_hook(_keep_innermost)]
+    elif hasattr(layer, "ple_embedding"):
         handles = [layer.register_forward_hook(_redo_starts, with_kwargs=True, prepend=True)]
     else:
         handles = [
@@ -113,6 +117,15 @@ def has_kernels(hidden: Tensor, libraries: tuple[str, ...] = (RULE, CONVOLUTION)
     """Whether transformers runs these libraries' kernels, which take the boundaries of a pack."""
     on_gpu = hidden.is_cuda or hidden.is_xpu
     return on_gpu and not any(isinstance(load(name, ""), str) for name in libraries)
+
+
+@torch.compiler.disable
+def _keep_innermost(block: nn.Module, args: object) -> None:
+    """Others' hooks must see a layer's whole row, also those that were added after ours."""
+    for layer in block.children():
+        for handle in vars(layer).get(HANDLES, ()):
+            hooks = handle.hooks_dict_ref()
+            hooks.move_to_end(handle.id, last=hooks is layer._forward_pre_hooks)
 
 
 @torch.compiler.disable
@@ -159,8 +172,8 @@ def _redo_starts(
     """
     if (seq_info := _segments(kwargs)) is None:
         return output
-    n_grams = layer.get_submodule("ple_embedding")
-    reach: int = vars(layer)["short_conv_state_len"] + n_grams.context_len
+    n_grams = vars(layer.get_submodule("ple_embedding"))
+    reach: int = vars(layer)["short_conv_state_len"] + n_grams["context_len"]
     previous, lengths = _predecessors(seq_info), np.array(seq_info.lengths)
     first = (lengths.cumsum() - lengths)[lengths > 0, None] + np.arange(reach)
     redone = np.arange(reach) < lengths[lengths > 0, None]
@@ -170,7 +183,7 @@ def _redo_starts(
         windows = np.hstack([np.where(earliest < 0, -1, previous[earliest]), windows])
 
     (hidden, ids), places = args[:2], upload(windows, output.device)
-    ids = ids[0].to(places.device)[places].masked_fill(places < 0, n_grams.eos_token_id)
+    ids = ids[0].to(places.device)[places].masked_fill(places < 0, n_grams["eos_token_id"])
     again = layer.forward(hidden[0].to(places.device)[places], ids, None, conv_mask=places >= 0)
     own = again[:, reach:].flatten(0, 1)[upload(np.flatnonzero(redone), output.device)]
     return output.index_copy(1, upload(first[redone], output.device), own[None])

@@ -64,7 +64,7 @@ class BranchCache:
 
     def split(self, row: Tensor, *, dim: int) -> tuple[Tensor, ...]:
         """Each piece's part of a tensor that runs along the call's row."""
-        return row.split(self.sizes, dim=dim)[::2]
+        return torch.split(row, self.sizes, dim=dim)[::2]
 
     def end_states(self) -> list[RecurrentState]:
         """After the call, the state at the end of each piece."""

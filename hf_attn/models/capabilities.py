@@ -6,6 +6,7 @@
 import math
 import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, masking_utils
@@ -144,7 +145,7 @@ def of_backbone(
         why_not_pack=unpackable,
         why_not_unpad=unknown or unpackable,
         why_not_share=unknown or _why_not_branch(config) or unpackable,
-        why_not_slice=unsliceable or unknown or unpackable,
+        why_not_slice=unsliceable or unknown or _why_not_branch(config) or unpackable,
         why_not_fuse_loss=unknown,
         may_pack_by_cu_seq_lens=own_choice,
         max_row_tokens=config.floor_scale - 1 if by_place else math.inf,
@@ -245,7 +246,7 @@ def _length_dependent_rope(config: PreTrainedConfig) -> tuple[str, float]:
     return "fixed", math.inf
 
 
-def _ropes(config: PreTrainedConfig) -> list[dict[str, float]]:
+def _ropes(config: PreTrainedConfig) -> list[dict[str, Any]]:
     """The RoPE settings, of which some models have one set for each kind of layer."""
     rope = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [value for value in rope.values() if isinstance(value, dict)]

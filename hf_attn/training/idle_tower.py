@@ -20,7 +20,8 @@ from hf_attn.training.batches import MicroBatch
 def vision_tower(model: nn.Module) -> PreTrainedModel | None:
     """The tower of a model whose images `PackingCollator` can pack."""
     owners = (module for module in model.modules() if hasattr(type(module), "get_rope_index"))
-    return next((owner.visual for owner in owners if hasattr(owner, "visual")), None)
+    towers = (getattr(owner, "visual", None) for owner in owners)
+    return next((tower for tower in towers if tower is not None), None)
 
 
 def with_idle_calls(

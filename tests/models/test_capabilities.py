@@ -93,3 +93,4 @@ def test_bidirectional_attention_shares_no_prefixes():
     with pytest.warns(UserWarning, match="not shared, as its attention is bidirectional"):
         loss = patch(model, share_prefixes=True)(**batch).loss
     torch.testing.assert_close(loss, eager(**batch).loss)
+    assert "bidirectional" in capabilities(model).why_not_slice

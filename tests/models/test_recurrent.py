@@ -143,6 +143,18 @@ def test_a_copy_with_adapters_shares_too():
     assert_shares_exactly(*map(adapted, loaded_pair("qwen3_5_text")), random_tree(3))
 
 
+def test_hooks_that_others_add_later_act_on_the_whole_row():
+    def scale_input(_, args, kwargs):
+        return args, {**kwargs, "hidden_states": 1.5 * kwargs["hidden_states"]}
+
+    model, eager = loaded_pair("qwen3_5_text")
+    for each in (model, eager):
+        layer = delta_layers(each)[0]
+        layer.register_forward_pre_hook(scale_input, with_kwargs=True)
+        layer.register_forward_hook(lambda _, __, output: output + 1, prepend=True)
+    assert_shares_exactly(copy.deepcopy(model), eager, random_tree(3))
+
+
 @pytest.mark.parametrize("family", HYBRIDS[:2])
 def test_the_kernels_take_all_the_pieces_of_a_depth_in_one_call(family, kernels):
     model, eager = loaded_pair(family)
