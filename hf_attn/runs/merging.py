@@ -38,6 +38,8 @@ def _merged(adapted: Any) -> Any:
     tied = [layer for layer in linear if any(layer.weight is weight for weight in embeddings)]
     for head in tied:  # peft would add the head's change and the embedding's to the one weight.
         head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+    if tied:  # or peft would warn that it has untied them, though they may be tied again below
+        adapted.config.tie_word_embeddings = False
     model = adapted.merge_and_unload()
     if tied:
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

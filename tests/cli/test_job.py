@@ -218,6 +218,8 @@ def test_merging_unties_embeddings_that_were_trained_apart(
     loss = mean_loss(merged, load_samples("data.jsonl", tokenizer)).item()
     assert loss == pytest.approx(loss_after(capsys), abs=1e-4)
     assert merged.config.tie_word_embeddings == stays_tied
+    assert main("merge --model out --output_dir again".split()) == 0
+    assert "no longer tied" not in capsys.readouterr().err
 
 
 def test_generate_answers_a_prompt_and_holds_a_conversation(
