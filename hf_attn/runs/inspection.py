@@ -24,6 +24,7 @@ from hf_attn.runs.tokenizer import load_tokenizer
 from hf_attn.training import options
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.division import Division, can_carry, has_costly_copies
+from hf_attn.training.dpo import SIDES
 from hf_attn.training.rows import RowCounts, RowReader, row_name
 from hf_attn.training.sources import IndexedData, each_row
 from hf_attn.training.step import forecast
@@ -85,7 +86,9 @@ def _rows(data: Any, reader: RowReader, tokenizer: PreTrainedTokenizerBase, show
         if not all(sample.targets for sample in example):
             without_target.append(where)
         if number < show:
-            samples += [{"where": where, "spans": _spans(sample, tokenizer)} for sample in example]
+            names = [where] if len(example) == 1 else [f"{where}, {side}" for side in SIDES]
+            for name, sample in zip(names, example, strict=True):
+                samples.append({"where": name, "spans": _spans(sample, tokenizer)})
     if not sum(lengths):
         raise InputError("no tokens are left to train on: check the data, and --holdout")
     return {
