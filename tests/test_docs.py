@@ -26,6 +26,9 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
+SELF_CONTAINED = ["api.md", "architecture.md", "grpo.md", "ways-in.md"]
+AFTER_THE_TUTORIAL = ["tutorial.md", "serving.md"]
+RUN_ELSEWHERE = ["README.md", *AFTER_THE_TUTORIAL]  # The README's run beside the examples.
 
 
 def each_page(pages=PAGES):
@@ -134,14 +137,9 @@ def test_the_readme_lists_every_page():
     assert set(DOCS.glob("*.md")) <= {file for file, _ in links(ROOT / "README.md")}
 
 
-# These pages must run from an empty interpreter. The other two run in the tutorial's test.
-WHOLE = ["README.md", "api.md", "architecture.md", "grpo.md", "ways-in.md"]
-AFTER_THE_TUTORIAL = ["tutorial.md", "serving.md"]
-
-
-@each_page([x for x in PAGES if blocks(x, "python") and x.name not in AFTER_THE_TUTORIAL])
+@each_page([x for x in PAGES if blocks(x, "python") and x.name not in RUN_ELSEWHERE])
 def test_python_blocks_run(page, clone):
-    names = {} if page.name in WHOLE else reader_has()
+    names = {} if page.name in SELF_CONTAINED else reader_has()
     run_python(page, names | (reader_of_grids_has() if page.name == "grids.md" else {}))
 
 
@@ -155,6 +153,7 @@ def test_the_tutorial_runs_and_prints_what_it_shows(clone, capsys):
     assert len(shown) > 10
     assert [label for label in shown if f"{label}: " not in printed] == []
     assert "[[ls -a<|im_end|>]]" in printed
+    assert re.search(r"chosen, with.*?\[\[wc -l todo.*?rejected, with.*?\[\[python", printed, re.S)
     for name in AFTER_THE_TUTORIAL:
         run_python(DOCS / name, {})
 
