@@ -47,7 +47,7 @@ def _trl(
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
-    class Tokenised(DPOTrainer):
+    class WithReadyTokens(DPOTrainer):
         def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
             return dataset
 
@@ -60,4 +60,4 @@ def _trl(
     args = DPOConfig(**arguments, max_length=None, gradient_checkpointing=False)
     model = patch(setup.with_lora(), share_prefixes=True) if patched else setup.with_lora()
     data = Dataset.from_list(rows)
-    return Tokenised(model, args=args, train_dataset=data, processing_class=setup.tokenizer)
+    return WithReadyTokens(model, args=args, train_dataset=data, processing_class=setup.tokenizer)

@@ -192,6 +192,8 @@ class Chat:
         agreed, ending = tail.text[:length], tail.text[length:].strip()
         following = TAG.match(self.text, tail.at + length)
         calls = "tool_calls" in self.messages[index]  # Their arguments may spell any token.
+        if tail.near and (stop := self.template.stop_before_final_eos) and stop in agreed:
+            return tail.at + agreed.rindex(stop) + len(stop)
         if tail.near and not calls and (eos := self.template.eos_token) and eos in agreed:
             return tail.at + agreed.index(eos) + len(eos)
         if following and not ending and not (tail.text.strip() and self.template.has_end_of_turn):

@@ -16,7 +16,7 @@ from hf_attn.data.columns import Columns
 from hf_attn.data.files import SUFFIXES, file_records, suffix
 from hf_attn.data.records import Record
 from hf_attn.data.report import Report
-from hf_attn.errors import InputError
+from hf_attn.errors import InputError, as_input_error
 
 if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
@@ -29,7 +29,7 @@ SourceLike: TypeAlias = (
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")  # owner/name:configuration
 HELD_OUT = {"test", "testing", "testset", "validation", "valid", "val", "dev", "eval", "evaluation"}
-HELD_OUT |= {"holdout", "heldout"}
+HELD_OUT |= {"holdout", "heldout", "testdata", "validate", "valset", "devset", "evalset", "evals"}
 UNREAD = "Files of another split or an unknown format, not read"
 MATCHED = "Files that are named as held-out data, but read because the pattern matches them"
 NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
@@ -76,7 +76,8 @@ def _named(name: str, split: str | None, streaming: bool) -> Source:
     ):
         import datasets
 
-        saved = datasets.load_from_disk(str(path.resolve()))
+        with as_input_error(f"the saved data set {name} is damaged", ValueError, KeyError):
+            saved = datasets.load_from_disk(str(path.resolve()))
         if isinstance(saved, Mapping):
             saved, split = _pick(saved, split, name), None
         _no_split(split, name)
@@ -203,7 +204,11 @@ def _in_folder(folder: Path, split: str | None) -> tuple[list[Path], list[Path]]
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z]+", name.lower()))
+    """
+    >>> sorted(_words("chatsTest_2.JSONL"))
+    ['chats', 'jsonl', 'test']
+    """
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
 
 
 def _modification_times(files: list[Path]) -> list[int]:

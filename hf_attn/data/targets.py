@@ -69,7 +69,9 @@ def _in_place(chat: Chat, replies: list[int], note: Note) -> Draft:
                 "trained on",
                 advice=USE_EACH_TURN,
             )
-        if "tool_calls" in chat.messages[index] and (stop := chat.missing_stop(index)):
+        # A tag that opens every turn, the model's own too, is no sign that a plain reply is over.
+        stop, calls = chat.missing_stop(index), "tool_calls" in chat.messages[index]
+        if stop and (calls or stop not in chat.template.generation_prompt):
             text += stop
             end = len(text)
         elif chat.anchored and end == chat.marks.get((index, 0)):

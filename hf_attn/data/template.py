@@ -19,6 +19,16 @@ TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # how special tokens are spelled
 RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages"}
 RESERVED -= {"documents"}
 REMEMBERED, REMEMBERED_CHARACTERS = 1000, 20_000  # renderings that are kept, and the size of each
+# A template is a small program, so it can fail in any of these ways.
+TEMPLATE_ERRORS = (
+    TemplateError,
+    TypeError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+)
 
 QUESTION: Message = {"role": "user", "content": "TrialQuestion"}
 ANSWER: Message = {"role": "assistant", "content": "TrialAnswer"}
@@ -99,11 +109,24 @@ class ChatTemplate:
         return bool(self._after(ANSWER, [QUESTION, ANSWER]).strip())
 
     @cached_property
+    def stop_before_final_eos(self) -> str:
+        """The end-of-turn token, if only the last reply has an end token after it, as with Phi."""
+        stop, eos = self.first_tag_after_a_reply, self.eos_token
+        as_last = "".join(self._after(ANSWER, [QUESTION, ANSWER]).split())
+        earlier = self._after(ANSWER, [QUESTION, ANSWER, QUESTION]).partition(QUESTION["content"])
+        return stop if as_last == f"{stop}{eos}" and eos not in earlier[0] else ""
+
+    @cached_property
     def unasked_prompt(self) -> str:
         """The generation prompt, if the template writes it even after the last reply."""
         ending = self._after(ANSWER, [QUESTION, ANSWER])
-        prompt = self._after(QUESTION, [QUESTION], prompt=True)
-        return ending[tag.end() :] if ending == prompt and (tag := TAG.search(ending)) else ""
+        tag = TAG.search(ending)
+        return ending[tag.end() :] if tag and ending == self.generation_prompt else ""
+
+    @cached_property
+    def generation_prompt(self) -> str:
+        """All that lies between a question and its reply."""
+        return self._after(QUESTION, [QUESTION], prompt=True)
 
     @cached_property
     def header_after_a_call(self) -> str:
@@ -161,7 +184,7 @@ class ChatTemplate:
             text = self.tokenizer.apply_chat_template(
                 messages, tools=tools, tokenize=False, add_generation_prompt=prompt, **variables
             )
-        except (TemplateError, TypeError, LookupError, AttributeError, ValueError) as error:
+        except TEMPLATE_ERRORS as error:
             raise InputError(
                 f"the chat template refuses this conversation ({error}). Change the record, or use "
                 "a model whose template takes it."

@@ -119,15 +119,21 @@ def test_untidy_tables_match_the_clean_one(content, warning, tmp_path, tokenizer
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if "indented" not in name])
 @pytest.mark.parametrize("damaged", [0, 1, 2])
-def test_a_damaged_row_is_named_and_garbles_no_other(name, damaged, tmp_path):
+def test_a_damaged_row_is_refused_and_garbles_no_other(name, damaged, tmp_path):
     rows = [{"prompt": "d\xe9j\xe0 \u4e2d\ud55c", "completion": str(number)} for number in range(3)]
     rows[damaged]["prompt"] += "BAD"
     (path := tmp_path / name).write_bytes(FORMATS[name](rows).encode().replace(b"BAD", b"\xe9"))
-    found = list(map(checked, files.file_records(path, Columns(None), report := Report())))
+    found = list(files.file_records(path, Columns(None), Report()))
+    with pytest.raises(ValueError, match="broken character"):
+        checked(found[damaged])
     del rows[damaged], found[damaged]
-    assert found == rows
-    line = path.read_bytes().partition(b"\x9c\xe9")[0].count(b"\n") + 1
-    assert report.firsts == {NOT_UTF8: f"{path}, line {line}"}
+    assert list(map(checked, found)) == rows
+
+
+def test_a_damaged_first_accent_is_named_and_garbles_no_other_row(tmp_path):
+    (path := tmp_path / "a.jsonl").write_bytes(b'{"text": "caf\xc3"}\n{"text": "caf\xc3\xa9"}')
+    _, good = files.file_records(path, Columns(None), report := Report())
+    assert checked(good) == {"text": "caf\xe9"} and report.firsts == {NOT_UTF8: f"{path}, line 1"}
 
 
 def test_windows_1252_is_read_however_late_its_first_accent_comes(tmp_path):
@@ -148,6 +154,8 @@ BAD_ROWS = [
     ("a.jsonl", GOOD + b'{"text": "a", "text": "b"}\n' + GOOD, "line 2: .*two values"),
     ("a.jsonl", GOOD + b'{"text": "a", "Text": "b"}\n' + GOOD, "line 2: two columns"),
     ("a.jsonl", GOOD + b'{"text": "\\ud83d"}\n' + GOOD, "line 2: .*broken character"),
+    ("a.jsonl", b'{"text": "a\xc3\xa9"}\n{"text": "\xe9"}\n' + GOOD, "line 2: .*UTF-8"),
+    ("a.csv", "text\na\n\u043f\u0440\u0438\u0432\u0435\nb".encode("cp1251"), "line 3: .*UTF-8"),
     ("a.jsonl", GOOD + b"[" * 100_000 + b"\n" + GOOD, "line 2: .*nested deeper"),
     ("a.json", b'[{"text": "a"},\n\n7, {"text": "b"}]', "line 3, record 2: .*must be an object"),
     ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\ng,h', "line 4: .*2 cells, but this row has 3"),

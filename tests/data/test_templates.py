@@ -38,8 +38,8 @@ STOPS = {
     "mistral": "</s>",
     "muse": "<|eot|>",
     "olmo3": "<|im_end|> </s>",
-    "phi3": "<|end|> </s>",
-    "phi4_mini": "<|end|> </s>",
+    "phi3": "<|end|>",
+    "phi4_mini": "<|end|>",
     "smolvlm": "<end_of_utterance>",
 }
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string", "description": "Where."}}}
@@ -122,14 +122,14 @@ def test_a_target_is_what_the_model_generates_until_it_stops(name, under, tmp_pa
         shown = {int(number) for number in WORD.findall(text)}
         replies = [n for n in sorted(shown) if messages[n]["role"] == "assistant"]
         targets = runs(row["labels"], tokenizer)
-        assert tokenizer.decode(row["input_ids"]) in (text, f"{text}<|observation|>"), plan
+        added = stops if name.startswith("glm") else ()
+        assert tokenizer.decode(row["input_ids"]) in [text + stop for stop in ("", *added)], plan
         assert [set(map(int, WORD.findall(x))) for x in targets] == [{n} for n in replies], plan
         for n, target in zip(replies, targets, strict=True):
-            unended = name.startswith("glm") and text.endswith(f"Said{n}_")
-            assert unended or target.endswith(stops), (plan, target)
+            assert target.endswith(stops), (plan, target)
             prompt = rendered(tokenizer, messages[:n], tools, add_generation_prompt=True)
             if text.startswith(prompt):
-                assert text[len(prompt) :].startswith(target.removesuffix("<|observation|>")), plan
+                assert tokenizer.decode(row["input_ids"])[len(prompt) :].startswith(target), plan
             checked += 1
     assert checked >= 2
 
