@@ -13,26 +13,29 @@ from hf_attn.runs import files
 from hf_attn.runs.outcome import Outcome
 
 NAME, PLOT = "README.md", "loss.png"
+SIGNATURE = "plotted by hf-attn"  # in the plot's metadata
 Log = dict[str, float]  # an entry of Trainer's `log_history`
 
 
 def write(outcome: Outcome, history: list[Log]) -> None:
-    """A card that the user has written or edited stays as it is."""
-    can_plot = importlib.util.find_spec("matplotlib") is not None
-    file = outcome.folder / NAME
-    with files.staged(outcome.folder) as staging:
-        if can_plot:
+    """A card or a plot that the user has written or edited stays as it is."""
+    folder, ours = outcome.folder, written_in(outcome.folder)
+    free = [name for name in (NAME, PLOT) if folder / name in ours or not (folder / name).exists()]
+    plots = PLOT in free and importlib.util.find_spec("matplotlib") is not None
+    with files.staged(folder) as staging:
+        if plots:
             _plot(outcome, history, staging / PLOT)
-        if not file.exists() or is_unedited(file):
-            text = (_text(outcome) + f"\n![The loss at each step]({PLOT})\n" * can_plot).encode()
+        if NAME in free:
+            text = (_text(outcome) + f"\n![The loss at each step]({PLOT})\n" * plots).encode()
             (staging / NAME).write_bytes(text + _seal(text))
 
 
-def is_unedited(file: Path) -> bool:
-    """Whether it is a card of ours, as we wrote it."""
-    whole = file.read_bytes() if file.is_file() else b""
-    text = whole[: -len(_seal(b""))]
-    return whole == text + _seal(text)
+def written_in(folder: Path) -> list[Path]:
+    """The card and the plot, if they are ours and unedited."""
+    card, plot = (x.read_bytes() if x.is_file() else b"" for x in (folder / NAME, folder / PLOT))
+    text = card[: -len(_seal(b""))]
+    is_ours = {NAME: card == text + _seal(text), PLOT: SIGNATURE.encode() in plot}
+    return [folder / name for name in is_ours if is_ours[name]]
 
 
 def _seal(text: bytes) -> bytes:
@@ -97,4 +100,4 @@ def _plot(outcome: Outcome, history: list[Log], file: Path) -> None:
     axes.plot(list(trained), list(trained.values()), ".-", label="training")
     axes.plot(list(measured), list(measured.values()), "o:", label=label)
     axes.legend()
-    figure.savefig(file)
+    figure.savefig(file, metadata={"Software": SIGNATURE})

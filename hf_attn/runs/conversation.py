@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from transformers import TextStreamer, set_seed
 
+from hf_attn.data.messages import Message
+from hf_attn.data.records import SURROGATE
+from hf_attn.data.template import TEMPLATE_ERRORS
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.runs import loading, stopping
 from hf_attn.runs.settings import Values, run_settings, training_arguments
-from hf_attn.runs.tokenizer import TEMPLATE_ERRORS, Message, load_tokenizer, render
+from hf_attn.runs.tokenizer import load_tokenizer, render
 from hf_attn.training.options import context_length
 
 
@@ -48,6 +51,10 @@ class Conversation:
     def reply(self, text: str, show: Callable[[str], None]) -> None:
         """Answer the user's next turn. `show` gets the answer piece by piece."""
         self.messages.append({"role": "user", "content": text})
+        if any(SURROGATE.search(message["content"]) for message in self.messages):
+            raise InputError(
+                "the message is not UTF-8: check the terminal's or the file's encoding"
+            )
         prompt = torch.tensor([self._prompt()], device=self.model.device)
         context = context_length(self.model.config.get_text_config())
         room = context - prompt.shape[1] if context else self.limit

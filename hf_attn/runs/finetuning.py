@@ -185,6 +185,8 @@ def _save(trainer: PackedTrainer, run: RunSettings, folder: Path) -> None:
         (staging / card.NAME).unlink(missing_ok=True)  # peft's blank one
         if run.lora_rank and trainer.args.should_save:
             trainer.model.generation_config.to_json_file(staging / "generation_config.json")
+        elif trainer.args.should_save:
+            loading.copy_processor(run, staging)
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """The model that a command's settings name."""
 
 import importlib.util
+import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from transformers import (
     PreTrainedTokenizerBase,
     set_seed,
 )
-from transformers.utils.hub import has_file
+from transformers.utils.hub import cached_file, has_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from hf_attn.errors import InputError, as_input_error
@@ -141,10 +143,22 @@ def model_without_weights(run: RunSettings) -> Any:
         return adapters.with_new_adapter(model, replace(run, lora_config=settings), [])
 
 
+def copy_processor(run: RunSettings, folder: Path) -> None:
+    """A model that takes images or sound needs these files beside its tokenizer."""
+    for name in ("processor", "preprocessor", "video_preprocessor"):
+        try:
+            found = cached_file(run.model, f"{name}_config.json")
+        except OSError:  # Most models have none.
+            continue
+        shutil.copyfile(str(found), folder / f"{name}_config.json")
+
+
 def _pretrained(run: RunSettings, **options: Any) -> Any:
     # An adapter records this name, and should find its base from any folder.
     name = str(Path(run.model).absolute()) if Path(run.model).is_dir() else run.model
     auto = auto_class(load_config(run))
+    if "USE_HUB_KERNELS" not in os.environ:  # By default they are fetched in the middle of a run.
+        options["use_kernels"] = False
     with as_input_error(f"cannot load the model {run.model}", *UNLOADABLE):
         return auto.from_pretrained(name, **options)
 

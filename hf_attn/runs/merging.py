@@ -29,6 +29,7 @@ def save_merged(run: RunSettings, folder: Path) -> None:
     with files.staged(folder) as staging:
         model.save_pretrained(staging)
         tokenizer.save_pretrained(staging)
+        loading.copy_processor(run, staging)
 
 
 def _merged(adapted: Any) -> Any:

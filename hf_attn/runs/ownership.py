@@ -9,12 +9,15 @@ from hf_attn.training import checkpoints
 
 SETTINGS, MERGED = "settings.yaml", "merged"
 ADAPTER = r"adapter_config\.json|adapter_model\.safetensors"
-MODEL = r"config\.json|model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
+MODEL = (
+    r"config\.json|model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
+    r"|(processor|preprocessor|video_preprocessor)_config\.json"
+)
 EITHER = (
-    r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
-    r"|(tokenizer|spiece)\.model|merges\.txt|chat_template\.jinja|training_args\.bin|loss\.png"
+    r"(generation_config|tokenizer|tokenizer_config)\.json|chat_template\.jinja|training_args\.bin"
     r"|additional_chat_templates/[^/]+\.jinja"
 )
+OLD_TOKENIZER = r"(special_tokens_map|added_tokens)\.json"  # No run writes these, but they load.
 TRAINING_STATE = (
     r"(hf_attn|trainer)_state\.json|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
     r"|reference_logprobs\.safetensors|README\.md|pytorch_model_fsdp\.bin|\.tmp\w+"
@@ -28,7 +31,7 @@ def written_by_a_run(folder: Path) -> list[Path]:
     if (saved := recipes.saved_in(folder / SETTINGS)) is None:
         return files
     files += _named(folder, ADAPTER if saved["lora_rank"] else MODEL, EITHER)
-    files += [folder / card.NAME] if card.is_unedited(folder / card.NAME) else []
+    files += card.written_in(folder)
     return files + (_named(folder / MERGED, MODEL, EITHER) if saved.get("merge") else [])
 
 
@@ -44,7 +47,8 @@ def checkpoint_files(place: Path) -> list[Path]:
 def in_the_way(folder: Path, *, merge: bool) -> list[Path]:
     """Others' files that a new run would write over, or that would be loaded as its result."""
     places = [folder, *checkpoints.numbered(folder), *([folder / MERGED] if merge else [])]
-    found = {file for place in places for file in _named(place, ADAPTER, MODEL, EITHER)}
+    loaded = (ADAPTER, MODEL, EITHER, OLD_TOKENIZER)
+    found = {file for place in places for file in _named(place, *loaded)}
     return sorted(found - set(written_by_a_run(folder)))
 
 

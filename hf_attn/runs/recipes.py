@@ -24,6 +24,11 @@ HEADER = "# The settings of this run. `hf-attn train` takes this file.\n"
 SOURCES = ("data", "eval_data")
 TEXT_KEYS = ("path", "split", "columns")  # of a source, whose names may look like numbers
 NUMBER = re.compile(r"[-+]?((0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?$")
+# Text that is copied from a page brings these. YAML takes them for part of a key or of a value.
+ODD_SPACE = "[\xa0\u2000-\u200b\u202f\u3000]"
+MISPLACED_SPACE = re.compile(
+    rf"""[ -]*{ODD_SPACE}|[^#'"]*([:,[{{] *{ODD_SPACE}|{ODD_SPACE} *([:#]|$))"""
+)
 BOOLEANS = yaml.SafeLoader.bool_values
 
 
@@ -42,7 +47,8 @@ def as_flags(name: str, flags: Mapping[str, argparse.Action]) -> list[str]:
     if file is None:
         raise InputError(f"no recipe {name!r}: give a YAML file, or one of {', '.join(built_in())}")
     with as_input_error(f"recipe {name} is not valid YAML in UTF-8", yaml.YAMLError, OSError):
-        root = yaml.compose(file.read_bytes(), yaml.SafeLoader)
+        _check_spaces(name, content := file.read_bytes())
+        root = yaml.compose(content, yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise InputError(f"recipe {name} must be lines of `flag: value`")
         nodes = _entries(root)
@@ -76,6 +82,16 @@ def saved_in(file: Path) -> dict[str, Any] | None:
     except (OSError, yaml.YAMLError):
         return None
     return saved if isinstance(saved, dict) and {"format", "lora_rank"} <= saved.keys() else None
+
+
+def _check_spaces(name: str, content: bytes) -> None:
+    lines = content.decode(json.detect_encoding(content), "replace").splitlines()
+    for number, line in enumerate(lines, start=1):
+        if MISPLACED_SPACE.match(line):
+            raise InputError(
+                f"recipe {name}, line {number}: {line!a} has a non-breaking or invisible space. "
+                "Type a plain one."
+            )
 
 
 def _texts(node: yaml.Node, flag: argparse.Action) -> list[str]:

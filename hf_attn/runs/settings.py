@@ -1,11 +1,13 @@
 """The settings of a command, checked before anything slow is loaded."""
 
+import inspect
 import math
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from accelerate.utils import DynamoBackend
+from torch.utils.checkpoint import checkpoint
 from transformers import get_scheduler
 
 from hf_attn.errors import InputError, as_input_error
@@ -106,7 +108,19 @@ def training_arguments(values: Values) -> PackedTrainingArguments:
     for name, limit in UPPER_LIMITS.items():
         if not 0 <= (value := getattr(args, name) or 0) < limit:
             raise InputError(f"--{name} must be from 0 to below {limit}, got {value}")
+    _check_checkpointing(args)
     return args
+
+
+def _check_checkpointing(args: PackedTrainingArguments) -> None:
+    """torch would hand a key that it does not know to the layer, in the first step."""
+    parameters = inspect.signature(checkpoint).parameters.values()
+    known = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    known |= {"preserve_rng_state", "every_n_layers", "offload"}
+    for name in ("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"):
+        given = vars(args).get(name) or {}
+        if not isinstance(given, dict) or not known.issuperset(given):
+            raise InputError(f"--{name} takes the keys {', '.join(sorted(known))}, got {given}")
 
 
 def _fields_of(cls: Any, values: Values) -> Values:

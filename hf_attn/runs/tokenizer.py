@@ -10,20 +10,11 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils.hub import has_file
 
+from hf_attn.data.messages import Message
+from hf_attn.data.template import TEMPLATE_ERRORS
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.runs.settings import RunSettings
 
-Message = dict[str, str]
-# A template is a small program, so it can fail in any of these ways.
-TEMPLATE_ERRORS = (
-    TemplateError,
-    TypeError,
-    ValueError,
-    LookupError,
-    AttributeError,
-    ArithmeticError,
-    RecursionError,
-)
 SYSTEM = {"role": "system", "content": "Be brief."}
 QUESTION = {"role": "user", "content": "2468"}  # digits, which no filter of a template changes
 ANSWER = {"role": "assistant", "content": "1357"}
@@ -54,9 +45,10 @@ def end_of_turn(tokenizer: PreTrainedTokenizerBase, run: RunSettings) -> str | N
     """The tag that the chat template puts right after a reply, such as `<|im_end|>`."""
     for chat in TRIAL_CHATS if tokenizer.chat_template else ():
         with suppress(*TEMPLATE_ERRORS):
-            _, found, rest = render(tokenizer, run, chat, prompt=False).rpartition(
-                ANSWER["content"]
-            )
+            text = render(tokenizer, run, chat, prompt=False)
+            if text.rstrip().endswith(ANSWER["content"]):  # GLM stops at the next turn's header.
+                text = render(tokenizer, run, [*chat, QUESTION], prompt=False)
+            _, found, rest = text.rpartition(ANSWER["content"])
             tags = [tag for tag in tokenizer.get_added_vocab() if rest.lstrip().startswith(tag)]
             tags = tags or re.findall(r"^\s*(<[^<>\s]+>)", rest)
             return max(tags, key=len) if found and tags else None
@@ -64,7 +56,8 @@ def end_of_turn(tokenizer: PreTrainedTokenizerBase, run: RunSettings) -> str | N
 
 
 def _tokenizer_of(name: str) -> PreTrainedTokenizerBase:
-    with as_input_error(f"cannot load the tokenizer of {name}", OSError, ValueError, ImportError):
+    unloadable = (OSError, ValueError, KeyError, ImportError)
+    with as_input_error(f"cannot load the tokenizer of {name}", *unloadable):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name)
     return tokenizer
 

@@ -1,6 +1,7 @@
 import pytest
 
 from hf_attn.cli.main import main
+from hf_attn.runs import card
 from tests.cli.support import write
 
 
@@ -26,4 +27,4 @@ def run(given, tmp_path, monkeypatch):
 def without_plots(request, monkeypatch):
     """Drawing one takes longer than a tiny run."""
     if "plot" not in request.node.name:
-        monkeypatch.setattr("hf_attn.runs.card._plot", lambda *given: given[-1].touch())
+        monkeypatch.setattr(card, "_plot", lambda *given: given[-1].write_text(card.SIGNATURE))

@@ -50,7 +50,8 @@ def test_overwrite_removes_all_of_the_earlier_run_and_nothing_else(run, tmp_path
     assert run("--max_steps 1 --lora_rank 0 --output_dir fresh") == 0
     shutil.copytree(OUT / "checkpoint-3", OUT / "checkpoint-best")
     names = "merged/all.jsonl model_v1.safetensors model.safetensors.bak checkpoint-3/notes.txt"
-    for name in [*names.split(), "README.md"]:
+    (OUT / "loss.png").unlink()
+    for name in [*names.split(), "README.md", "loss.png", "vocab.json", "merged/tokenizer.model"]:
         with (OUT / name).open("a") as file:
             file.write("mine")
     mine = {k: v for k, v in contents(OUT).items() if v.endswith(b"mine") or "best" in str(k)}
@@ -61,9 +62,9 @@ def test_overwrite_removes_all_of_the_earlier_run_and_nothing_else(run, tmp_path
 
 def test_overwrite_refuses_to_remove_its_own_inputs_or_anothers_model(run, model_folder, capsys):
     assert run("--max_steps 1") == 0
-    shutil.copy("data.jsonl", OUT / "vocab.json")
+    shutil.copy("data.jsonl", own := OUT / "generation_config.json")
     before = contents(OUT)
-    for flags in ("--adapter out", "--data out/vocab.json", "--chat_template out/tokenizer.json"):
+    for flags in ("--adapter out", f"--data {own}", "--chat_template out/tokenizer.json"):
         assert run(f"--overwrite {flags}") == 2
         assert f"this run's {flags.split()[0]}" in capsys.readouterr().err
     assert contents(OUT) == before

@@ -320,3 +320,44 @@ def test_each_source_has_its_share_and_its_loss(run, model_folder, tokenizer, ca
     flags = f"--model {model_folder} --data data.jsonl b.jsonl"
     assert f"b.jsonl: {loss:.4f}" in command(f"eval {flags}", capsys)
     assert re.search(r"b.jsonl: \d% of the tokens", command(f"inspect {flags}", capsys))
+
+
+def test_a_whole_result_gets_its_bases_processor(run, model_folder):
+    shutil.copytree(model_folder, "base")
+    Path("base/preprocessor_config.json").write_text('{"size": 7}')
+    assert run("--model base --max_steps 1 --merge") == 0
+    assert Path("out/merged/preprocessor_config.json").read_text() == '{"size": 7}'
+    assert run("--model base --max_steps 1 --lora_rank 0 --overwrite") == 0
+    assert Path("out/preprocessor_config.json").exists() and not Path("out/merged").exists()
+
+
+def test_no_kernels_are_fetched_from_the_hub_unasked(run, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *_, **__: 1 / 0)
+    assert run("--max_steps 1") == 0
+
+
+def test_a_header_that_ends_replies_stops_generation(run, tokenizer):
+    headers = {"user": "<|im_start|>", "assistant": "A:"}
+    Path("t.jinja").write_text(
+        f"{{% for m in messages %}}{{{{ {headers}[m.role] + m.content }}}}{{% endfor %}}"
+        "{% if add_generation_prompt %}A:{% endif %}"
+    )
+    assert run("--chat_template t.jinja --max_steps 1") == 0
+    assert tokenizer.vocab["<|im_start|>"] in GenerationConfig.from_pretrained("out").eos_token_id
+
+
+def test_mistakes_that_libraries_would_meet_late_are_short_errors(run, model_folder, capsys):
+    Path("t.jinja").write_text(PLAIN + "{{ 1 // (messages[0].content != 'say 3') }}")
+    shutil.copytree(model_folder, "base")
+    Path("base/tokenizer.json").write_text("{}")
+    Path("saved").mkdir()
+    Path("saved/dataset_dict.json").write_text("{")
+    for flags, message in {
+        '--gradient_checkpointing_kwargs {"reentrant":false}': "use_reentrant",
+        "--chat_template t.jinja": "line 4: the chat template",
+        "--model base": "tokenizer of base",
+        "--data saved": "saved is damaged",
+    }.items():
+        assert run(flags) == 2 and message in capsys.readouterr().err
+    assert main(["generate", "--model", model_folder, "--prompt", "caf\udce9"]) == 2

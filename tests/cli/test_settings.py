@@ -52,6 +52,9 @@ def test_flags_override_a_recipe_which_overrides_the_defaults(tmp_path):
         ("seed: 1,5", "recipe recipe.yaml: argument --seed: invalid int value: '1,5'"),
         ("- seed", "lines of `flag: value`"),
         ("seed:\n\t1", "not valid YAML"),
+        ("model: a\xa0b  #\xa0c\nseed:\xa01\nsplit: x", r"line 2: 'seed:\xa01' has a non-breaking"),
+        ("data:\n\xa0\xa0- a", "line 2"),
+        ("output_dir: o\u200b\r\n", "line 1"),
     ],
 )
 def test_a_mistake_in_a_recipe_is_named(text, message, read):
