@@ -36,7 +36,7 @@ def main(argv: list[str] | None = None) -> int:
         print(HELP[command], end="")
         parser.exit()
     try:
-        with terminal.plain_warnings(), terminal.without_weight_bars():
+        with terminal.plain_warnings(), terminal.bars_only_for_waits():
             status: int = importlib.import_module(f"hf_attn.cli.{command}").main(argv[1:])
     except KeyboardInterrupt:
         return INTERRUPTED

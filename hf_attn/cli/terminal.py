@@ -73,11 +73,16 @@ def saying_the_log() -> Iterator[None]:
 
 
 @contextmanager
-def without_weight_bars() -> Iterator[None]:
-    """transformers draws a bar for each model that it loads or saves, even into a pipe."""
+def bars_only_for_waits() -> Iterator[None]:
+    """Loading, saving and tokenising get a bar only on a terminal, and only if they are slow."""
     from transformers.utils.logging import set_tqdm_hook
 
-    previous = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    quiet = {
+        "disable": not (is_first_process() and sys.stderr.isatty()),
+        "delay": 1,
+        "leave": False,
+    }
+    previous = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | quiet))
     try:
         yield
     finally:

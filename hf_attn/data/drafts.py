@@ -91,6 +91,8 @@ class Drafter:
             turns += zip(said[::2], said[1::2], strict=True)
             fields["prompt"] = [{"role": role, "content": text} for role, text in turns]
             fields[side] = fields[side][replies[-1].end() :].lstrip(" ")
+            if SPEAKER.search(fields[side]):
+                self.note("Transcripts that differ before the last reply, learnt from there as one")
             return self._exchange(fields, "prompt", side)
         if not shared[: (cut := max(shared.rfind(" "), shared.rfind("\n") + 1))].strip():
             raise InputError(f"{side} has no prompt. Add a prompt column, or map one.")

@@ -189,7 +189,7 @@ def _renamed(turn: dict[str, Any], name: str) -> Message:
         if key in SWITCHES and truth_of(value) is None:
             raise InputError(f"{name} has the {key} {value!r:.20}. Use 0 or 1.")
         message[key] = value
-    role = message.get("role")
+    role = message.get("role", "user" if "parts" in turn else None)  # which is Gemini's default
     if not isinstance(role, str) or tidy(role) not in ROLES:
         raise InputError(f"{name} has the role {role!r:.40}. Use system, user, assistant or tool.")
     message["role"] = ROLES[tidy(role)]

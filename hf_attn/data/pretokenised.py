@@ -5,7 +5,7 @@ from typing import Any
 
 from hf_attn.data.columns import is_blank
 from hf_attn.data.records import unpacked
-from hf_attn.data.shapes import LENGTHS, MASKS, OFFSETS, SAMPLE_NUMBERS
+from hf_attn.data.shapes import LENGTHS, MASKS, OFFSETS, SAMPLE_NUMBERS, STARTS
 from hf_attn.data.tokens import Tokenised
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
@@ -85,6 +85,7 @@ def _places(lists: Lists) -> list[list[int]]:
             starts.update(b for a, b in pairwise(real) if values[b] <= values[a])
         elif name in LENGTHS or name in OFFSETS:
             ends = [0, *(accumulate(values) if name in LENGTHS else values)]
+            ends += [total] if name == STARTS else []
             if ends[-1] not in (total, len(real)) or ends != sorted(ends):
                 raise InputError(
                     f"{name} is {values!r:.60}, which does not divide the row's {len(real)} "

@@ -47,7 +47,8 @@ SHAPES: tuple[tuple[Shape, ...], ...] = (
     (pair("preferred_output", "non_preferred_output"),),  # OpenAI
     (pair("chosen_messages", "rejected_messages"),),  # LLaMA-Factory
     (pair("chosen_response", "rejected_response"),),
-    (pair("response", "rejected_response"),),  # ms-swift, as are the next two
+    (pair("response", "rejected_response"),),  # ms-swift, as are the next three
+    (pair("conversation", "rejected_response"),),
     (pair("messages", "rejected_response"),),
     (pair("messages", "rejected_messages"),),
 )
@@ -65,17 +66,20 @@ SYSTEM = ("system", "system_prompt", "system_instruction", "systeminstruction")
 TOOLS = ("tools", "tool_config", "toolconfig")
 # Columns that may come with token ids: which are targets, and where packed samples end.
 MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-LENGTHS = ("seq_lengths", "seq_lens", "doc_lens")
-OFFSETS = ("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q")
+LENGTHS = ("seq_lengths", "seq_lens", "doc_lens", "sequence_lengths", "document_lengths")
+STARTS = "seq_start_id"  # NeMo's offsets, which lack the row's end
+OFFSETS = ("cu_seqlens", "cu_seqlens_q", "cu_seq_lens", "cu_seq_lens_q", "seq_boundaries", STARTS)
 SAMPLE_NUMBERS = ("attention_mask", "segment_ids", "document_ids", "sequence_ids", "seq_idx")
 
 OPTIONAL = {*SYSTEM, *TOOLS, "input", "context", "history", "chat_template_kwargs"}
 OPTIONAL |= {"labels", "position_ids", *MASKS, *LENGTHS, *OFFSETS, *SAMPLE_NUMBERS}
 NAMES = OPTIONAL | {name for shape in ALL_SHAPES for name in shape.columns}
 # Never read, and so named in a warning: the sample is probably incomplete without these columns,
-# or they say what to learn from it.
+# or they say what to learn from it, or where packed samples end.
 TELLING = re.compile(
     r"images?|audios?|videos?|documents|choices|passage|functions|enable_thinking|kto_tag|train"
     r"|training|trainable|train_on\w*|(\w+_)?(labels?|weights?|loss|masks?|rewards?|advantages?)(_\w+)?"
+    r"|\w+_train|train_turns|learn|ignore|skip|(is_|un)?desirable"
+    r"|lengths|\w+_(seq_lens|seqlens|boundaries)|positions|input_pos|doc_ids"
 )
 VERDICTS = ("label", "kto_tag")  # If false, the answer is an example of what not to say.

@@ -57,7 +57,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self.eos_token = tokenizer.eos_token
-        self._words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
+        code = re.sub(r"(?s)\{#.*?#\}", " ", str(tokenizer.chat_template))  # without comments
+        self._words = set(re.findall(r"\w+", code))
         self._remembered: dict[str, MarkedText] = {}
 
     def mentions(self, name: str) -> bool:

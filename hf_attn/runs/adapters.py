@@ -29,8 +29,8 @@ def lora_config(run: RunSettings) -> LoraConfig:
         if name in OWN_FLAGS:
             raise InputError(f"{name} has a flag of its own: use --{OWN_FLAGS[name]}")
         if name not in known:
-            nearest = recipes.nearest(name, known)
-            raise InputError(f"--lora_config has a stray key {name!r}. Did you mean {nearest}?")
+            hint = recipes.suggestion(name, known, "It takes the fields of peft's LoraConfig.")
+            raise InputError(f"--lora_config has a stray key {name!r}. {hint}")
     names = run.lora_target_modules or ["all-linear"]
     given: dict[str, Any] = {
         "r": run.lora_rank,
@@ -50,11 +50,12 @@ def with_new_adapter(model: Any, run: RunSettings, tokens: list[int]) -> PeftMod
     paths = {module: path for path, module in model.named_modules()}
     for flag in ("lora_target_modules", "lora_modules_to_save"):
         for name in set(getattr(run, flag) or ()) - {"all-linear"}:
-            if not any(
-                _is_called(path, name) for path in paths.values()
-            ):  # peft would pass over it
-                nearest = recipes.nearest(name, {path.split(".")[-1] for path in paths.values()})
-                raise InputError(f"--{flag}: the model has no {name}. Did you mean {nearest}?")
+            # peft would pass over a name that matches nothing.
+            if not any(_is_called(path, name) for path in paths.values()):
+                known = sorted({path.split(".")[-1] for path in paths.values()} - {""})
+                listed = ", ".join(each for each in known if not each.isdigit())
+                hint = recipes.suggestion(name, known, f"It has {listed}.")
+                raise InputError(f"--{flag}: the model has no {name}. {hint}")
     if decoder.config is not model.config and not config.exclude_modules:
         kept = (re.escape(paths[part]) for part in (decoder, model.get_output_embeddings()))
         config.exclude_modules = rf"(?!({'|'.join(kept)})(\.|$)).*"  # such as a vision tower

@@ -100,8 +100,9 @@ class FlagParser(HfArgumentParser):
         if unknown and not unknown[0].startswith("-"):
             raise InputError(f"{unknown[0]!r} belongs to no flag. See {self.prog} --help.")
         if unknown:
-            nearest = recipes.nearest(unknown[0].lstrip("-").partition("=")[0], self.flags)
-            raise InputError(f"unknown flag {unknown[0]}. Did you mean --{nearest}?")
+            known = [f"--{name}" for name in self.flags]
+            hint = recipes.suggestion(unknown[0].partition("=")[0], known, recipes.ALL_FLAGS)
+            raise InputError(f"unknown flag {unknown[0]}. {hint}")
         return {name: value for name, value in vars(parsed).items() if value is not None}
 
 

@@ -21,6 +21,7 @@ from hf_attn.errors import InputError, as_input_error
 
 FORMAT = 1  # of saved settings
 HEADER = "# The settings of this run. `hf-attn train` takes this file.\n"
+ALL_FLAGS = "--help_all lists every flag, and docs/migrating.md has other tools' names for them."
 SOURCES = ("data", "eval_data")
 TEXT_KEYS = ("path", "split", "columns")  # of a source, whose names may look like numbers
 NUMBER = re.compile(r"[-+]?((0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?$")
@@ -37,8 +38,13 @@ def built_in() -> dict[str, Path]:
     return {file.stem: file for file in files}
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
-    return difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
+def suggestion(name: str, known: Iterable[str], otherwise: str) -> str:
+    """
+    >>> suggestion("sed", ["seed"], "See the list."), suggestion("cut", ["seed"], "See the list.")
+    ('Did you mean seed?', 'See the list.')
+    """
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
+    return f"Did you mean {close[0]}?" if close else otherwise
 
 
 def as_flags(name: str, flags: Mapping[str, argparse.Action]) -> list[str]:
@@ -58,10 +64,8 @@ def as_flags(name: str, flags: Mapping[str, argparse.Action]) -> list[str]:
                 "Upgrade it."
             )
         if stray := [key for key in nodes if key not in flags]:
-            raise InputError(
-                f"recipe {name} has a stray key {stray[0]!r}. Did you mean "
-                f"{nearest(stray[0], flags)}?"
-            )
+            hint = suggestion(stray[0], flags, ALL_FLAGS)
+            raise InputError(f"recipe {name} has a stray key {stray[0]!r}. {hint}")
         texts = {key: _texts(node, flags[key]) for key, node in nodes.items()}
     for key, several in texts.items():
         if len(several) > 1 and flags[key].nargs != "+":

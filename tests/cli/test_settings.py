@@ -46,6 +46,7 @@ def test_flags_override_a_recipe_which_overrides_the_defaults(tmp_path):
     ("text", "message"),
     [
         ("lerning_rate: 1", "Did you mean learning_rate"),
+        ("cutoff_len: 1", "'cutoff_len'. --help_all lists"),
         ("seed: 1\nseed: 2", "seed is set twice"),
         ("format: 2", "reads format 1"),
         ("seed: [1, 2]", "takes one value"),

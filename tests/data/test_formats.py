@@ -160,6 +160,14 @@ def test_another_tools_conversation_equals_the_plain_one(name, jsonl, tokenizer)
     assert runs(other["labels"], tokenizer)[1] == "hm|a<|im_end|>"
 
 
+def test_a_turn_of_geminis_needs_no_role(jsonl, tokenizer):
+    turns = CONVERSATIONS["Gemini"]["contents"]
+    bare = [each if each["role"] == "model" else {"parts": each["parts"]} for each in turns]
+    path = jsonl({"contents": turns}, {"contents": bare})
+    first, second = iter_samples(path, styled(tokenizer, TELLTALE))
+    assert first | {"where": ""} == second | {"where": ""}
+
+
 def test_parts_are_read_from_arrow_which_gives_each_the_keys_of_all(tokenizer):
     tokenizer, rows = styled(tokenizer, TELLTALE), [CONVERSATIONS["Gemini"]]
     (row,) = iter_samples(datasets.Dataset.from_list(rows), tokenizer)
@@ -200,6 +208,7 @@ TRANSCRIPT = "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant: "
             "non_preferred_output": NO[3:],
         },
         {"messages": YES, "rejected_response": "no"},
+        {"conversation": YES, "rejected_response": "no"},
         {"messages": YES, "rejected_messages": NO},
         {"query": "c", "history": [["a", "b"]], "response": "yes", "rejected_response": "no"},
         {"chosen_messages": YES, "rejected_messages": json.dumps(NO)},
@@ -219,6 +228,12 @@ def test_two_texts_common_start_is_their_prompt(jsonl, tokenizer):
     base = styled(tokenizer, None)
     (row,) = load_pairs(jsonl({"chosen": f"{TRANSCRIPT}yes", "rejected": f"{TRANSCRIPT}yet"}), base)
     assert runs(row["rejected_labels"], base) == [" yet<|im_end|>"]
+
+
+def test_transcripts_that_differ_early_are_named(jsonl, tokenizer):
+    pair = {"chosen": f"{TRANSCRIPT}yes", "rejected": f"{TRANSCRIPT}no".replace(" b", " x")}
+    with pytest.warns(UserWarning, match="differ before the last reply"):
+        load_pairs(jsonl(pair), tokenizer)
 
 
 def with_first_reply(**keys):
@@ -247,6 +262,9 @@ def test_a_reply_is_learnt_as_its_switch_says(key, jsonl, tokenizer):
         ({"messages": YES, "label": True}, {}, "column 'label' is not used"),
         ({"messages": YES, "sample_weight": 0}, {}, "column 'sample_weight' is not used"),
         ({"messages": YES, "rejected_response": "no"}, {}, "column 'rejected_response'"),
+        ({"messages": YES, "roles_to_train": ["user"]}, {}, "column 'roles_to_train'"),
+        ({"messages": YES, "desirable": False}, {}, "column 'desirable'"),
+        ({"input_ids": [5, 6, 7, 8], "input_pos": [0, 1, 0, 1]}, {}, "column 'input_pos'"),
         ({"text": "a b", "label": False}, {}, "column 'label' is not used"),
         ({"messages": YES}, {"chat_template_kwargs": {"think": 1}}, "'think' in chat_template_kw"),
     ],
@@ -297,6 +315,7 @@ BOUNDARIES = {
     "seq_lengths": lambda lengths, left, right: lengths,
     "seq_lens": lambda lengths, left, right: json.dumps([left, *lengths, right]),
     "cu_seqlens": lambda lengths, left, right: [0, *accumulate(lengths)],
+    "seq_start_id": lambda lengths, left, right: [0, *accumulate([left, *lengths])][:-1],
     "position_ids": lambda lengths, left, right: (
         [1] * left + [place for length in lengths for place in range(length)] + [0] * right
     ),
@@ -331,6 +350,7 @@ def test_lengths_that_do_not_add_up_are_refused(jsonl, tokenizer):
         ("data test", "data"),
         ("a b dev-1 my_evaluation", "a b"),
         ("training_set testing_set", "training_set"),
+        ("chats chatsTest", "chats"),
         ("latest contest", "contest latest"),
         ("test-0 test-1", "test-0 test-1"),
     ],
