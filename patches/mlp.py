@@ -9,12 +9,17 @@ from torch import Tensor, nn
 
 from hf_attn.layers.products import has_hooks
 from hf_attn.layers.recompute import in_tiles, recomputed
+from hf_attn.layers.swiglu import swiglu
 from hf_attn.patches.long_samples import needs_tiles
 from hf_attn.patches.projections import call_all, sole_input
 from hf_attn.patches.stock import forward_of, is_like, origin
 
 Gating = Callable[[Tensor, Tensor], Tensor]
 STOCK = "llama.LlamaMLP.forward"
+SILU = (
+    "transformers.activations:SiLUActivation.forward",
+    "torch.nn.modules.activation:SiLU.forward",
+)
 # Liger's MLPs differ from the stock one only in the kernel between the projections.
 LIGER_KERNELS = {
     "liger_kernel.transformers.swiglu:LigerSwiGLUMLP.forward": "LigerSiLUMulFunction",
@@ -39,7 +44,7 @@ def forward(mlp: nn.Module, original: Callable[..., Any], /, *args: Any, **kwarg
 
 def _compute(mlp: Any, gating: Gating, x: Tensor) -> Tensor:
     gate, up = call_all([mlp.gate_proj, mlp.up_proj], x)
-    return call_all([mlp.down_proj], recomputed(gating, gate, up))[0]
+    return call_all([mlp.down_proj], gating(gate, up))[0]
 
 
 def _gating(mlp: Any, x: Tensor) -> Gating | None:
@@ -47,13 +52,15 @@ def _gating(mlp: Any, x: Tensor) -> Gating | None:
     method: Any = forward_of(mlp, x.device)
     if (name := LIGER_KERNELS.get(origin(method))) is not None:
         kernel = method.__globals__.get(name)
-        return None if kernel is None else kernel.apply
+        return None if kernel is None else partial(recomputed, kernel.apply)
     if not is_like(method, STOCK) or not isinstance(mlp.act_fn, nn.Module):
         return None
     activation = forward_of(mlp.act_fn, x.device)
     if activation is None or has_hooks(mlp.act_fn) or getattr(mlp.act_fn, "inplace", False):
         return None
-    return partial(_gated, partial(activation, mlp.act_fn))
+    if origin(activation) in SILU:
+        return swiglu
+    return partial(recomputed, partial(_gated, partial(activation, mlp.act_fn)))
 
 
 def _gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:

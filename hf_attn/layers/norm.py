@@ -1,8 +1,11 @@
-"""RMSNorm through torch's own operator, which is one kernel each way on CUDA."""
+"""RMSNorm through torch's fused kernels."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -12,6 +15,33 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     tensor([1., 2.])
     """
     dtype = torch.promote_types(x.dtype, weight.dtype)
+    if x.is_cpu and dtype.itemsize >= 4:
+        result: Tensor = _NormOnCpu.apply(x.to(dtype), weight.to(dtype), eps)
+        return result
     # Autocast would copy x to fp32, although the kernel sums in fp32 by itself.
     with torch.autocast(x.device.type, enabled=False):
         return F.rms_norm(x.to(dtype), weight.shape, weight.to(dtype), eps)
+
+
+class _NormOnCpu(torch.autograd.Function):
+    """torch has no fused RMSNorm for CPUs, but LayerNorm's backward differs only in one term."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = length.square_().div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, scale = ctx.saved_tensors
+        grad, scale = grad.contiguous(), scale.contiguous()
+        mean, wanted = torch.zeros_like(scale), [True, ctx.needs_input_grad[1], False]
+        with torch.autocast("cpu", enabled=False):
+            of_x, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
+                grad, x, weight.shape, mean, scale, weight, None, wanted
+            )
+            # LayerNorm has subtracted the gradient's mean, as its forward subtracts the input's.
+            return of_x.add_((grad @ weight)[..., None] * scale / len(weight)), of_weight, None

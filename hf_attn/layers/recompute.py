@@ -32,8 +32,9 @@ def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
 
 
 def recomputer(x: Tensor) -> Callable[[], Tensor] | None:
-    """A function that gives x's value in backward, if x came straight from `recomputed`."""
-    return partial(_value, x.grad_fn) if hasattr(x.grad_fn, "recomputed_value") else None
+    """A function that gives x's value in backward, if the step that made x offers one."""
+    recompute = getattr(x.grad_fn, "recompute", None)
+    return None if recompute is None else partial(recompute, x.grad_fn)
 
 
 def in_tiles(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -59,17 +60,17 @@ class _Mark(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.recomputed_value = None
+        ctx.recompute, ctx.recomputed = _value, None
         return x.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        ctx.recomputed_value = None  # All that use the result have run by now.
+        ctx.recomputed = None  # All that use the result have run by now.
         return grad
 
 
 def _value(mark: Any) -> Tensor:
-    if mark.recomputed_value is None:  # A checkpoint hands each tensor out only once.
-        mark.recomputed_value = mark.saved_tensors[0].detach()
-    value: Tensor = mark.recomputed_value
+    if mark.recomputed is None:  # A checkpoint hands each tensor out only once.
+        mark.recomputed = mark.saved_tensors[0].detach()
+    value: Tensor = mark.recomputed
     return value

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import rotate_half
 
 from hf_attn.layers import recompute
+from hf_attn.layers.norm import rms_norm
 from hf_attn.layers.projection import Adapter, Projection, project
 from hf_attn.layers.recompute import in_tiles, recomputed
 from hf_attn.layers.rotary import rotate
+from hf_attn.layers.swiglu import swiglu
 
 
 def assert_same_results(ours, theirs, leaves):
@@ -72,6 +74,28 @@ def test_a_recomputed_input_is_not_kept_and_replays_its_random_draws():
         kept.clear()
         twice(recomputed(F.dropout, x))
     assert {t.data_ptr() for t in kept if t.numel()} == {x.data_ptr(), weight.data_ptr()}
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_swiglu_before_a_projection_that_may_need_it_again(trained):
+    gate, up = (torch.randn(2, 3, 5, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    weight = torch.randn(5, 5, dtype=torch.float64, requires_grad=trained)
+    assert_same_results(
+        lambda: project(swiglu(gate, up), [Projection(weight)], torch.float64),
+        lambda: [F.silu(gate) * up @ weight.T],
+        [gate, up, weight] if trained else [gate, up],
+    )
+
+
+def test_the_norm_of_a_transposed_input_with_a_row_of_zeros():
+    x = (torch.randn(2, 3, 4, 6, dtype=torch.float64) + 1).index_fill(1, torch.tensor(0), 0)
+    weight = torch.randn(6, dtype=torch.float64, requires_grad=True)
+    x = x.requires_grad_().transpose(1, 2)
+    assert_same_results(
+        lambda: [rms_norm(x, weight, 1e-3)],
+        lambda: [x / (x.square().mean(-1, keepdim=True) + 1e-3).sqrt() * weight],
+        [x, weight],
+    )
 
 
 def test_the_rotation_with_tables_whose_halves_differ():
