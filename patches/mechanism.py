@@ -86,7 +86,8 @@ def as_ours(method: object) -> ReplacedMethod | None:
 def restore(module: nn.Module) -> None:
     """Undo every `replace`. One that someone has wrapped since stays, and passes calls on."""
     own = vars(module)
-    for slot, method in own.pop(REPLACED, {}).items():
+    replaced: dict[str, ReplacedMethod] = own.pop(REPLACED, {})
+    for slot, method in replaced.items():
         method.function = None
         if as_ours(own.get(slot)) is not method:
             continue

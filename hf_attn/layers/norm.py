@@ -11,8 +11,8 @@ from torch.autograd.function import once_differentiable
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """The norm over the last dimension, in the wider of x's and the weight's dtypes.
 
-    >>> rms_norm(torch.full((2,), 3.0), torch.tensor([1.0, 2.0]), eps=0.0)
-    tensor([1., 2.])
+    >>> rms_norm(torch.full((4,), 2.0), torch.arange(4.0), eps=0.0)
+    tensor([0., 1., 2., 3.])
     """
     dtype = torch.promote_types(x.dtype, weight.dtype)
     if x.is_cpu and dtype.itemsize >= 4:
@@ -20,7 +20,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return result
     # Autocast would copy x to fp32, although the kernel sums in fp32 by itself.
     with torch.autocast(x.device.type, enabled=False):
-        return F.rms_norm(x.to(dtype), weight.shape, weight.to(dtype), eps)
+        result = F.rms_norm(x.to(dtype), weight.shape, weight.to(dtype), eps)
+    return result
 
 
 class _NormOnCpu(torch.autograd.Function):

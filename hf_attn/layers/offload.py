@@ -55,18 +55,19 @@ class _Offloaded:
         self.on_device = x
         self._copy(_pieces(x), self.on_host)
 
-    def release(self) -> Tensor | None:
-        """Lets go of the tensor on the device, and returns it ready for use."""
-        x, self.on_device = self.on_device, None
-        if x is not None:
+    def release(self) -> None:
+        """Lets go of the tensor on the device, once its copy has ended."""
+        if self.on_device is not None:
             self.computing.wait_stream(self.copying)
-        return x
+            self.on_device = None
 
-    def fetch(self) -> None:
+    def fetch(self) -> Tensor:
+        """Starts the copy to the device, unless the tensor is there."""
         if self.on_device is None:
             dtype = self.on_host[0].dtype
             self.on_device = torch.empty(self.shape, dtype=dtype, device=self.device)
             self._copy(self.on_host, _pieces(self.on_device))
+        return self.on_device
 
     def _copy(self, sources: list[Tensor], targets: list[Tensor]) -> None:
         self.copying.wait_stream(self.computing)
@@ -78,11 +79,11 @@ class _Offloaded:
         self.release()  # A backward that ends early may leave a copy under way.
 
 
-def _unpack(saved: Tensor | _Offloaded) -> Tensor | None:
+def _unpack(saved: Tensor | _Offloaded) -> Tensor:
     if isinstance(saved, Tensor):
         return saved
-    saved.fetch()
-    x = saved.release()
+    x = saved.fetch()
+    saved.release()
     if saved.previous is not None:
         saved.previous.fetch()
     return x

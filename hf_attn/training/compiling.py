@@ -65,7 +65,7 @@ def compiles_by_layer(args: TrainingArguments) -> bool:
 
 @contextmanager
 def compiling_if_asked(trainer: Trainer) -> Iterator[None]:
-    if not compiles_by_layer(trainer.args):
+    if trainer.model is None or not compiles_by_layer(trainer.args):
         yield
         return
     compiler = LayerCompiler(trainer.args.torch_compile_backend or "inductor")
@@ -88,14 +88,14 @@ class LayerCompiler(TrainerCallback):
     def applied_to(self, model: nn.Module) -> Iterator[None]:
         # The chunked loss fuses its softmax if the head is compiled.
         parts = [*_layers(model), model_parts(model)[0].get_output_embeddings()]
-        modules = [x for x in parts if x is not None and x._compiled_call_impl is None]
+        modules: list[Any] = [x for x in parts if x is not None and x._compiled_call_impl is None]
         for module in modules:
             module.compile(backend=self.compile_graph, dynamic=True)
             module._compiled_call_impl = partial(self._call, module, module._compiled_call_impl)
         try:
             # With duck shapes, a pack as long as the model is wide compiles for that length only.
             with (
-                torch.fx.experimental._config.patch(use_duck_shape=False),
+                torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
                 torch._dynamo.config.patch(TRACING_SETTINGS),
             ):
                 yield

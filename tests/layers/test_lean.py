@@ -30,7 +30,7 @@ FAMILIES = {
     "qwen2": LEAST,
     "qwen3": LEAST + HEAD_NORMS,
     "smollm3": LEAST,
-    "gemma3_text": LEAST + HEAD_NORMS + 4,
+    "gemma3_text": LEAST + HEAD_NORMS + 4 + 1,  # two more norms, and its own RoPE tables
 }
 
 
