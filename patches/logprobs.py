@@ -13,7 +13,7 @@ from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.integration import hooks, reading
 from hf_attn.integration.forward_context import NAME, Arguments, ForwardContext, continued
 from hf_attn.integration.state import STATE
-from hf_attn.loss.chunked import token_losses
+from hf_attn.loss.chunked import IGNORE_INDEX, token_losses
 from hf_attn.models.capabilities import why_row_wise
 from hf_attn.models.parts import model_parts
 from hf_attn.packing.prefix_tree import PrefixTree
@@ -71,6 +71,7 @@ def _by_position(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
             "a packed batch needs a patched model: call hf_attn.patch(model) first"
         )
     drop_targets_of_padding(arguments)
+    _drop_first_labels(arguments)
     targets = shifted_labels(arguments)
     if STATE not in vars(root):
         hooks.attach(model)  # Without the flag, they do nothing but hand over the hidden states.
@@ -95,6 +96,18 @@ def _by_position(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     return -losses.view(targets.shape)
 
 
+def _drop_first_labels(arguments: Arguments) -> None:
+    """In a pack, a sample's first label would be predicted from the sample before it."""
+    labels = arguments["labels"]
+    if arguments.get("shift_labels") is not None or continued(arguments)._knows_targets_of(labels):
+        return
+    places, lengths = _samples(arguments, labels.shape)
+    counts = np.array(lengths)
+    starts = upload((counts.cumsum() - counts)[counts > 0], labels.device)
+    starts = starts if places is None else places[starts]
+    arguments["labels"] = labels.flatten().index_fill(0, starts, IGNORE_INDEX).view_as(labels)
+
+
 def _is_packed(arguments: Arguments) -> bool:
     if arguments.get("seq_info") is not None or isinstance(
         arguments.get("position_ids"), PrefixTree
@@ -105,6 +118,8 @@ def _is_packed(arguments: Arguments) -> bool:
 
 def _samples(batch: Mapping[str, Any], shape: torch.Size) -> tuple[Tensor | None, list[int]]:
     """The flattened positions that are in a sample (None for all), and each sample's count."""
+    if isinstance(tree := batch.get("position_ids"), PrefixTree) and "seq_info" not in batch:
+        return None, tree.sample_lengths.tolist()
     seq_info = reading.explicit_boundaries(batch)
     if seq_info is not None and sum(seq_info._given) == shape.numel():
         return None, list(seq_info._given)

@@ -69,6 +69,7 @@ def _prepare(
         reading.read_call(context, arguments, device)
     if (reason := guards.why_not_replicated(backbone)) and context._is_packed:
         raise UnsupportedError(reason)
+    guards.check_checkpointing(backbone)
     _warn_of_filler(backbone, context, arguments)
     if can.own_positions and arguments.get("seq_info") is not None and not context._is_packed:
         arguments["position_ids"] = None  # The collator's count from 0, and this model's do not.

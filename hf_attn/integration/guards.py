@@ -1,17 +1,18 @@
 """Refusals and warnings, for what attention alone cannot make exact."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from hf_attn.attention.slices import Slices
 from hf_attn.errors import UnsupportedError
 from hf_attn.integration.forward_context import Arguments, ForwardContext
 from hf_attn.integration.reading import cache_of
-from hf_attn.models.capabilities import Capabilities
+from hf_attn.models.capabilities import Capabilities, reuses_keys
 
 PAD_INSTEAD = "Use a padded batch, one sample a row."
 HOLDS_PACK = "_hf_attn_holds_pack"  # the mark on a cache that a packed batch has filled
@@ -81,6 +82,22 @@ def why_not_replicated(module: nn.Module) -> str | None:
         "nn.DataParallel cannot split a pack, and Trainer would still scale its loss by the "
         "number of GPUs. Launch with torchrun or accelerate, or show the process one GPU."
     )
+
+
+def check_checkpointing(backbone: PreTrainedModel) -> None:
+    """Reentrant checkpointing cuts the gradients of keys that one layer hands to another."""
+    if not (backbone.training and torch.is_grad_enabled() and reuses_keys(backbone.config)):
+        return
+    for layer in getattr(backbone, "layers", ()):
+        if not getattr(layer, "gradient_checkpointing", False):
+            continue
+        function = layer._gradient_checkpointing_func
+        if isinstance(function, partial) and function.keywords.get("use_reentrant") is not False:
+            raise UnsupportedError(
+                f"{backbone.config.model_type} has layers that reuse the keys and values of "
+                "earlier ones, and reentrant checkpointing would lose their gradients. Enable "
+                "gradient checkpointing with use_reentrant=False."
+            )
 
 
 def mark_cache(cache: Cache, context: ForwardContext) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, masking_utils
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss import loss_utils
 
 from hf_attn.models import checked
 from hf_attn.models.families import FAMILIES, Family, why_undeclared
@@ -181,14 +181,25 @@ def why_own_loss(root: PreTrainedModel) -> str | None:
         return f"{name} has no language-model head"
     if unknown := _why_unknown(root):
         return unknown
-    if not is_stock(type(root).forward) or root.loss_function is not ForCausalLMLoss:
+    if not (is_stock(type(root).forward) and has_stock_loss(root)):
         return f"{name} keeps its own loss, which hf_attn does not know how to fuse"
     return None
 
 
+def has_stock_loss(root: PreTrainedModel) -> bool:
+    """Whether its `loss_function` is the causal one, with none of its parts replaced."""
+    causal = loss_utils.ForCausalLMLoss
+    return (
+        root.loss_function is causal
+        and is_stock(causal)
+        and is_stock(loss_utils.fixed_cross_entropy)
+    )
+
+
 def neftune_embedding(backbone: nn.Module) -> nn.Module | None:
     """The embedding that a trainer has made noisy, if there is one."""
-    for child in backbone.children():
+    nested = getattr(backbone, "embeddings", backbone)  # as in BERT
+    for child in (*backbone.children(), *nested.children()):
         if getattr(child, "neftune_noise_alpha", None):
             return child
     return None
@@ -196,6 +207,13 @@ def neftune_embedding(backbone: nn.Module) -> nn.Module | None:
 
 def has_top_k(config: PreTrainedConfig) -> bool:
     return any(hasattr(config, name) for name in TOP_K_SETTINGS)
+
+
+def reuses_keys(config: PreTrainedConfig) -> bool:
+    """Whether some layers attend to the keys and values of earlier ones, as in Gemma 4."""
+    if modes := getattr(config, "kv_sharing_modes", None):
+        return any(mode.startswith("reuse") for mode in modes if mode)
+    return bool(getattr(config, "num_kv_shared_layers", 0))
 
 
 def reads_its_mask(config: PreTrainedConfig) -> bool:

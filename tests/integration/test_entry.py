@@ -11,6 +11,7 @@ import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModel, AutoModelForCausalLM, DataCollatorWithFlattening
 from transformers.integrations.neftune import neftune_post_forward_hook
+from transformers.loss import loss_utils
 
 from hf_attn import (
     PackingCollator,
@@ -186,6 +187,13 @@ def test_someone_elses_loss_holds(place, when, loaded, monkeypatch):
     assert_same(model(**labelled(SAMPLES)).loss, expected)
 
 
+def test_a_replaced_part_of_the_stock_loss_holds(loaded, monkeypatch):
+    model, stock = patch(loaded("llama", "sdpa")), loss_utils.fixed_cross_entropy
+    expected = 2 * loaded("llama", "eager")(**labelled(SAMPLES)).loss
+    monkeypatch.setattr(loss_utils, "fixed_cross_entropy", lambda *x, **y: 2 * stock(*x, **y))
+    assert_same(model(**labelled(SAMPLES)).loss, expected)
+
+
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_batch_without_a_target_has_a_loss_of_0(training, fused, loaded):
@@ -195,7 +203,8 @@ def test_a_batch_without_a_target_has_a_loss_of_0(training, fused, loaded):
     assert loss == 0 and not any(weight.grad.any() for weight in model.parameters())
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "bert"])
+@pytest.mark.filterwarnings("ignore:.*only attention is changed")
 @pytest.mark.parametrize("way", ["flag, packed", "flag, padded", "patch, padded"])
 def test_neftune_gives_each_sample_the_noise_that_it_gets_alone(family, way, loaded):
     model, seen = loaded(family, "hf_attn"), []
@@ -247,6 +256,15 @@ def test_log_probabilities_read_every_form_of_boundaries(form, loaded):
     alone = [logits_alone(eager, [x]).log_softmax(-1)[:-1].gather(1, x[1:, None]) for x in SAMPLES]
     assert_same(found[is_target], torch.cat(alone)[:, 0])
     assert not found[~is_target].any()
+
+
+@pytest.mark.parametrize("form", ["collator", "segment numbers"])
+def test_no_sample_of_a_pack_predicts_the_next_ones_first_label(form, loaded):
+    model, eager = patch(loaded("llama", "sdpa")), loaded("llama", "eager")
+    batch = dict(BATCHES[form])
+    batch["labels"] = batch["input_ids"].where(batch["input_ids"] > 0, -100)
+    assert_same(sequence_logprobs(model, batch), logprobs_alone(eager, SAMPLES))
+    assert_same(token_logprobs(model, batch).sum(), logprobs_alone(eager, SAMPLES).sum())
 
 
 @torch.no_grad()
