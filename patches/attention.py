@@ -6,7 +6,7 @@ stock forward still reaches the rewritten projections and norms, and keeps no mo
 
 import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from hf_attn.integration.forward_context import NAME
 from hf_attn.layers.rotary import rotate
 from hf_attn.patches.projections import call_all
-from hf_attn.patches.stock import forward_of, is_like, undecorated
+from hf_attn.patches.stock import forward_of, is_like, origin, undecorated
 
 # These differ only in whether they pass on a window, which our attention reads from the mask.
 PLAIN = (
@@ -32,7 +32,9 @@ def is_attention(module: nn.Module) -> bool:
 
 
 def forward(module: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or args or (method := _known_method(module, kwargs)) is None:
+    if torch.compiler.is_compiling():
+        return _to_compile(module, original)(*args, **kwargs)
+    if args or (method := _known_method(module, kwargs)) is None:
         return original(*args, **kwargs)
     hidden, mask = kwargs.pop("hidden_states"), kwargs.pop("attention_mask", None)
     cos, sin = (table.unsqueeze(2) for table in kwargs.pop("position_embeddings"))
@@ -53,6 +55,21 @@ def forward(module: Any, original: Callable[..., Any], /, *args: Any, **kwargs: 
         **kwargs,
     )
     return call_all([module.o_proj], out.flatten(2))[0], weights
+
+
+def _to_compile(module: nn.Module, original: Callable[..., Any]) -> Callable[..., Any]:
+    """The stock forward, without the kernels package's wrapper while that has no kernel to offer.
+
+    The wrapper sets a global variable, which breaks the graph of a checkpointed layer.
+    """
+    method = forward_of(module)
+    if method is None or not origin(method).startswith("kernels.") or _has_hub_kernel(module):
+        return original
+    return partial(method.__wrapped__, module)  # type: ignore[attr-defined]
+
+
+def _has_hub_kernel(module: nn.Module) -> bool:
+    return any("forward" in vars(each) for each in getattr(module, "_kernel_funcs", {}).values())
 
 
 def _known_method(module: Any, kwargs: dict[str, Any]) -> Any:
@@ -77,8 +94,7 @@ def _known_method(module: Any, kwargs: dict[str, Any]) -> Any:
 def _rotates_as_stock(module: nn.Module, method: Callable[..., Any]) -> bool:
     function = method.__globals__["apply_rotary_pos_emb"]
     if isinstance(function, nn.Module):  # So the kernels package wraps what it may replace.
-        wrappers = [function, *vars(module).get("_kernel_funcs", {}).values()]
-        if any("forward" in vars(wrapper) for wrapper in wrappers):
+        if "forward" in vars(function) or _has_hub_kernel(module):
             return False
         function = _wrapped_by(type(function).forward)
     return is_like(function, "llama.apply_rotary_pos_emb") and is_like(

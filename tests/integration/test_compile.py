@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from hf_attn import AttentionConfig, AttentionContext, SeqInfo, run_attention
+from hf_attn import AttentionConfig, AttentionContext, PackingCollator, SeqInfo, run_attention
 from tests.helpers import (
     assert_equals_alone,
     assert_same,
@@ -10,6 +10,7 @@ from tests.helpers import (
     model_pair,
     pack,
     pad,
+    patched_pair,
     random_samples,
 )
 
@@ -35,6 +36,16 @@ def test_new_packings_reuse_one_whole_graph(family):
         assert_equals_alone(model, logits, eager, [ids for ids in samples if len(ids)])
         graphs.append(counter.frame_count)
     assert graphs[-1] == graphs[1] <= 2
+
+
+def test_a_checkpointed_tree_is_one_graph():
+    (model, eager), samples = patched_pair("llama", num_hidden_layers=1), random_samples([7, 9])
+    samples = [torch.cat([samples[0], ids]) for ids in samples]
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    batch = PackingCollator(share_prefixes=True)(samples)
+    del batch["labels"]
+    logits = torch.compile(model, fullgraph=True, backend="eager")(**batch).logits[0]
+    assert_equals_alone(model, logits, eager, samples)
 
 
 def test_inductor_with_checkpointing():
