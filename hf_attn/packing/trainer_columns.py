@@ -4,14 +4,17 @@ Trainer removes every column that the model's forward does not name, before the 
 Training would go on without a row's boundaries or masks, and nothing could notice.
 """
 
+import warnings
 from functools import cache, wraps
+
+from hf_attn.packing.sample import TARGET_MASKS
 
 READS = "_hf_attn_columns"  # the attribute in which a collator names its columns
 
 
 @cache
 def keep_columns_of_collators() -> None:
-    """Trainer has no hook for this. With a collator that is not ours, it stays as it was."""
+    """Trainer has no hook for this. A collator that is not ours may wrap one, so gets a warning."""
     from transformers import Trainer  # This takes a second, so it waits until a collator is built.
 
     stock = Trainer._set_signature_columns_if_needed
@@ -19,7 +22,16 @@ def keep_columns_of_collators() -> None:
     @wraps(stock)
     def set_signature_columns(trainer: Trainer) -> None:
         stock(trainer)
+        kept = trainer._signature_columns or ()
         if ours := getattr(trainer.data_collator, READS, ()):
-            vars(trainer)["_signature_columns"] = list({*(trainer._signature_columns or ()), *ours})
+            vars(trainer)["_signature_columns"] = list({*kept, *ours})
+            return
+        present = getattr(trainer.train_dataset, "column_names", None) or ()
+        if lost := [x for x in ("seq_lengths", *TARGET_MASKS) if x in present and x not in kept]:
+            warnings.warn(
+                f"hf_attn: Trainer drops {' and '.join(lost)} before its collator sees the rows. "
+                "If that calls a PackingCollator, set remove_unused_columns=False.",
+                stacklevel=1,
+            )
 
     setattr(Trainer, stock.__name__, set_signature_columns)

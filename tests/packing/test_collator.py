@@ -101,6 +101,14 @@ def test_a_stock_trainer_drops_no_column_that_the_collator_reads(kind, tmp_path)
     assert list(batch) == ["input_ids"]
 
 
+def test_a_wrapped_collator_is_told_of_the_columns_that_it_loses(tmp_path):
+    collator, args = PackingCollator(), TrainingArguments(tmp_path, use_cpu=True)
+    data = datasets.Dataset.from_list([{"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2]}])
+    trainer = Trainer(model_pair("llama")[0], args, lambda rows: collator(rows), data)
+    with pytest.warns(UserWarning, match="drops seq_lengths.*remove_unused_columns=False"):
+        trainer.get_train_dataloader()
+
+
 @pytest.mark.parametrize(("multiple", "total"), [(8, 16), (5, 10)])
 def test_rounding_up_changes_no_sample(multiple, total):
     (model, eager), samples = model_pair("llama"), random_samples([7, 3])
