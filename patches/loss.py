@@ -22,7 +22,8 @@ from hf_attn.integration.unavailable import Unavailable
 from hf_attn.loss.chunked import IGNORE_INDEX, Logits, summed_loss
 from hf_attn.models.capabilities import of_backbone, why_own_loss
 from hf_attn.models.families import FAMILIES
-from hf_attn.patches.mechanism import runs_stock_forward
+from hf_attn.patches.mechanism import has_foreign_forward, runs_stock_forward
+from hf_attn.patches.stock import forward_of, origin
 
 NO_LOGITS = (
     "hf_attn.patch computes no logits when training with labels. To get them, call the model with "
@@ -136,6 +137,16 @@ def can_fuse(model: PreTrainedModel) -> bool:
     if of_backbone(backbone.config, type(backbone), patched=True).why_not_fuse_loss:
         return False
     return why_own_loss(model) is None and runs_stock_forward(model)
+
+
+def has_known_forward(model: PreTrainedModel) -> bool:
+    """Whether its forward is transformers' own, or Liger's for a text model.
+
+    Only those can be trusted to pass a pack's boundaries on, and to read `shift_labels`.
+    """
+    if origin(forward_of(model)).startswith("liger_kernel."):
+        return model.config is model.config.get_text_config()
+    return runs_stock_forward(model) and not has_foreign_forward(model)
 
 
 def shifted_labels(arguments: Arguments) -> Tensor:

@@ -9,7 +9,7 @@ from torch import nn
 
 from hf_attn.errors import InputError
 from hf_attn.integration.forward_context import CONTEXT, Arguments
-from hf_attn.models.parts import model_parts
+from hf_attn.models.parts import is_stock, model_parts
 from hf_attn.patches import grpo
 from hf_attn.patches.apply import patch
 
@@ -41,8 +41,9 @@ def patch_trainer(trainer: AnyTrainer) -> AnyTrainer:
     if getattr(trainer, "model_init", None) is not None:
         raise InputError("this trainer builds its model anew in train(): patch it in model_init")
     models = [x for x in (trainer.model, getattr(trainer, "ref_model", None)) if x is not None]
+    reads_logits = not is_stock(type(trainer).compute_loss)  # or may
     for model in models:
-        patch(model, share_prefixes=True)
+        patch(model, share_prefixes=True, fused_loss=not reads_logits)
     if SAVINGS in vars(trainer):
         return trainer
     savings = vars(trainer)[SAVINGS] = Savings()

@@ -78,7 +78,8 @@ class ForwardContext:
 
     def _know_targets(self, labels: Tensor, positions: Tensor) -> None:
         """Note the positions that predict one of `labels`, so that the loss need not wait."""
-        self.gather_ids, self._gathered_from = positions, (labels, labels._version)
+        if not labels.is_inference():  # which does not record its changes
+            self.gather_ids, self._gathered_from = positions, (labels, labels._version)
 
     def _knows_targets_of(self, labels: Tensor) -> bool:
         """False if the labels have been replaced or changed since."""

@@ -102,7 +102,7 @@ def collate(samples: list[Sample], *, filler: int = 0, share_prefixes: bool = Fa
     }
     if not share_prefixes:
         return inputs
-    if positions.ndim == 3 or "mm_token_type_ids" in inputs:
+    if not all(sample.is_text for sample in samples):
         raise InputError(
             "share_prefixes goes by token ids, which do not tell images apart. Switch it off."
         )

@@ -45,6 +45,11 @@ class Sample:
     def targets(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORE_INDEX))
 
+    @property
+    def is_text(self) -> bool:
+        """Whether its ids and one row of positions say all about its tokens."""
+        return not self.media and len(self.positions) == 1
+
     def cut(self, start: int, stop: int) -> "Sample":
         """The text tokens from `start` to `stop`, as a sample of their own."""
         lengths = np.diff(self.segment_lengths.cumsum().clip(start, stop), prepend=start)

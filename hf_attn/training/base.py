@@ -12,9 +12,11 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, SaveStrategy
 
 from hf_attn.errors import InputError
+from hf_attn.models.parts import model_parts
 from hf_attn.packing.planner import StepSize
 from hf_attn.parallel.ranks import Ranks, tensor_parallel_size
 from hf_attn.patches.apply import patched
+from hf_attn.patches.loss import has_known_forward
 from hf_attn.training import evaluation, guards
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.batches import MicroBatch
@@ -148,7 +150,9 @@ class StepTrainer(ResumableTrainer):
     def _loss(self, model: nn.Module, batch: MicroBatch) -> Loss:
         with self.compute_loss_context_manager(), ExitStack() as checks:
             if self._own_loss:
-                checks.enter_context(guards.around_own_loss(self.model, batch.inputs))
+                checks.enter_context(guards.asking_for_logits(self.model))
+            if self._own_loss or not has_known_forward(model_parts(self.model)[0]):
+                checks.enter_context(guards.keeping_boundaries(self.model, batch.inputs))
             return self._objective.loss(self, model, batch)
 
     def _show_to_objective(self, dataset: Rows) -> None:

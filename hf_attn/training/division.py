@@ -1,5 +1,6 @@
 """How a step's examples are divided over the ranks and their forwards. All ranks plan alike."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,15 +10,16 @@ from torch import nn
 
 from hf_attn.attention.boundaries import Bools, Ints
 from hf_attn.integration.state import patch_options
-from hf_attn.models.capabilities import capabilities
+from hf_attn.models.capabilities import capabilities, has_stock_loss
 from hf_attn.models.parts import model_parts
 from hf_attn.packing.carrying import ForwardGroup, plan_carry
 from hf_attn.packing.planner import Budget, split_sorted_step, split_step
 from hf_attn.packing.prefix_tree import common_prefix, sort_by_prefix
 from hf_attn.packing.sample import Sample
 from hf_attn.packing.slicing import Round, slice_step
+from hf_attn.patches.loss import has_known_forward
 from hf_attn.training.batches import Example, GlobalBatch, count_targets, count_tokens
-from hf_attn.training.objective import Objective
+from hf_attn.training.objective import Objective, TokenLoss
 
 WORTH_SHARING = 1 / 8  # of its tokens. Slicing, which shares none, leaves such an example alone.
 
@@ -58,9 +60,16 @@ class Division:
                 indices = indices[~free]
         if not len(indices):
             return StepPlan(rounds, [[] for _ in range(self.budget.ranks)])
-        if self.share_prefixes:
+        if self.shares(sample for index in indices.tolist() for sample in batch.fetch(index)):
             return StepPlan(rounds, self._shared(batch, indices))
-        return StepPlan(rounds, [_ungrouped(own) for own in split_step(batch.lengths, self.budget)])
+        forwards = split_step(batch.lengths[indices], self.budget)
+        return StepPlan(
+            rounds, [_ungrouped([indices[x].tolist() for x in own]) for own in forwards]
+        )
+
+    def shares(self, samples: Iterable[Sample]) -> bool:
+        """Whether these share their prefixes. Token ids do not tell images apart."""
+        return self.share_prefixes and all(sample.is_text for sample in samples)
 
     def _free_to_slice(self, batch: GlobalBatch) -> Bools:
         """For each example, whether it is too long for a forward, or has little to share."""
@@ -96,8 +105,15 @@ class Division:
 
 
 def can_carry(model: nn.Module, objective: Objective) -> bool:
-    """For a trainer, which calls the model once a batch. A pair's loss is no sum over tokens."""
-    return objective.samples_per_row == 1 and not capabilities(model).why_not_slice
+    """For a trainer, which calls the model once a batch.
+
+    A pair's loss is no sum over tokens, and a loss that someone gave the model may not be either.
+    """
+    root = model_parts(model)[0]
+    by_token = isinstance(objective, TokenLoss) or (
+        has_known_forward(root) and has_stock_loss(root)
+    )
+    return by_token and objective.samples_per_row == 1 and not capabilities(model).why_not_slice
 
 
 def has_costly_copies(model: nn.Module) -> bool:

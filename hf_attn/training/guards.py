@@ -1,16 +1,15 @@
 """What `PackedTrainer` refuses, since it would be ignored or go silently wrong."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 from transformers import Trainer
 from transformers.training_args import OptimizerNames, TrainingArguments
 
 from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.integration.forward_context import CONTEXT, Arguments
+from hf_attn.integration.state import Call
 from hf_attn.models.parts import model_parts
 from hf_attn.packing.collator import ModelInputs, PackingCollator
 from hf_attn.patches.memory import is_checkpointed
@@ -91,23 +90,25 @@ def may_leave_weights_unused(model: nn.Module, args: TrainingArguments) -> bool:
     return root.config is not decoder.config or not (asked or is_checkpointed(model))
 
 
-@contextmanager
-def around_own_loss(model: nn.Module, batch: ModelInputs) -> Iterator[None]:
-    """Around a user's `compute_loss`, which may read logits and pass on only some inputs."""
+def keeping_boundaries(model: nn.Module, batch: ModelInputs) -> RemovableHandle:
+    """Use it around a user's `compute_loss` or `forward`, which may pass on only some inputs."""
     several = len(batch["seq_info"].lengths) > 1
 
     def check(_: nn.Module, args: object, kwargs: Arguments) -> None:
-        if several and kwargs[CONTEXT]._slices is None:
+        if several and (CONTEXT not in kwargs or kwargs[CONTEXT]._slices is None):
             raise InputError(
-                "compute_loss did not pass the pack's boundaries on, so its samples would see "
-                "each other. Call model(**inputs)."
+                "compute_loss or the model's own forward did not pass the pack's boundaries on, so "
+                "its samples would see each other. Call model(**inputs), and hand **kwargs on to "
+                "the backbone."
             )
 
-    def ask_for_logits(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    return model_parts(model)[1].register_forward_pre_hook(check, with_kwargs=True)
+
+
+def asking_for_logits(model: nn.Module) -> RemovableHandle:
+    """Use it around a user's `compute_loss`, which may read them."""
+
+    def ask(_: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Call:
         return args, {"return_logits": True, **kwargs}
 
-    with (
-        model.register_forward_pre_hook(ask_for_logits, with_kwargs=True),
-        model_parts(model)[1].register_forward_pre_hook(check, with_kwargs=True),
-    ):
-        yield
+    return model.register_forward_pre_hook(ask, with_kwargs=True)

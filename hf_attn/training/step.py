@@ -116,7 +116,7 @@ class StepBuilder:
     def _micro_batch(self, batch: GlobalBatch, indices: list[int]) -> MicroBatch:
         samples = [sample for index in indices for sample in batch.fetch(index)]
         if samples:
-            inputs = collate(samples, share_prefixes=self.division.share_prefixes)
+            inputs = collate(samples, share_prefixes=self.division.shares(samples))
         else:  # An idle forward has a target, so that its loss is finite, and a weight of 0.
             inputs = collate(
                 [filler_sample(IDLE_TOKENS, 0, 0, self.keep_columns)], filler=IDLE_TOKENS
@@ -143,7 +143,7 @@ def forecast(batch: GlobalBatch, division: Division) -> tuple[Costs, int]:
                 forwards = [micro_batch.inputs for micro_batch in with_trunk(batch, group)]
             else:
                 samples = [sample for index in group.forwards[0] for sample in batch.fetch(index)]
-                forwards = [collate(samples, share_prefixes=division.share_prefixes)]
+                forwards = [collate(samples, share_prefixes=division.shares(samples))]
             costs[rank] += sum(cost_of(inputs, division.budget) for inputs in forwards)
             computed += sum(inputs["input_ids"].numel() for inputs in forwards)
     return costs, computed

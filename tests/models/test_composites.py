@@ -1,9 +1,11 @@
 """A checkpoint with a vision tower gets all that its text decoder gets."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
-from hf_attn import PackedTrainer, PackingCollator, multimodal_position_ids, patch
+from hf_attn import PackedTrainer, PackingCollator, UnsupportedError, multimodal_position_ids, patch
 from hf_attn.checks.tiny import random_model
 from hf_attn.models.capabilities import capabilities
 from hf_attn.models.families import FAMILIES
@@ -154,6 +156,27 @@ def test_the_trainer_shares_prefixes(family, tmp_path):
     moved = [(before[name] - model.get_parameter(name)).flatten() for name in trained]
     expected = [eager.get_parameter(name).grad.flatten() for name in trained]
     assert_same(torch.cat(moved), torch.cat(expected))
+
+
+@pytest.mark.parametrize("max_tokens", [20, 99])
+def test_the_trainer_shares_nothing_beside_an_image(max_tokens, tmp_path):
+    model, eager = load("qwen3_vl"), load("qwen3_vl", attn_implementation="eager")
+    samples = [processed("qwen3_vl", content) for content in CONTENTS]
+    samples.append({**samples[0], "pixel_values": torch.rand_like(samples[0]["pixel_values"])})
+    rows = [{**x, "position_ids": multimodal_position_ids(model, x)} for x in samples]
+    settings = {"max_steps": 1, "tokens_per_step": 999, "max_tokens": max_tokens}
+    trainer = PackedTrainer(model, arguments(tmp_path, **settings, share_prefixes=True), None, rows)
+    assert trainer.train().training_loss == pytest.approx(loss_alone(eager, samples).item(), 1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_reused_keys_get_their_gradients_under_checkpointing_or_refuse_it(reentrant):
+    (model, eager), samples = loaded_pair("gemma4"), as_samples(random_samples([7, 3]))
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with (
+        pytest.raises(UnsupportedError, match="use_reentrant=False") if reentrant else nullcontext()
+    ):
+        assert_trains_as_alone(model, model(**PackingCollator()(samples)), eager, samples)
 
 
 def test_ranks_train_together_when_only_some_have_an_image(tmp_path):

@@ -6,12 +6,12 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, PeftModel
-from transformers import set_seed
+from transformers import Trainer, TrainingArguments, set_seed
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from hf_attn import observe, patch, patch_trainer, unpatch
 from hf_attn.cli.main import main
-from tests.helpers import assert_equals_alone, model_pair, random_samples
+from tests.helpers import assert_equals_alone, labelled, model_pair, random_samples
 from tests.short_runs import assert_same_weights, load, weights
 
 PLAIN = {"optim": "sgd", "learning_rate": 0.02, "use_cpu": True, "bf16": False, "max_steps": 3}
@@ -208,6 +208,21 @@ def test_patch_trainer_keeps_the_weights_and_logs_the_saving(
     assert_same_weights(weights(ours.model), weights(theirs.model))
     assert ours.state.log_history[0]["tokens_saved"] > 50
     assert kind == "sft" or ours.ref_model.config._attn_implementation == "hf_attn"
+
+
+def test_patch_trainer_leaves_a_subclass_its_logits(model_folder, tmp_path):
+    class Penalised(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            outputs = model(**inputs)
+            return outputs.loss + outputs.logits[inputs["attention_mask"] == 1].square().mean()
+
+    def trained(change):
+        settings = TrainingArguments(str(tmp_path), **PLAIN | {"max_steps": 1})
+        trainer = Penalised(load(model_folder), settings, labelled, random_samples([7, 3, 9]))
+        change(trainer).train()
+        return weights(trainer.model)
+
+    assert_same_weights(trained(patch_trainer), trained(lambda trainer: trainer))
 
 
 def test_the_dpo_recipe_follows_dpo_trainer(model_folder, tokenizer, tmp_path):

@@ -157,3 +157,30 @@ def test_a_forward_that_someone_else_bound_keeps_its_loss(divides_by, train, mod
     model.forward = types.MethodType(doubled, model)
     trainer = train(model=model, **ONE_STEP | {"learning_rate": 0.05})
     assert_same_weights(weights(trainer.model), after_one_step(load(model_folder), dataset())[0])
+
+
+def shifting_by_hand(self, input_ids, labels, **others):
+    logits = self.lm_head(self.model(input_ids, **others)[0][0])
+    return CausalLMOutputWithPast(loss=F.cross_entropy(logits[:-1], labels[0, 1:]))
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps its own loss")
+@pytest.mark.parametrize("replaced", ["forward", "loss_function"])
+def test_someone_elses_loss_gets_whole_samples_of_a_large_tree(replaced, train, model_folder):
+    rows = [{"input_ids": (ids := [*range(3, 33), n, n, n]), "labels": ids} for n in range(40, 46)]
+    model = load(model_folder)
+    if replaced == "forward":
+        model.forward = types.MethodType(shifting_by_hand, model)
+    else:
+        model.loss_function = lambda logits, labels, num_items_in_batch, **_: (
+            F.cross_entropy(logits[0, :-1], labels[0, 1:], reduction="sum") / num_items_in_batch
+        )
+    train(rows, model, **ONE_STEP, share_prefixes=True, max_tokens=36)
+    assert_same_weights(weights(model), after_one_step(load(model_folder), rows)[0])
+
+
+def test_a_forward_that_drops_the_boundaries_is_refused(train, model_folder):
+    model = load(model_folder)
+    model.forward = lambda input_ids, labels, **_: shifting_by_hand(model, input_ids, labels)
+    with pytest.raises(ValueError, match="did not pass the pack's boundaries on"):
+        train(model=model)

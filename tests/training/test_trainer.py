@@ -229,6 +229,13 @@ def test_eval_loss_is_weighted_by_token(layout, tmp_path):
     )
 
 
+def test_evaluation_in_inference_mode(tmp_path):
+    (model, eager), rows = model_pair("llama"), text(2, 3, 9)
+    with torch.inference_mode():
+        loss = PackedTrainer(model, arguments(tmp_path)).evaluate(rows)["eval_loss"]
+    assert loss == pytest.approx(mean_loss(eager, rows).item())
+
+
 @pytest.mark.parametrize("share", [False, True])
 def test_predict_gives_one_result_a_sample_in_order(share, tmp_path):
     (model, eager), rows = model_pair("llama"), [*dataset(), {"input_ids": [9], "labels": [-100]}]
