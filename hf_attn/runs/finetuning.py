@@ -1,7 +1,9 @@
 """A run from start to end: check, load, train, measure and save."""
 
 import logging
+import math
 import signal
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -35,6 +37,7 @@ from hf_attn.runs.settings import RunSettings, Values, run_settings, training_ar
 from hf_attn.runs.tokenizer import load_tokenizer
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.compiling import is_worth_compiling
+from hf_attn.training.finite import NonFiniteError
 from hf_attn.training.sources import IndexedData
 from hf_attn.training.trainer import PackedTrainer
 
@@ -83,6 +86,11 @@ def fine_tune(values: Values, parser: FlagParser, progress: TrainerCallback) -> 
         metrics = _train(trainer, folder)
         _save(trainer, run, folder.path)
         after, totals = trainer.evaluate(measured), trainer._meter.run
+        if not math.isfinite(after["eval_loss"]):  # No later step is there to notice.
+            raise NonFiniteError(
+                f"the loss after step {trainer.state.global_step}, the last, is NaN or infinite, "
+                f"so the result in {folder.path} is broken. Lower learning_rate, or use bf16."
+            )
         padding = inspection.padding_share(training, args) if not run.streaming else None
         outcome = Outcome(
             folder=folder.path,
@@ -102,6 +110,11 @@ def fine_tune(values: Values, parser: FlagParser, progress: TrainerCallback) -> 
             card.write(outcome, trainer.state.log_history)
         if run.merge and args.should_save:
             merging.save_merged(replace(run, adapter=str(folder.path)), folder.path / MERGED)
+        elif not run.merge and (folder.path / MERGED / "config.json").exists():
+            stale = (
+                f"hf_attn: {folder.path / MERGED} holds an earlier model, not this run's result."
+            )
+            warnings.warn(stale, stacklevel=1)
         if args.push_to_hub:
             trainer.push_to_hub(revision=args.hub_revision)
     return outcome

@@ -94,6 +94,17 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_a_checkpoint(flags, r
     assert all(weight.isfinite().all() for weight in load_file(checkpoint).values())
 
 
+def test_a_last_step_that_breaks_the_model_fails_the_run(run, capsys):
+    assert run("--max_steps 1 --learning_rate 1e30 --optim sgd --lora_rank 0") == 1
+    assert "after step 1, the last, is NaN" in capsys.readouterr().err
+
+
+def test_a_merged_model_that_is_left_behind_is_named(run, capsys):
+    assert run("--max_steps 1 --merge") == 0 and "earlier model" not in capsys.readouterr().err
+    assert run("--max_steps 2 --resume_from_checkpoint last") == 0
+    assert "out/merged holds an earlier model" in capsys.readouterr().err
+
+
 def test_a_finished_run_trains_no_further(run):
     assert run("--lr_scheduler_type constant --max_steps 3") == 0
     before = contents(OUT)
