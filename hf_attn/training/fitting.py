@@ -100,7 +100,7 @@ class Fitter:
         needed = max(self.loader._longest, min(wanted or 0, self._tokens_per_rank()))
         if fitting < needed:
             return f"as {needed:,} tokens do not fit without it"
-        slow = SLOW_BELOW_SHARDED if self.loader._builder.sharded else SLOW_BELOW
+        slow = SLOW_BELOW_SHARDED if self.loader._sharded else SLOW_BELOW
         if not wanted and fitting < min(slow, self._tokens_per_rank()):
             return f"as only {fitting:,} tokens fit without it"
         return None
@@ -126,9 +126,7 @@ class Fitter:
     def _shard_large_gradients_early(self) -> None:
         """Between a step's forwards, FSDP would keep all gradients whole on each GPU."""
         settings = self.accelerator.gradient_state.plugin_kwargs
-        if self.loader._builder.sharded and memory.has_large_gradients(
-            self.model, self.accelerator
-        ):
+        if self.loader._sharded and memory.has_large_gradients(self.model, self.accelerator):
             self.undo.callback(settings.update, sync_each_batch=settings.get("sync_each_batch"))
             settings["sync_each_batch"] = True
 

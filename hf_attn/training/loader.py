@@ -89,7 +89,7 @@ class PackedLoader:
         else:
             max_tokens = options.cpu_max_tokens(longest, share_prefixes=chosen.share_prefixes)
         sharded = any(isinstance(module, FSDPModule) for module in model.modules())
-        sharded = sharded or getattr(accelerator.state, "fsdp_plugin", None) is not None
+        self._sharded = sharded or getattr(accelerator.state, "fsdp_plugin", None) is not None
         budget = Budget(ranks=ranks.count, max_tokens=1, attention=options.attention_cost(config))
         self._model, self._exact_tokens = model, can.max_pack_tokens
         self._builder = StepBuilder(
@@ -103,7 +103,7 @@ class PackedLoader:
             ),
             objective=reader.objective,
             keep_columns=reader.keep_columns,
-            sharded_tower=vision_tower(model) if sharded else None,
+            sharded_tower=vision_tower(model) if self._sharded else None,
         )
         self._stop = False  # set to have every rank see `stop` in the next step
         self._limit(max_tokens)
