@@ -11,8 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_attn import PackingCollator, patch
 from hf_attn.loss.chunked import Logits, summed_loss
+from hf_attn.models.parts import model_parts
+from hf_attn.training.compiling import LayerCompiler
 
 Forward = Callable[[], torch.Tensor]  # gives a tensor to run backward from
+COMPILER = LayerCompiler()  # one for all models, so that they share their graphs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,18 +55,18 @@ def lora_layers(
 ) -> Forward:
     """The backbone of a `lora_model` on a pack of short chats."""
     model = lora_model(shape, layers, dropout=dropout)
-    base = model.get_base_model()
-    base.enable_input_require_grads()  # The first layer then does what all the others do.
+    root, decoder = model_parts(model)
+    root.enable_input_require_grads()  # The first layer then does what all the others do.
     if compiled:
-        for layer in base.model.layers:
-            layer.compile(dynamic=True)
+        for layer in decoder.get_submodule("layers").children():
+            layer.compile(dynamic=True, backend=COMPILER.compile_graph)
     batch = PackingCollator()([[5] * length for length in _chat_lengths(tokens)])
     inputs = {key: value.to("cuda") for key, value in batch.items() if key != "labels"}
 
     def forward() -> torch.Tensor:
         model.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
-            hidden: torch.Tensor = base.model(**inputs, use_cache=False).last_hidden_state
+            hidden: torch.Tensor = decoder(**inputs, use_cache=False).last_hidden_state
         return hidden
 
     return forward

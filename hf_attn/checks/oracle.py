@@ -1,12 +1,15 @@
 """What a model must compute: the results of each sample run alone through eager attention."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
+from transformers.generation import GenerateDecoderOnlyOutput
 
 # Each sample's length, and how many of its first tokens it has in common with the others.
 SAMPLES = ((13, 6), (2, 0), (19, 6), (7, 3))
@@ -67,7 +70,8 @@ def pad(samples: list[Tensor], side: str) -> dict[str, Tensor]:
 
 def greedy_logits(model: PreTrainedModel, prompts: list[Tensor]) -> Tensor:
     """The logits of each step of greedy generation from left-padded prompts."""
-    output = model.generate(
+    generate = cast(Callable[..., GenerateDecoderOnlyOutput], model.generate)
+    output = generate(
         **pad(prompts, "left"),
         max_new_tokens=NEW_TOKENS,
         min_new_tokens=NEW_TOKENS,
@@ -78,7 +82,7 @@ def greedy_logits(model: PreTrainedModel, prompts: list[Tensor]) -> Tensor:
         output_logits=True,
         return_dict_in_generate=True,
     )
-    return torch.stack(output.logits, dim=1)
+    return torch.stack(output.logits or (), dim=1)
 
 
 def _random_samples(model: PreTrainedModel) -> list[Tensor]:

@@ -15,7 +15,7 @@ import transformers
 
 from hf_attn.bench.setup import SHAPES, Setup
 from hf_attn.bench.table import plot
-from hf_attn.errors import InputError
+from hf_attn.errors import InputError, as_input_error
 
 USUAL = ("attention", "training", "prefixes", "planner", "decoding")
 OTHERS = ("patch", "loss", "dpo", "long", "grids", "loading", "top_k")
@@ -52,6 +52,9 @@ def main(argv: list[str]) -> int:
 
     setup, tables = Setup(**values), []
     setup.device = torch.device(values["device"])
+    if setup.model != usual.model:  # The usual one can do without its files.
+        with as_input_error(f"cannot load the model {setup.model}", OSError, ValueError):
+            setup.config  # noqa: B018 (reading it loads it)
     machine = _machine(setup)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         print(f"{setup.model}: {machine}")

@@ -6,7 +6,8 @@ from functools import partial
 from tempfile import TemporaryDirectory
 
 import torch
-from transformers import AutoConfig, PreTrainedModel
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from hf_attn.attention.dispatch import select_attention_backend
 from hf_attn.checks.loading import load_for_comparison
@@ -20,10 +21,21 @@ from hf_attn.checks.model import (
 )
 from hf_attn.checks.oracle import Expected, run_alone
 from hf_attn.checks.tiny import random_model, shrink
-from hf_attn.errors import InputError, UnsupportedError
+from hf_attn.errors import UnsupportedError, as_input_error
 from hf_attn.patches.apply import patch
+from hf_attn.runs.loading import UNLOADABLE
 
 Load = Callable[[str], PreTrainedModel]  # from the name of an attention implementation
+# How a configuration that does not add up shows, as the model is built or run.
+STOCK_ERRORS = (
+    *UNLOADABLE,
+    StrictDataclassError,
+    RuntimeError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    AssertionError,
+)
 
 
 def main(argv: list[str]) -> int:
@@ -38,18 +50,18 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args(argv)
 
-    if options.attn == "hf_attn" and (problem := _backend_problem(options.device)):
+    with as_input_error(f"--device {options.device}", RuntimeError, AssertionError):
+        probe = torch.zeros(1, 1, 1, 64, device=options.device)
+    if options.attn == "hf_attn" and (problem := _backend_problem(probe)):
         print(f"verdict: NOT CHECKED, because {problem}")
         return 1
     with TemporaryDirectory() as tiny_folder:
-        try:
-            load = _loader(options, tiny_folder)
+        with as_input_error(f"cannot load the model {options.model}", *UNLOADABLE):
+            config = AutoConfig.from_pretrained(options.model)
+        shrunk = " once shrunk (try without --tiny)" if options.tiny else ""
+        with as_input_error(f"the model does not run in stock transformers{shrunk}", *STOCK_ERRORS):
+            load = _loader(options, config, tiny_folder)
             expected = run_alone(load("eager"))
-        except (RuntimeError, TypeError, LookupError, AttributeError, AssertionError) as error:
-            fix = " Its configuration may not survive shrinking: try without --tiny." * options.tiny
-            raise InputError(
-                f"the model does not run with eager attention ({error}).{fix}"
-            ) from error
         mode = "training mode" if expected.training else "eval mode, as it is random in training"
         print(f"{options.model} in {mode}, against each sample alone (limit {TOLERANCE:.0e})")
         results = list(_printed_results(load, options.attn, expected))
@@ -61,9 +73,8 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _backend_problem(device: str) -> str | None:
+def _backend_problem(probe: torch.Tensor) -> str | None:
     """A backend that is asked for by name but cannot run would make every case look refused."""
-    probe = torch.zeros(1, 1, 1, 64, device=device)
     try:
         select_attention_backend(probe, probe, probe)
     except UnsupportedError as error:
@@ -71,10 +82,10 @@ def _backend_problem(device: str) -> str | None:
     return None
 
 
-def _loader(options: argparse.Namespace, tiny_folder: str) -> Load:
+def _loader(options: argparse.Namespace, config: PreTrainedConfig, tiny_folder: str) -> Load:
     if not options.tiny:
         return partial(load_for_comparison, options.model, device=options.device)
-    model = random_model(shrink(AutoConfig.from_pretrained(options.model)), "eager")
+    model = random_model(shrink(config), "eager")
     model.save_pretrained(tiny_folder)
     return partial(load_for_comparison, tiny_folder, device=options.device, model_class=type(model))
 

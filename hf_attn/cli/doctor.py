@@ -5,7 +5,7 @@ import json
 import os
 import platform
 from importlib import metadata
-from typing import Any
+from typing import TypedDict
 
 import torch
 
@@ -27,13 +27,23 @@ PACKAGES = (
 )
 
 
+class DoctorReport(TypedDict):
+    """What `--json` prints."""
+
+    versions: dict[str, str | None]
+    devices: list[str]
+    tested_on: str
+    HF_ATTN_BACKEND: str | None
+    kernels: list[dict[str, str]]
+
+
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="hf-attn doctor", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON, for a bug report")
     as_json = parser.parse_args(argv).json
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     versions = {name: _version(name) for name in PACKAGES}
-    report: dict[str, Any] = {
+    report: DoctorReport = {
         "versions": {"hf-attn": __version__, "python": platform.python_version(), **versions},
         "devices": _devices(),
         "tested_on": str(device),
@@ -102,7 +112,7 @@ def _devices() -> list[str]:
     return devices
 
 
-def _as_text(report: dict[str, Any]) -> str:
+def _as_text(report: DoctorReport) -> str:
     lines = [
         ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version)
     ]

@@ -61,3 +61,19 @@ def test_check_compares_a_model_with_dropout_in_training_mode(tmp_path, capsys):
     random_model(config, "eager").save_pretrained(tmp_path)
     assert main(["check", str(tmp_path)]) == 0
     assert "in training mode" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("check {empty}", "cannot load the model"),
+        ("check {model} --device nowhere", "--device nowhere"),
+        ("check {unweighted}", "does not run in stock transformers"),
+        ("bench planner --model {empty}", "cannot load the model"),
+    ],
+)
+def test_a_mistake_gets_a_short_message(command, message, model_folder, tmp_path, capsys):
+    tiny_config("llama").save_pretrained(tmp_path / "unweighted")
+    places = {"empty": tmp_path, "model": model_folder, "unweighted": tmp_path / "unweighted"}
+    assert main(command.format(**places).split()) == 2
+    assert message in capsys.readouterr().err

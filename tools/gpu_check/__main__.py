@@ -23,7 +23,7 @@ CHECKS = {
     "tools.gpu_check.models:patched_training_follows_eager": 30,
     "tools.gpu_check.speed:training_speed": 120,
     "tools.gpu_check.training:a_step_never_waits": 30,
-    "tools.gpu_check.training:compiled_layers_follow_eager": 120,
+    "tools.gpu_check.training:compiled_layers_match": 120,
     "tools.gpu_check.training:a_step_is_redone_when_memory_runs_out": 45,
     "tools.gpu_check.training:checkpointing_follows_eager": 30,
     "tools.gpu_check.training:one_rank_follows_eager": 45,

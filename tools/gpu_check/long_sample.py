@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hf_attn.bench.measure import now
+from hf_attn.models.parts import model_parts
 from hf_attn.patches.long_samples import offload_above
 from tools.gpu_check import Figures
 from tools.gpu_check.small_model import HALF_TOLERANCE, gradient, packed_batch, require_close
@@ -17,7 +18,7 @@ def a_long_sample_fits(
 ) -> Figures:
     """Offloading changes no gradient, although its copies overlap the computation."""
     model = lora_model(shape, LAYERS)
-    model.get_base_model().gradient_checkpointing_enable({"use_reentrant": False})
+    model_parts(model)[0].gradient_checkpointing_enable({"use_reentrant": False})
     ids = torch.randint(1, shape.vocabulary, (tokens,), generator=torch.Generator().manual_seed(0))
 
     def step(length: int) -> tuple[Tensor, int, float]:

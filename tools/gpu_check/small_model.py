@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -33,12 +34,13 @@ def load_model(attention: str, device: torch.device, *, lora: bool = False) -> n
     )
     with TemporaryDirectory() as folder:
         random_model(config, "eager").save_pretrained(folder)
-        model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention)
+        model: Any = AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention)
         if lora:
             torch.manual_seed(0)
             adapter = LoraConfig(target_modules="all-linear", init_lora_weights=False)
             model = get_peft_model(model, adapter)
-        return nn.Module.to(model, device).train()
+        on_device: nn.Module = model.to(device)
+    return on_device.train()
 
 
 def random_samples(seed: int, lengths: Sequence[int] = LENGTHS, *, common: int = 0) -> list[Tensor]:

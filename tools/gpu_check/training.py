@@ -39,8 +39,14 @@ def lora_learns_and_resumes(device: torch.device, steps: int = 20) -> Figures:
     """The main job: LoRA in half precision, with shared prefixes, on a model from a folder."""
     samples = random_samples(0, [5, 40, 21, 9] * 4, common=30)
     precision = "bf16" if half_precision(device) == torch.bfloat16 else "fp16"
-    settings = {"max_steps": steps, "learning_rate": 5e-3, "share_prefixes": True, precision: True}
-    settings |= {"save_strategy": "steps", "save_steps": steps // 2}
+    settings = {
+        precision: True,
+        "max_steps": steps,
+        "learning_rate": 5e-3,
+        "share_prefixes": True,
+        "save_strategy": "steps",
+        "save_steps": steps // 2,
+    }
     with TemporaryDirectory() as folder:
         unbroken, resumed = (
             _trainer(load_model("sdpa", device, lora=True), samples, f"{folder}/{run}", **settings)
@@ -92,19 +98,27 @@ def checkpointing_follows_eager(device: torch.device) -> Figures:
     return errors
 
 
-def compiled_layers_follow_eager(device: torch.device) -> Figures:
-    """Inductor compiles the layers, and the graphs of one pack serve packs of other lengths."""
-    graphs, errors = [], []
+def compiled_layers_match(device: torch.device) -> Figures:
+    """Inductor compiles the layers, and the first pack's graphs serve packs of other lengths."""
+    samples = random_samples(0, [150, 3, 61, 40, 77, 9, 33, 110, 5], common=10)
+    settings = {
+        "bf16": half_precision(device) == torch.bfloat16,  # fp16 may skip its first steps.
+        "max_steps": 3,
+        "per_device_train_batch_size": 3,
+        "learning_rate": 1e-2,
+        "share_prefixes": True,
+    }
+    expected = _step(load_model("sdpa", device, lora=True), samples, **settings)[0]
+    model, graphs = load_model("sdpa", device, lora=True), []
+    model.register_forward_hook(lambda *_: graphs.append(counters["stats"]["unique_graphs"]))
+    counters.clear()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*uncompiled")
-        for lengths in ([150, 3, 61], [40, 77, 9, 130], [33, 210, 5, 18, 101]):
-            samples = random_samples(0, lengths, common=10)
-            half = half_precision(device) == torch.bfloat16  # fp16's first step may be skipped.
-            errors.append(_checked_step(device, samples, torch_compile=True, bf16=half)[0])
-            graphs.append(counters["stats"]["unique_graphs"])
-    if not graphs[0]:
-        raise AssertionError("nothing was compiled")
-    return {"gradient errors": errors, "graphs after each pack": graphs}
+        result = _step(model, samples, torch_compile=True, **settings)[0]
+    if not 0 < graphs[0] == graphs[-1]:
+        raise AssertionError(f"only the first step should compile, but the graphs number {graphs}")
+    error = require_close("the compiled steps' result", result, expected, HALF_TOLERANCE)
+    return {"error": error, "graphs": graphs[0]}
 
 
 def one_rank_follows_eager(device: torch.device) -> Figures:
@@ -149,19 +163,20 @@ def _checked_step(
     expected = gradient(eager, loss_alone(eager, samples))
     model = load_model("sdpa", device, lora=True)
     result, trainer = _step(model, samples, share_prefixes=True, **settings)
-    tolerance = HALF_TOLERANCE if settings.get("bf16") else FP32_TOLERANCE
-    return require_close("the step's gradient", result, expected, tolerance), trainer
+    return require_close("the step's gradient", result, expected, FP32_TOLERANCE), trainer
 
 
 def _step(
     model: nn.Module, samples: Sequence[Tensor], **settings: object
 ) -> tuple[Tensor, PackedTrainer]:
+    """Trains, by default for one step, and gives how far the weights have fallen."""
+
     def trained_weights() -> Tensor:
         return torch.cat([x.detach().flatten() for x in model.parameters() if x.requires_grad])
 
     before = trained_weights()
     with TemporaryDirectory() as folder:
-        settings |= {**ONE_SGD_STEP, "per_device_train_batch_size": len(samples)}
+        settings = {**ONE_SGD_STEP, "per_device_train_batch_size": len(samples), **settings}
         trainer = _trainer(model, samples, folder, **settings)
         trainer.train()
     return before - trained_weights(), trainer

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import torch._inductor.compile_fx
 
 from hf_attn import PackedTrainer
 from hf_attn.checks.conformance import CASES, TOLERANCES, run_case
@@ -32,6 +33,12 @@ SMALL = workloads.ModelShape(
 def test_a_check_passes_and_its_figures_can_be_reported(check, sizes):
     figures = check(CUDA, **sizes)
     assert json.loads(json.dumps(figures)) == figures
+
+
+def test_the_check_of_compiled_layers_passes(monkeypatch):
+    """Without Inductor's planning, which the modelled table's tests cover and which is slow."""
+    monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", lambda graph, *_, **__: graph)
+    assert training.compiled_layers_match(CUDA)["graphs"] >= 1
 
 
 def test_the_speed_check_races_the_trainers(model_folder):
