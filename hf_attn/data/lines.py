@@ -43,7 +43,7 @@ def read_lines(path: Path, report: Report) -> Iterator[str]:
     with open_bytes(path) as file:
         encoding = json.detect_encoding(file.peek(4)[:4])
         text = io.TextIOWrapper(file, encoding, "surrogateescape")
-        starts_as = None if encoding == "utf-8" else encoding
+        starts_as: str | None = None if encoding == "utf-8" else encoding
         try:
             for number, line in enumerate(iter(partial(text.readline, MAX_CHARACTERS + 1), ""), 1):
                 if not starts_as and not line.isascii() and (first := NOT_ASCII.search(line)):
