@@ -10,11 +10,11 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hf_attn.integration.forward_context import NAME
 from hf_attn.layers.rotary import rotate
-from hf_attn.patches.projections import call_all
+from hf_attn.patches.projections import call_all, is_plain
 from hf_attn.patches.stock import forward_of, is_like, origin, undecorated
 
 # These differ only in whether they pass on a window, which our attention reads from the mask.
@@ -76,7 +76,7 @@ def _known_method(module: Any, kwargs: dict[str, Any]) -> Any:
     """The stock forward that this call would run, if the rewritten one computes the same."""
     hidden, tables = kwargs.get("hidden_states"), kwargs.get("position_embeddings")
     cached = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
-    if cached or tables is None or type(hidden) is not Tensor:
+    if cached or tables is None or not is_plain(hidden):
         return None
     plain_tables = all(
         table.shape[-1] == module.head_dim

@@ -6,8 +6,9 @@ computes its own product, and only its adapter takes the lean path.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
+import torch
 from torch import Tensor, nn
 
 from hf_attn.layers.products import compute_dtype, has_hooks, linear_is_stock
@@ -47,9 +48,16 @@ def call_all(modules: Sequence[nn.Module], x: Tensor) -> list[Tensor]:
 
 def sole_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """A call's only argument if it is a plain tensor, unless it is one step of decoding."""
-    if kwargs or len(args) != 1 or type(args[0]) is not Tensor or args[0].ndim < 2:
+    if kwargs or len(args) != 1 or not is_plain(args[0]) or args[0].ndim < 2:
         return None
     return None if args[0].ndim == 3 and args[0].shape[1] == 1 else args[0]
+
+
+def is_plain(x: object) -> TypeGuard[Tensor]:
+    """A subclass has ops of its own, and `torch.func` cannot transform our autograd steps."""
+    if type(x) is not Tensor:
+        return False
+    return torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active()
 
 
 def _read(module: Any, x: Tensor) -> Projection | None:

@@ -13,7 +13,7 @@ from transformers.activations import ACT2FN
 from transformers.models.qwen3 import modeling_qwen3 as modeling
 
 from hf_attn import patch, unpatch
-from tests.helpers import assert_same
+from tests.helpers import assert_same, patched_pair, random_samples
 from tests.layers.common import (
     BATCH,
     PROPORTIONS,
@@ -179,3 +179,16 @@ def test_layers_that_peft_copies(settings, patch_first, tmp_path):
         with_lora(patch(model), **settings) if patch_first else patch(with_lora(model, **settings))
     )
     assert_agree(model, with_lora(loaded(llama, use_cache=False), **settings))
+
+
+def test_torch_func_transforms_a_patched_model():
+    ids = random_samples([9])[0][None]
+
+    def gradient(model):
+        def loss(weights):
+            return torch.func.functional_call(model, weights, (ids,)).logits.square().mean()
+
+        found = torch.func.grad(loss)({name: x.detach() for name, x in model.named_parameters()})
+        return torch.cat([x.flatten() for x in found.values()])
+
+    assert_same(*map(gradient, patched_pair("qwen3")))
