@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from hf_attn.models.parts import model_parts
 from hf_attn.patches import mlp, norms
@@ -76,18 +77,18 @@ def is_checkpointed(model: nn.Module) -> bool:
     )
 
 
-def _attention_widths(config: Any) -> tuple[int, int]:
+def _attention_widths(config: PreTrainedConfig) -> tuple[int, int]:
     """Of the queries, and of the keys."""
     heads = getattr(config, "num_attention_heads", 1)
     head = getattr(config, "head_dim", None) or config.hidden_size // heads
     return heads * head, (getattr(config, "num_key_value_heads", None) or heads) * head
 
 
-def _experts_per_token(config: Any) -> int:
+def _experts_per_token(config: PreTrainedConfig) -> int:
     return getattr(config, "num_experts_per_tok", None) or 0
 
 
-def _inner_width(config: Any) -> int:
+def _inner_width(config: PreTrainedConfig) -> int:
     """Of all the MLPs that one token passes in a layer."""
     experts = _experts_per_token(config)
     width = getattr(config, "moe_intermediate_size", None) if experts else None

@@ -21,6 +21,7 @@ from hf_attn.training import evaluation, guards
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.batches import MicroBatch
 from hf_attn.training.compiling import compiles_by_layer, compiling_if_asked
+from hf_attn.training.fitting import in_smaller_forwards, is_out_of_memory
 from hf_attn.training.loader import PackedLoader
 from hf_attn.training.objective import Loss, Objective
 from hf_attn.training.resumable import ResumableTrainer
@@ -156,21 +157,30 @@ class StepTrainer(ResumableTrainer):
             return self._objective.loss(self, model, batch)
 
     def _show_to_objective(self, dataset: Rows) -> None:
-        """Let it run the starting weights over a data set. Nothing is read unless it does."""
+        """Let it run the starting weights over a data set, in smaller forwards if need be."""
+        if self._updated or not self._objective.reads_beforehand:
+            return
+        loader = loader_of(dataset if isinstance(dataset, DataLoader) else self._in_order(dataset))
+        if isinstance(loader._data, StreamedData):
+            raise InputError(
+                f"{type(self._objective).__name__} must read all the data beforehand, so it "
+                "cannot take a stream. Give a data set."
+            )
+        with self._evaluating():
+            for step in loader:
+                while not self._show_step(step):
+                    step = in_smaller_forwards(step, loader)
 
-        def batches() -> Iterator[MicroBatch]:
-            steps = dataset if isinstance(dataset, DataLoader) else self._in_order(dataset)
-            if isinstance(loader_of(steps)._data, StreamedData):
-                raise InputError(
-                    f"{type(self._objective).__name__} must read all the data beforehand, so it "
-                    "cannot take a stream. Give a data set."
-                )
-            with self._evaluating():
-                for step in steps:
-                    yield from map(step._on_device, step._micro_batches)
-
-        if not self._updated:
-            self._objective.before_first_update(self.model, batches())
+    def _show_step(self, step: Step) -> bool:
+        """False if it ran out of memory."""
+        try:
+            batches = map(step._on_device, step._micro_batches)
+            self._objective.before_first_update(self.model, batches)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+        return True
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -80,9 +80,11 @@ class DPO(Objective):
         _switch_noise_off(trainer.model)  # or the model would differ from its reference by chance
         self.precompute |= not hasattr(trainer.model, "disable_adapter")
 
+    @property
+    def reads_beforehand(self) -> bool:
+        return self.precompute
+
     def before_first_update(self, model: nn.Module, batches: Iterable[MicroBatch]) -> None:
-        if not self.precompute:
-            return
         own: dict[int, float] = {}
         for batch in batches:
             logprobs = sequence_logprobs(model, batch.inputs).tolist()

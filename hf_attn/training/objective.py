@@ -59,8 +59,13 @@ class Objective:
     def prepare(self, trainer: Trainer) -> None:
         """Refuse settings that do not suit, and set the model up. It may be called again."""
 
+    @property
+    def reads_beforehand(self) -> bool:
+        """Whether `before_first_update` must see all the data."""
+        return False
+
     def before_first_update(self, model: nn.Module, batches: Iterable[MicroBatch]) -> None:
-        """A chance to run the starting weights over this rank's share of a data set."""
+        """Run the starting weights over this rank's share of one step of a data set."""
 
     def save(self, folder: Path) -> None:
         """Add to a checkpoint what resuming needs."""

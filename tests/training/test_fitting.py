@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+from hf_attn import PackedTrainer
 from hf_attn.patches.memory import is_checkpointed
-from tests.short_runs import assert_same_weights, dataset, load, weights
+from hf_attn.training.dpo import DPO
+from tests.short_runs import arguments, assert_same_weights, dataset, load, pairs, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*ran out of memory")
 
@@ -34,6 +36,14 @@ def test_a_step_that_runs_out_of_memory_is_done_again(share, when, train, model_
     assert trainer.evaluate(dataset())["eval_loss"] == pytest.approx(
         unbroken.evaluate(dataset())["eval_loss"], rel=1e-4
     )
+
+
+def test_dpos_reference_is_computed_in_smaller_forwards_too(model_folder, tmp_path):
+    models = with_room_for(load(model_folder), lambda _: 60), load(model_folder)
+    for model in models:
+        settings = arguments(tmp_path, max_tokens=999, max_steps=2)
+        PackedTrainer(model, settings, None, pairs(), objective=DPO()).train()
+    assert_same_weights(*map(weights, models))
 
 
 def test_a_sample_too_long_by_itself_gets_checkpointing_for_the_run(train, model_folder):
