@@ -143,13 +143,17 @@ def _turns_in(item: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _continues(previous: Message, turn: dict[str, Any], message: Message) -> bool:
-    """ms-swift writes each call of a reply as a message of its own, after the reply's text."""
+    """ms-swift writes each call of a reply as a message of its own, after the reply's text.
+
+    A call without a switch follows an earlier call's, but not that of the text.
+    """
+    own, earlier = switch_of(message), switch_of(previous) is not False
     return (
         turn.get("role") == "tool_call"
         and "tool_calls" in message
         and previous["role"] == "assistant"
         and KNOWN_KEYS.issuperset(message)
-        and switch_of(message) in (None, switch_of(previous) is not False)
+        and (own == earlier or (own is None and (earlier or "tool_calls" in previous)))
     )
 
 

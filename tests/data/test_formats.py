@@ -10,6 +10,7 @@ import pytest
 
 from hf_attn import PackingCollator
 from hf_attn.data.load import iter_samples, load_pairs, load_samples
+from hf_attn.data.messages import switch_of, to_messages
 from tests.data.test_data_targets import CHATML, QWEN3, chat, runs, styled
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -371,3 +372,10 @@ def test_held_out_files_are_never_read_together_unasked(jsonl, tmp_path, tokeniz
         load_samples(tmp_path, tokenizer)
     with pytest.warns(UserWarning, match="named as held-out data.*validation.jsonl"):
         load_samples(tmp_path / "v*.jsonl", tokenizer)
+
+
+def test_a_call_is_learnt_though_the_text_before_it_is_switched_off():
+    calls = [{"role": "tool_call", "content": json.dumps(call)} for call in (F, G)]
+    text, called = to_messages([turn("assistant") | {"content": "so", "loss": False}, *calls], "m")
+    assert switch_of(text) is False and "tool_calls" not in text
+    assert switch_of(called) is None and len(called["tool_calls"]) == 2
