@@ -35,6 +35,8 @@ BACKWARD_SETTINGS = {
     "force_non_lazy_backward_lowering": True,
     # Compute norms and activations again, as the uncompiled layers do, so memory use is the same.
     "ban_recompute_materialized_backward": False,
+    "ban_recompute_long_fusible_chains": False,
+    "ban_recompute_used_far_apart": False,
 }
 
 
