@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 # Each sample's length, and how many of its first tokens it has in common with the others.
 SAMPLES = ((13, 6), (2, 0), (19, 6), (7, 3))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from transformers import Cache, PreTrainedModel
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from hf_attn.attention.boundaries import BUILD_BEFOREHAND
 from hf_attn.errors import UnsupportedError

@@ -67,6 +67,7 @@ def repack(
     wants_cache = arguments.get("use_cache")
     if wants_cache is None:
         wants_cache = not backbone.training and getattr(backbone.config, "use_cache", False)
+    repacking: Repacking | None
     if context._tree is not None:  # A pack's cache cannot be continued.
         repacking, wants_cache = _of_tree(backbone, can, context._tree, device), False
     else:

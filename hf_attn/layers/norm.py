@@ -30,7 +30,7 @@ class _NormOnCpu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        scale = length.square_().div_(len(weight)).add_(eps).rsqrt_()
+        scale: Tensor = length.square_().div_(len(weight)).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 
