@@ -45,7 +45,7 @@ def bytes_per_token(model: nn.Module, saving: Saving, dtype: torch.dtype) -> int
 
     # What backward holds beside it: the embeddings, the last state, and the gradients under way.
     # Attention's kernels sum the queries' gradient in fp32, and the keys' for each query head.
-    in_attention, in_mlp = 6 * queries + 2 * keys, 4 * inner
+    in_attention, in_mlp = 6 * queries + 2 * keys, (3 if lean else 4) * inner
     passing = 4 * state + max(in_attention, in_mlp)
     if saving is Saving.NONE:
         return int(layers * layer + passing)

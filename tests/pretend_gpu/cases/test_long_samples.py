@@ -29,8 +29,8 @@ LLAMA_8B = {
 }
 
 
-def large_model(layers, family="llama", lora=True, dtype=torch.bfloat16, dropout=0.0):
-    config = AutoConfig.for_model(family, **LLAMA_8B, num_hidden_layers=layers)
+def large_model(layers, family="llama", lora=True, dtype=torch.bfloat16, dropout=0.0, **more):
+    config = AutoConfig.for_model(family, **LLAMA_8B, num_hidden_layers=layers, **more)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
         if lora:
@@ -60,7 +60,13 @@ def peak_per_token(model, tokens):
 @pytest.mark.parametrize("saving", [Saving.NONE, Saving.CHECKPOINT])
 @pytest.mark.parametrize(
     "kind",
-    [{}, {"dropout": 0.1}, {"family": "qwen3"}, {"lora": False, "dtype": torch.float32}],
+    [
+        {},
+        {"dropout": 0.1},
+        {"family": "qwen3"},
+        {"hidden_act": "gelu"},
+        {"lora": False, "dtype": torch.float32},
+    ],
     ids=str,
 )
 def test_the_estimate_is_at_most_40_percent_above_the_peak(saving, kind):
