@@ -222,7 +222,8 @@ def reads_its_mask(config: PreTrainedConfig) -> bool:
 
 
 def has_cross_attention(config: PreTrainedConfig) -> bool:
-    return any(getattr(config, x, False) for x in ("is_encoder_decoder", "add_cross_attention"))
+    settings = ("is_encoder_decoder", "add_cross_attention", "cross_attn_k")
+    return any(getattr(config, name, False) for name in settings)
 
 
 def _why_unknown(root: PreTrainedModel) -> str | None:
