@@ -7,11 +7,14 @@ alone, so the step's update stays the same.
 
 import warnings
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from trl import GRPOTrainer
 
 Batch = dict[str, Any]  # a micro-batch as TRL makes it: tensors and lists, with an entry a row
 # These weigh a row the same in whichever micro-batch it is.
@@ -94,7 +97,7 @@ def _joined(parts: list[Tensor], fill: int) -> Tensor:
     return torch.cat([F.pad(x, (*inner, 0, width - x.shape[1]), value=fill) for x in parts])
 
 
-def _why_order_matters(trainer: Any) -> str | None:
+def _why_order_matters(trainer: "GRPOTrainer") -> str | None:
     if trainer.loss_type not in ROW_WISE_LOSSES:
         return f'loss_type="{trainer.loss_type}" takes its mean within each micro-batch'
     within_a_batch = {

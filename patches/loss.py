@@ -102,8 +102,8 @@ class TargetScorer:
 
 
 def forward(
-    model: PreTrainedModel, original: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+    model: PreTrainedModel, original: Callable[..., Any], /, *args: object, **kwargs: Any
+) -> object:
     arguments = state_of(model).by_name(args, kwargs)
     wants_logits = arguments.pop("return_logits", None)
     wants_logits = not model.training if wants_logits is None else wants_logits
@@ -178,7 +178,7 @@ def drop_targets_of_padding(arguments: Arguments) -> None:
 def _call(
     model: PreTrainedModel,
     original: Callable[..., Any],
-    args: tuple[Any, ...],
+    args: tuple[object, ...],
     arguments: Arguments,
 ) -> Any:
     args, kwargs = state_of(model).as_call(args, arguments)
@@ -205,7 +205,7 @@ def _divisor(
     return count.masked_fill(count == 0, 1)
 
 
-def _finite_without_targets(output: Any, arguments: Arguments) -> Any:
+def _finite_without_targets(output: Any, arguments: Arguments) -> object:
     """The mean over no targets is 0 here, as in the fused loss, where transformers gives NaN."""
     loss = output[0]
     if not isinstance(loss, Tensor) or loss.ndim:

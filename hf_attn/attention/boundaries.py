@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from hf_attn.errors import InputError
@@ -28,14 +28,14 @@ def to_host(values: Any) -> NDArray[Any]:
     return np.asarray((values.float() if values.dtype == torch.bfloat16 else values).numpy())
 
 
-def read_integers(values: Any, name: str) -> Ints:
+def read_integers(values: ArrayLike | Tensor, name: str) -> Ints:
     array = to_host(values)
     if array.size and array.dtype.kind not in "iu":
         raise InputError(f"{name} must hold integers, got {array.dtype} values {preview(array)}")
     return array.astype(np.int64, copy=False)
 
 
-def read_mask(mask: Any) -> Ints:
+def read_mask(mask: ArrayLike | Tensor) -> Ints:
     """A 2-D mask as integers: 0 for padding, else 1 or the token's segment number."""
     array = to_host(mask)
     if array.ndim != 2:
@@ -48,7 +48,7 @@ def read_mask(mask: Any) -> Ints:
     return array.astype(np.int64)
 
 
-def read_positions(position_ids: Any) -> Ints:
+def read_positions(position_ids: ArrayLike | Tensor) -> Ints:
     """Positions as [axes, B, T]. Of Qwen-VL's four axes, the first counts tokens and suffices."""
     positions = read_integers(position_ids, "position_ids")
     if not 1 <= positions.ndim <= 3:
@@ -86,7 +86,7 @@ def positions_within(lengths: Ints) -> Ints:
     return index
 
 
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
     """Only CUDA copies out of the array at once. Elsewhere it must not go before the copy ends."""
     return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
@@ -103,7 +103,7 @@ def restrict(mask: Tensor, allowed: Tensor) -> Tensor:
     return mask & allowed if mask.dtype == torch.bool else torch.where(allowed, mask, -torch.inf)
 
 
-def preview(values: Any) -> str:
+def preview(values: ArrayLike | Tensor) -> str:
     """The first few values, for an error message."""
     items = np.asarray(values).ravel()[:9].tolist()
     return str(items) if len(items) < 9 else f"{str(items[:8])[:-1]}, ...]"

@@ -178,7 +178,7 @@ def _empty_lse(q: Tensor) -> Tensor:
 
 
 @_forward.register_fake
-def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return q.new_empty(*q.shape[:-1], v.shape[-1]), _empty_lse(q)
 
 
@@ -187,7 +187,7 @@ def _backward_shapes(grad: Tensor, out: Tensor, lse: Tensor, *arguments: Any) ->
     return [x.new_empty(x.shape) for x in arguments[:4] if x is not None]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[object, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(*output, *inputs[:_TENSORS])
     ctx.settings = inputs[_TENSORS:]

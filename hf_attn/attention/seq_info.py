@@ -174,7 +174,7 @@ class SeqInfo:
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"SeqInfo is immutable: build a new one instead of setting {name}")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         parents = self._parents if self._is_tree else None
         return SeqInfo, (self.lengths, self.kv_lengths, self._filler, self._given, parents)
 
@@ -204,7 +204,7 @@ def _path_lengths(starts: list[int], parents: tuple[int, ...]) -> tuple[int, ...
     return tuple(paths)
 
 
-def _checked(values: Any, name: str) -> tuple[int, ...]:
+def _checked(values: object, name: str) -> tuple[int, ...]:
     if isinstance(values, Tensor | np.ndarray):
         if values.ndim != 1:
             raise InputError(f"{name} must have one dimension, got shape {tuple(values.shape)}")

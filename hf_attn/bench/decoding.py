@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache, PreTrainedModel
 
 from hf_attn.bench.measure import Work, race
 from hf_attn.bench.setup import Setup
@@ -36,13 +37,13 @@ def run(setup: Setup) -> Iterator[Table]:
     yield measure(f"left-padded prefill of {uneven}", partial(_prefill, model, mask), setup.rounds)
 
 
-def _prefill(model: Any, mask: Tensor) -> Any:
+def _prefill(model: PreTrainedModel, mask: Tensor) -> Any:
     positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
     output = model(positions % 100, attention_mask=mask, position_ids=positions, logits_to_keep=1)
     return next(value for value in output.values() if hasattr(value, "crop"))
 
 
-def _decode(model: Any, mask: Tensor, cache: Any) -> None:
+def _decode(model: PreTrainedModel, mask: Tensor, cache: Cache) -> None:
     for _ in range(STEPS):
         positions = mask.sum(dim=1, keepdim=True)
         mask = torch.nn.functional.pad(mask, (0, 1), value=True)

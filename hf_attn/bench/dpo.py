@@ -3,12 +3,13 @@
 import random
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+
+from transformers import Trainer
 
 from hf_attn import patch
 from hf_attn.bench.setup import Sample, Setup
 from hf_attn.bench.table import Table
-from hf_attn.bench.trainers import Build, in_batches_of, race_trainers
+from hf_attn.bench.trainers import Build, CommonArguments, in_batches_of, race_trainers
 from hf_attn.data.load import load_pairs
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
@@ -32,7 +33,7 @@ def run(setup: Setup) -> Iterator[Table]:
     yield race_trainers("DPO", setup, builders, len(pairs), tokens)
 
 
-def _ours(pairs: list[Sample], setup: Setup, arguments: dict[str, Any]) -> Any:
+def _ours(pairs: list[Sample], setup: Setup, arguments: CommonArguments) -> PackedTrainer:
     args = PackedTrainingArguments(**arguments, max_tokens=setup.max_tokens, share_prefixes=True)
     return PackedTrainer(setup.with_lora(), args, None, pairs, objective=DPO(beta=0.1))
 
@@ -40,15 +41,15 @@ def _ours(pairs: list[Sample], setup: Setup, arguments: dict[str, Any]) -> Any:
 def _trl(
     pairs: list[Sample],
     setup: Setup,
-    arguments: dict[str, Any],
+    arguments: CommonArguments,
     single: bool = False,
     patched: bool = False,
-) -> Any:
+) -> Trainer:
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
     class WithReadyTokens(DPOTrainer):
-        def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+        def _prepare_dataset(self, dataset: Dataset, *_: object, **__: object) -> Dataset:
             return dataset
 
     rows = []

@@ -8,13 +8,14 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import TypeVar
 
 import torch
 
 from hf_attn.bench.table import Table
 from hf_attn.training.meter import peak_memory
 
+T = TypeVar("T")
 Work = Callable[[], object]
 Prepare = Callable[[], Work]  # sets up, and returns the work to measure
 
@@ -60,7 +61,7 @@ def add_memory(table: Table, contenders: Mapping[str, Prepare], device: torch.de
     return table
 
 
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+def apart(function: Callable[..., T], *arguments: object) -> T:
     """In a process of its own."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":  # It keeps freed gigabytes that the other process needs.

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from hf_attn.bench.setup import Sample, Setup, count_tokens, sample
 from hf_attn.bench.table import Table
-from hf_attn.bench.trainers import packed, race_trainers
+from hf_attn.bench.trainers import CommonArguments, packed, race_trainers
 from hf_attn.packing.prefix_tree import sort_by_prefix
 from hf_attn.training.trainer import PackedTrainer
 
@@ -52,10 +51,10 @@ def run(setup: Setup) -> Iterator[Table]:
     yield _race(one_step, f"{title}, at max_tokens={limit}", group, tokens_per_step=None)
 
 
-def _race(setup: Setup, title: str, samples: list[Sample], **settings: Any) -> Table:
+def _race(setup: Setup, title: str, samples: list[Sample], **settings: object) -> Table:
     computed: dict[str, Counter[str]] = {}
 
-    def build(name: str, setup: Setup, arguments: dict[str, Any]) -> PackedTrainer:
+    def build(name: str, setup: Setup, arguments: CommonArguments) -> PackedTrainer:
         share = name == SHARING
         trainer: PackedTrainer = packed(samples, setup, arguments, share_prefixes=share, **settings)
         counts = computed[name] = Counter(computed=0, previewed=0)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from hf_attn.attention.call import repeat_heads
 from hf_attn.attention.seq_info import SeqInfo
@@ -38,7 +38,7 @@ def gpu_rivals(
         return attend(*inputs, None, *bounds, True, 0.0, True, False)[0][None]
 
     @cache
-    def flex_setup() -> tuple[Any, Any]:
+    def flex_setup() -> tuple[Any, BlockMask]:
         def seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (sample[query] == sample[key]) & (key <= query)
 

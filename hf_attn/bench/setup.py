@@ -10,7 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaConfig,
+    PreTrainedTokenizerBase,
+)
 
 from hf_attn.data.load import iter_samples
 from hf_attn.errors import InputError
@@ -40,7 +46,7 @@ class Setup:
     scale: float = 1.0
     memory: bool = True
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "base"}
 
     def scaled(self, size: int) -> int:
@@ -88,7 +94,7 @@ class Setup:
         return get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         return AutoTokenizer.from_pretrained(SMOLLM if self.model in SHAPES else self.model)
 
     @cached_property

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from hf_attn.bench.measure import Seconds, Work, add_memory, now, race
 from hf_attn.bench.setup import Sample, Setup
@@ -18,18 +18,21 @@ from hf_attn.bench.table import Table
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.trainer import PackedTrainer
 
-Build = Callable[[Setup, dict[str, Any]], Any]  # from the common arguments to a trainer
+CommonArguments = dict[str, Any]  # the training arguments that all contenders are given
+Build = Callable[[Setup, CommonArguments], Trainer]
 AGREEMENT = {torch.float32: 1e-3, torch.bfloat16: 5e-2, torch.float16: 5e-2}
 
 
-def packed(samples: list[Sample], setup: Setup, arguments: dict[str, Any], **own: Any) -> Any:
+def packed(
+    samples: list[Sample], setup: Setup, arguments: CommonArguments, **own: Any
+) -> PackedTrainer:
     if setup.max_tokens and "gradient_accumulation_steps" not in arguments:
         own = {"tokens_per_step": int(0.95 * setup.max_tokens)} | own  # one forward a step
     args = PackedTrainingArguments(**arguments, max_tokens=setup.max_tokens, **own)
     return PackedTrainer(setup.with_lora(), args, train_dataset=samples)
 
 
-def in_batches_of(size: int, arguments: dict[str, Any]) -> dict[str, Any]:
+def in_batches_of(size: int, arguments: CommonArguments) -> CommonArguments:
     """As many samples a step as before, where they divide."""
     step = arguments["per_device_train_batch_size"] * arguments.get(
         "gradient_accumulation_steps", 1
@@ -68,11 +71,11 @@ def _prepare(setup: Setup, build: Build) -> Work:
     return lambda: _train(setup, build)[0]
 
 
-def _train(setup: Setup, build: Build, **changes: Any) -> tuple[Seconds, list[dict[str, float]]]:
+def _train(setup: Setup, build: Build, **changes: object) -> tuple[Seconds, list[dict[str, float]]]:
     marks = []
 
     class Clock(TrainerCallback):
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
+        def on_train_begin(self, *_: object, **__: object) -> None:
             marks.append(now())
 
         on_epoch_end = on_train_begin

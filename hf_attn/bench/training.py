@@ -4,7 +4,6 @@ import importlib.util
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -14,7 +13,7 @@ from transformers.utils.import_utils import is_flash_attn_2_available
 from hf_attn.bench.measure import now
 from hf_attn.bench.setup import Sample, Setup, count_tokens
 from hf_attn.bench.table import Table
-from hf_attn.bench.trainers import Build, in_batches_of, packed, race_trainers
+from hf_attn.bench.trainers import Build, CommonArguments, in_batches_of, packed, race_trainers
 from hf_attn.layers.products import linear
 from hf_attn.loss.chunked import IGNORE_INDEX
 
@@ -70,7 +69,7 @@ def pad(samples: list[Sample]) -> dict[str, torch.Tensor]:
 def stock_trainer(
     samples: list[Sample],
     setup: Setup,
-    arguments: dict[str, Any],
+    arguments: CommonArguments,
     strategy: str = "sequential",  # They are drawn at random, in an order with typical padding.
     size: int | None = None,
     flatten: str | None = None,
@@ -82,8 +81,8 @@ def stock_trainer(
 
 
 def _trl(
-    samples: list[Sample], setup: Setup, arguments: dict[str, Any], max_length: int | None
-) -> Any:
+    samples: list[Sample], setup: Setup, arguments: CommonArguments, max_length: int | None
+) -> Trainer:
     from datasets import Dataset, disable_progress_bars
     from trl import SFTConfig, SFTTrainer
 

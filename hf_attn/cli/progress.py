@@ -20,7 +20,7 @@ class Progress(TrainerCallback):
         self.is_training = False
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         self.is_training, self.started, self.first = True, time.monotonic(), state.global_step
         self.has_bar = from_all(sys.stdout.isatty() and not args.disable_tqdm)[0]
@@ -29,7 +29,7 @@ class Progress(TrainerCallback):
             self.bar = tqdm(file=sys.stdout, bar_format=BAR, dynamic_ncols=True, **size)
 
     def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         if self.has_bar and state.global_step == self.first + 1:
             control.should_log = True  # so that the bar has a loss from the start
@@ -53,7 +53,7 @@ class Progress(TrainerCallback):
         more = (f"{name.replace('_', ' ')} {logs[name]:.3g}" for name in SHOWN if name in logs)
         say(f"{step}: {', '.join([loss, *more, speed])}, {left} left")
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, *_: object, **__: object) -> None:
         self.close()
 
     def close(self) -> None:

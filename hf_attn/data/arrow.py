@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hf_attn.data.columns import Columns
 from hf_attn.data.lines import open_bytes
-from hf_attn.data.records import Record
+from hf_attn.data.records import JsonObject, Record
 from hf_attn.data.report import Report
 from hf_attn.errors import InputError
 
@@ -53,7 +53,7 @@ def _nested(schema: pa.Schema) -> dict[str, pa.DataType]:
     return {field.name: field.type for field in schema if "struct<" in str(field.type)}
 
 
-def _unfilled_row(row: dict[str, Any], nested: dict[str, pa.DataType]) -> dict[str, Any]:
+def _unfilled_row(row: JsonObject, nested: dict[str, pa.DataType]) -> JsonObject:
     return {**row, **{name: _unfilled(row[name], kind) for name, kind in nested.items()}}
 
 

@@ -15,7 +15,7 @@ Nothing searches the messages for special tokens, so their text cannot move a ta
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hf_attn.data.marks import Mark, marked
 from hf_attn.data.messages import Message, Tool, reasoning_of
@@ -44,7 +44,7 @@ class Chat:
         template: ChatTemplate,
         messages: list[Message],
         tools: list[Tool] | None,
-        variables: Mapping[str, Any],
+        variables: Mapping[str, object],
     ) -> None:
         self.template, self.messages = template, messages
         self.tools, self.variables = tools, variables

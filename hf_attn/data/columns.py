@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any
 
+from hf_attn.data.records import JsonObject
 from hf_attn.data.shapes import ALL_SHAPES, NAMES, OPTIONAL, SHAPES, SHAPES_HELP, TELLING, Shape
 from hf_attn.errors import InputError
 
@@ -52,9 +52,9 @@ class Columns:
         ours = (found - self._taken) | set(self.mapping)
         return self._taken <= found and any(ours.issuperset(s.columns) for s in ALL_SHAPES)
 
-    def select(self, record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def select(self, record: JsonObject) -> tuple[JsonObject, JsonObject]:
         """The values that are not null under our names, and those of the columns to keep."""
-        found: dict[str, Any] = {}
+        found: JsonObject = {}
         for name, value in record.items():
             if value is None or (isinstance(value, float) and math.isnan(value)):
                 continue
@@ -75,11 +75,11 @@ class Columns:
                 fields[ours] = found[tidy(theirs)]
         return fields, {name: found[tidy(name)] for name in self.keep}
 
-    def absent(self, record: dict[str, Any]) -> list[str]:
+    def absent(self, record: JsonObject) -> list[str]:
         """The mapped columns that the record does not have."""
         return [name for name in self.mapping.values() if tidy(name) not in map(tidy, record)]
 
-    def shape(self, fields: dict[str, Any], record: dict[str, Any]) -> Shape:
+    def shape(self, fields: JsonObject, record: JsonObject) -> Shape:
         """Shapes with mapped columns come first, then those that are not all blank."""
         rank, fits = min(
             _ranked(
@@ -113,6 +113,6 @@ def _ranked(
     return list(ranked.items())
 
 
-def _has(record: dict[str, Any]) -> str:
+def _has(record: JsonObject) -> str:
     names = [f"{name} (null)" if value is None else str(name) for name, value in record.items()]
     return f"Its columns are: {', '.join(names) or 'none':.300}."

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
-from typing import Any
 
 from hf_attn.data.chat import Chat, Span
 from hf_attn.data.columns import is_blank
 from hf_attn.data.messages import Message, text_of, to_messages, to_tools
 from hf_attn.data.parts import read_parts
-from hf_attn.data.records import unpacked
+from hf_attn.data.records import JsonObject, unpacked
 from hf_attn.data.report import Note
 from hf_attn.data.shapes import ALL_SHAPES, CHATS, PROMPTS, SYSTEM, TOOLS, Shape
 from hf_attn.data.targets import chat_drafts
@@ -19,7 +18,7 @@ from hf_attn.data.template import TAG, ChatTemplate, check_variables
 from hf_attn.data.tokens import Draft
 from hf_attn.errors import InputError
 
-Fields = dict[str, Any]  # Whatever reads a column removes it, so that the rest can be reported.
+Fields = JsonObject  # Whatever reads a column removes it, so that the rest can be reported.
 SPELLED = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")  # messages in a string
 SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # in hh-rlhf's transcripts
 PAIRS = [shape.columns for shape in ALL_SHAPES if shape.kind == "pair"]
@@ -30,7 +29,7 @@ class Drafter:
     """Drafts the samples of one record."""
 
     template: ChatTemplate | None
-    variables: Mapping[str, Any]  # for the template, unless the record has its own
+    variables: Mapping[str, object]  # for the template, unless the record has its own
     special: frozenset[str]  # the text of the tokenizer's special tokens
     train_on: str
     note: Note
@@ -178,7 +177,7 @@ def _turns(value: object, name: str) -> list[Message] | None:
     return to_messages(value, name) if spelled or isinstance(value, list | dict) else None
 
 
-def _first(fields: Fields, names: tuple[str, ...]) -> Any:
+def _first(fields: Fields, names: tuple[str, ...]) -> object:
     """The value of the first of these columns that is not blank."""
     for name in names:
         if name in fields and not is_blank(value := fields.pop(name)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from transformers import PreTrainedTokenizerBase
 
@@ -25,7 +25,7 @@ def load_samples(
     skip_bad_rows: bool = False,
     keep_columns: Iterable[str] = (),
     streaming: bool = False,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
+    chat_template_kwargs: Mapping[str, object] | None = None,
 ) -> "Dataset | IterableDataset":
     """Read and tokenise conversations, prompts with answers, plain text or ready token ids.
 
@@ -81,7 +81,7 @@ def load_pairs(
     split: str | None = None,
     columns: Mapping[str, str] | None = None,
     skip_bad_rows: bool = False,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
+    chat_template_kwargs: Mapping[str, object] | None = None,
 ) -> "Dataset":
     """Preference pairs, in which only the final answer is a target.
 
@@ -110,7 +110,7 @@ def iter_samples(
     train_on: str = "assistant",
     skip_bad_rows: bool = False,
     keep_columns: Iterable[str] = (),
-    chat_template_kwargs: Mapping[str, Any] | None = None,
+    chat_template_kwargs: Mapping[str, object] | None = None,
 ) -> Iterator[Row]:
     """The rows of `load_samples`, with no cache. Local files do not need `datasets`."""
     options = Options(

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hf_attn.data.messages import Message, with_calls
+from hf_attn.data.records import JsonObject
 
 Mark = tuple[int, int]  # a message, and its content (0) or one of its calls
 PREFIX = "hfattn5c1e"  # letters and digits, which no template escapes
@@ -42,7 +43,7 @@ class MarkedText(NamedTuple):
 def marked(message: Message, index: int, *, with_content: bool) -> Message:
     """A copy of the message, with a mark after each function's name and after its content."""
 
-    def named(function: dict[str, Any], number: int) -> dict[str, Any]:
+    def named(function: JsonObject, number: int) -> JsonObject:
         return {**function, "name": f"{function['name']}{PREFIX}{index}x{number}z"}
 
     copy, content, mark = with_calls(message, named), message["content"], f"{PREFIX}{index}x0z"

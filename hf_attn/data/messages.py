@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from hf_attn.data.columns import is_blank, tidy
 from hf_attn.data.parts import are_parts, as_result, read_parts
-from hf_attn.data.records import unpacked
+from hf_attn.data.records import JsonObject, unpacked
 from hf_attn.errors import InputError
 
-Message = dict[str, Any]
-Tool = dict[str, Any]  # a function's JSON schema, in OpenAI's form
+Message = JsonObject
+Tool = JsonObject  # a function's JSON schema, in OpenAI's form
 MAX_MESSAGES = 2_000
 ROLES = {
     "system": "system",
@@ -65,7 +64,7 @@ def reasoning_of(reply: Message) -> str:
     return thought.rpartition("<think>")[2].strip() if closed else ""
 
 
-def with_calls(message: Message, change: Callable[[dict[str, Any], int], object]) -> Message:
+def with_calls(message: Message, change: Callable[[JsonObject, int], object]) -> Message:
     """A copy of the message, with the function of each call changed. Calls count from 1."""
     if "tool_calls" not in message:
         return dict(message)
@@ -124,7 +123,7 @@ def _object_in(value: object, name: str) -> object:
     return unpacked(value, name) if isinstance(value, str) and value.lstrip()[:1] == "{" else value
 
 
-def _objects(value: object, name: str) -> list[dict[str, Any]]:
+def _objects(value: object, name: str) -> list[JsonObject]:
     value = unpacked(value, name)
     items = value if isinstance(value, list) else [value]
     items = [unpacked(item, f"each item of {name}") for item in items]
@@ -133,7 +132,7 @@ def _objects(value: object, name: str) -> list[dict[str, Any]]:
     return items
 
 
-def _turns_in(item: dict[str, Any]) -> list[dict[str, Any]]:
+def _turns_in(item: JsonObject) -> list[JsonObject]:
     """ms-swift writes a question and its reply as one object, with the roles as its keys."""
     if "role" in item or not (roles := [r for r in ("system", "human", "assistant") if r in item]):
         return [item]
@@ -142,7 +141,7 @@ def _turns_in(item: dict[str, Any]) -> list[dict[str, Any]]:
     return turns
 
 
-def _continues(previous: Message, turn: dict[str, Any], message: Message) -> bool:
+def _continues(previous: Message, turn: JsonObject, message: Message) -> bool:
     """ms-swift writes each call of a reply as a message of its own, after the reply's text.
 
     A call without a switch follows an earlier call's, but not that of the text.
@@ -157,7 +156,7 @@ def _continues(previous: Message, turn: dict[str, Any], message: Message) -> boo
     )
 
 
-def _messages_in(turn: dict[str, Any], name: str) -> list[Message]:
+def _messages_in(turn: JsonObject, name: str) -> list[Message]:
     """One message, but for the tools' results among its parts, which become their own."""
     message = _renamed(turn, name)
     if message["role"] == "call":
@@ -182,7 +181,7 @@ def _messages_in(turn: dict[str, Any], name: str) -> list[Message]:
     return results if results and not content and not calls else [*results, message]
 
 
-def _renamed(turn: dict[str, Any], name: str) -> Message:
+def _renamed(turn: JsonObject, name: str) -> Message:
     message: Message = {}
     for key, value in turn.items():
         key = KEYS.get(tidy(key), tidy(key))
@@ -202,7 +201,7 @@ def _renamed(turn: dict[str, Any], name: str) -> Message:
 
 def _match_results(messages: list[Message]) -> None:
     """Give each call an id, and each result the id and the name of the call that it answers."""
-    waiting: list[dict[str, Any]] = []
+    waiting: list[JsonObject] = []
     for number, message in enumerate(messages, start=1):
         if "tool_calls" in message:
             waiting = list(message["tool_calls"])
@@ -224,7 +223,7 @@ def _match_results(messages: list[Message]) -> None:
             del message["name"]
 
 
-def _call(call: dict[str, Any], name: str) -> dict[str, Any]:
+def _call(call: JsonObject, name: str) -> JsonObject:
     call = _as_function(call)
     function = call.get("function")
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -236,7 +235,7 @@ def _call(call: dict[str, Any], name: str) -> dict[str, Any]:
     return {**call, "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _as_function(item: dict[str, Any]) -> dict[str, Any]:
+def _as_function(item: JsonObject) -> JsonObject:
     if "function" in item or "name" not in item:
         return item
     identity = {"id": item["id"]} if "id" in item else {}

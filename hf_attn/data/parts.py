@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from hf_attn.data.records import unpacked
+from hf_attn.data.records import JsonObject, unpacked
 from hf_attn.errors import InputError
 
 # A part is {"type": KIND, ...} or {KIND: ...}. Kinds and keys are compared in their `_bare` form.
@@ -22,9 +22,9 @@ class Content:
 
     text: str = ""
     reasoning: str = ""
-    calls: list[dict[str, Any]] = field(default_factory=list)
-    results: list[dict[str, Any]] = field(default_factory=list)  # as messages of the role "tool"
-    other_keys: dict[str, Any] = field(default_factory=dict)  # that lie beside a text
+    calls: list[JsonObject] = field(default_factory=list)
+    results: list[JsonObject] = field(default_factory=list)  # as messages of the role "tool"
+    other_keys: JsonObject = field(default_factory=dict)  # that lie beside a text
 
 
 def read_parts(parts: list[Any], name: str) -> Content:
@@ -74,7 +74,7 @@ def _bare(key: object) -> str:
     return str(key).replace("_", "").lower()
 
 
-def _pick(body: dict[str, Any], *keys: str) -> Any:
+def _pick(body: JsonObject, *keys: str) -> Any:
     """The value under the first of these keys that the object has."""
     found = {_bare(key): value for key, value in body.items() if value is not None}
     return next((found[key] for key in keys if key in found), None)
@@ -98,13 +98,13 @@ def _text_in(body: object) -> str | None:
     return body if isinstance(body, str) else None
 
 
-def _call(body: dict[str, Any]) -> dict[str, Any]:
+def _call(body: JsonObject) -> JsonObject:
     arguments = _pick(body, "arguments", "args", "input", "parameters")
     identity = {"id": found} if (found := _pick(body, *IDS)) else {}
     return {"name": body.get("name"), "arguments": arguments, **identity}
 
 
-def _result(body: dict[str, Any]) -> dict[str, Any]:
+def _result(body: JsonObject) -> JsonObject:
     returned = _pick(body, "response", "content")
     blocks = returned if isinstance(returned, list) and "response" not in body else [returned]
     texts = []

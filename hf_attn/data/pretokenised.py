@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from hf_attn.data.columns import is_blank
-from hf_attn.data.records import unpacked
+from hf_attn.data.records import JsonObject, unpacked
 from hf_attn.data.shapes import LENGTHS, MASKS, OFFSETS, SAMPLE_NUMBERS, STARTS
 from hf_attn.data.tokens import Tokenised
 from hf_attn.errors import InputError
@@ -15,8 +15,8 @@ Lists = dict[str, list[int]]
 
 
 def ready_samples(
-    fields: dict[str, Any], kept: dict[str, Any], vocabulary: int, *, everything: bool
-) -> list[tuple[Tokenised, dict[str, Any]]]:
+    fields: JsonObject, kept: JsonObject, vocabulary: int, *, everything: bool
+) -> list[tuple[Tokenised, JsonObject]]:
     """Each sample in a record, with its share of the `kept` columns. Removes the fields it reads.
 
     >>> record = {"input_ids": [5, 6, 7, 0], "attention_mask": [1, 1, 2, 0]}
@@ -50,7 +50,7 @@ def ready_samples(
     ]
 
 
-def _read_lists(fields: dict[str, Any]) -> Lists:
+def _read_lists(fields: JsonObject) -> Lists:
     lists: Lists = {}
     for name in (*PER_TOKEN, *LENGTHS, *OFFSETS):
         if name not in fields or (name != "input_ids" and is_blank(fields[name])):

@@ -11,6 +11,7 @@ MAX_DEPTH = 64
 TOO_LARGE = f"the record is over the limit of {MAX_CHARACTERS:,} characters. Split it."
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 SURROGATE = re.compile("[\ud800-\udfff]")  # also what surrogateescape makes of a bad byte
+JsonObject = dict[str, Any]
 
 
 class Record(NamedTuple):
@@ -25,7 +26,7 @@ class _Repeated(NamedTuple):
     key: str
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | _Repeated:
+def _object(pairs: list[tuple[str, object]]) -> JsonObject | _Repeated:
     found = dict(pairs)
     for key, value in pairs:
         if found[key] is not value and found[key] != value:
@@ -36,7 +37,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | _Repeated:
 DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
-def checked(record: Record) -> dict[str, Any]:
+def checked(record: Record) -> JsonObject:
     """The record's fields, if it is whole and within the limits."""
     if record.problem:
         raise InputError(record.problem)
@@ -49,7 +50,7 @@ def checked(record: Record) -> dict[str, Any]:
     return record.fields
 
 
-def unpacked(value: Any, name: str) -> Any:
+def unpacked(value: object, name: str) -> Any:
     """A list or an object, which tables and some exports hold as a string of JSON."""
     if not isinstance(value, str):
         return value
@@ -66,10 +67,10 @@ def unpacked(value: Any, name: str) -> Any:
     return parsed
 
 
-def _check(root: Any) -> None:
+def _check(root: object) -> None:
     size, level = 0, [root]
     for _ in range(MAX_DEPTH + 1):
-        below: list[Any] = []
+        below: list[object] = []
         size += len(level)
         for value in level:
             if isinstance(value, str):

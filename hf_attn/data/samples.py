@@ -38,7 +38,7 @@ class Options:
     columns: Columns
     train_on: str
     skip_bad_rows: bool
-    variables: Mapping[str, Any]  # for the chat template
+    variables: Mapping[str, object]  # for the chat template
     pairs: bool = False
 
     def __post_init__(self) -> None:

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_attn.data.marks import MarkedText
 from hf_attn.data.messages import Message, Tool, with_calls
+from hf_attn.data.records import JsonObject
 from hf_attn.errors import InputError
 
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # how special tokens are spelled
@@ -69,7 +70,7 @@ class ChatTemplate:
         self,
         messages: list[Message],
         tools: list[Tool] | None,
-        variables: Mapping[str, Any],
+        variables: Mapping[str, object],
         *,
         prompt: bool = False,
     ) -> str:
@@ -84,7 +85,7 @@ class ChatTemplate:
         self,
         messages: list[Message],
         tools: list[Tool] | None,
-        variables: Mapping[str, Any],
+        variables: Mapping[str, object],
         *,
         prompt: bool,
     ) -> MarkedText:
@@ -193,7 +194,7 @@ class ChatTemplate:
         return str(text)
 
 
-def check_variables(variables: object) -> Mapping[str, Any]:
+def check_variables(variables: object) -> Mapping[str, object]:
     """Refuses `chat_template_kwargs` that could not reach a template."""
     if not isinstance(variables, Mapping):
         raise InputError(
@@ -208,7 +209,7 @@ def check_variables(variables: object) -> Mapping[str, Any]:
     return variables
 
 
-def _arguments_as_text(function: dict[str, Any], number: int) -> dict[str, Any]:
+def _arguments_as_text(function: JsonObject, number: int) -> JsonObject:
     arguments = json.dumps(function["arguments"], ensure_ascii=False, default=str)
     return {**function, "arguments": arguments}
 

@@ -164,7 +164,7 @@ def _shared_info(grids: tuple[Grid, ...]) -> GridInfo:
 
 
 @_forward.register_fake
-def _forward_shape(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+def _forward_shape(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     return q.new_empty(*q.shape[:-1], v.shape[-1])
 
 
@@ -173,7 +173,7 @@ def _backward_shapes(grad: Tensor, *arguments: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in arguments[:3]]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:4])
     ctx.scale = inputs[4]
 

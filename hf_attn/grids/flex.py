@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils._triton import has_triton
 
 from hf_attn.attention.backends.flex import BLOCK, MOST_GRAPHS, listed_blocks
-from hf_attn.attention.boundaries import Ints, upload
+from hf_attn.attention.boundaries import Bools, Ints, upload
 from hf_attn.attention.call import HALF
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.grids import windows
@@ -97,7 +97,7 @@ def _sides(grid: Grid) -> tuple[int, ...]:
 _NOWHERE = np.array([[-1], [1], [0]])  # the bounds of padding, which neither sees nor is seen
 
 
-def _bounds(grid: Grid, tokens: Ints, real: Any, start: int) -> Ints:
+def _bounds(grid: Grid, tokens: Ints, real: Bools, start: int) -> Ints:
     """[axes, 3, slots]: a number for each slot, and the first and last number that it sees.
 
     The numbers run through one dilation group after another, and one sample after another.

@@ -85,7 +85,7 @@ class GridInfo:
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"GridInfo is immutable: build a new one instead of setting {name}")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return GridInfo, (self._grids,)
 
     def __repr__(self) -> str:
@@ -93,7 +93,7 @@ class GridInfo:
         return f"GridInfo(shapes=[{', '.join(shapes)}{', ...' * (len(self._grids) > 8)}])"
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """With tensors, arrays and their scalars as Python's own types."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
         return value.tolist()
@@ -102,11 +102,11 @@ def _plain(value: Any) -> Any:
     return tuple(map(_plain, value)) if isinstance(value, tuple) else value
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_sequence(value: object) -> bool:
     return isinstance(value, tuple | list)
 
 
-def _is_integer(value: Any) -> bool:
+def _is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
@@ -161,7 +161,7 @@ def _for_each_axis(value: Any, name: str, rank: int) -> tuple[Any, ...]:
     return tuple(value)
 
 
-def _read_causal(causal: Any, rank: int) -> tuple[bool, ...]:
+def _read_causal(causal: object, rank: int) -> tuple[bool, ...]:
     flags = _for_each_axis(causal, "causal", rank)
     if not all(isinstance(flag, bool) for flag in flags):
         raise ValueError(f"causal must be True or False, or one of them an axis, got {causal!r}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import masking_utils
 
+Captured = dict[str, Any]  # the variables that a function closes over, by name
 MaskFunction = Callable[..., Any]
 
 
@@ -36,7 +37,7 @@ def read_rule(function: MaskFunction) -> Rule | None:
     return rule
 
 
-def _terms(function: MaskFunction) -> Iterator[tuple[str, dict[str, Any]]]:
+def _terms(function: MaskFunction) -> Iterator[tuple[str, Captured]]:
     """The functions that must all hold, each as its maker's name and the values it closed over."""
     maker, held = _opened(function)
     if maker == "and_masks":
@@ -56,7 +57,7 @@ def _allows_nothing(function: MaskFunction) -> bool:
     return maker == "blockwise_overlay" and not (held["block_sequence_ids"] >= 0).any()
 
 
-def _opened(function: MaskFunction) -> tuple[str, dict[str, Any]]:
+def _opened(function: MaskFunction) -> tuple[str, Captured]:
     code = getattr(function, "__code__", None)
     if code is None or code.co_filename != masking_utils.and_masks.__code__.co_filename:
         return "a model's own function", {}

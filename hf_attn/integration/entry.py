@@ -92,7 +92,7 @@ _prepare_on_host = torch.compiler.disable(_prepare, reason=BUILD_BEFOREHAND)
 
 def leave(
     backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments, output: Any
-) -> Any:
+) -> object:
     context: ForwardContext | None = kwargs.get(CONTEXT)
     if context is None:
         return None

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, masking_utils
 
 from hf_attn.errors import UnsupportedError
 from hf_attn.integration.closures import MaskFunction, Rule, read_rule
-from hf_attn.integration.forward_context import ForwardContext
+from hf_attn.integration.forward_context import Arguments, ForwardContext
 from hf_attn.models.capabilities import reads_its_mask
 
 
@@ -34,7 +34,7 @@ class MaskRequest:
 
     ndim = 4  # `generate` hands it back as a mask, and asks this to see that it is finished
 
-    def __init__(self, arguments: dict[str, Any], context: ForwardContext | None) -> None:
+    def __init__(self, arguments: Arguments, context: ForwardContext | None) -> None:
         for name in ("q_offset", "kv_offset"):
             if isinstance(arguments[name], Tensor):  # which a cache may advance in place
                 arguments[name] = arguments[name].clone()
@@ -87,7 +87,7 @@ class MaskRequest:
     def contiguous(self) -> "MaskRequest":
         return self
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: object) -> NoReturn:
         raise UnsupportedError(
             f"{self.config.model_type} computes with its attention mask outside "
             'the attention function, so it cannot use attn_implementation="hf_attn". '

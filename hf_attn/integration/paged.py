@@ -1,17 +1,16 @@
 """Paged caches that leave it to the attention function to store and gather keys and values."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hf_attn.attention.boundaries import preview
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.errors import UnsupportedError
+from hf_attn.integration.forward_context import Arguments
 
 
 @torch.compiler.disable
-def append_and_gather(key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def append_and_gather(key: Tensor, value: Tensor, kwargs: Arguments) -> tuple[Tensor, Tensor]:
     """Store each sample's new K and V, and return all of them, packed as [1, Hkv, tokens, D].
 
     `k_cache` and `v_cache` are [blocks, block size, Hkv, D]; `block_table` is [samples, blocks].
@@ -34,7 +33,7 @@ def append_and_gather(key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> tup
 
 
 def update_cache(
-    module: Any, key: Tensor, value: Tensor, kwargs: dict[str, Any]
+    module: nn.Module, key: Tensor, value: Tensor, kwargs: Arguments
 ) -> tuple[Tensor, Tensor]:
     """As transformers 5.17 expects. Also picks this layer's key lengths, in `kwargs`."""
     cache, layer = kwargs["cache"], module.layer_idx

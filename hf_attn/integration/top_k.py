@@ -7,7 +7,6 @@ and then runs it sample by sample, in blocks of queries.
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -117,7 +116,7 @@ def _samples(context: ForwardContext, device: torch.device) -> Iterator[Tensor]:
 def _call_on(kwargs: Arguments, shape: tuple[int, int], places: Tensor, seen: int) -> Arguments:
     """The indexer's arguments for the tokens at `places`, the last of `seen` in their sample."""
 
-    def taken(value: Any) -> Any:
+    def taken(value: Tensor | tuple[Tensor, ...]) -> object:
         if isinstance(value, tuple):
             return tuple(map(taken, value))
         rows = value.expand(*shape, *value.shape[2:])

@@ -1,6 +1,6 @@
 """`Unavailable`: an output that was not computed."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from hf_attn.errors import UnsupportedError
 
@@ -22,7 +22,7 @@ class Unavailable:
 
     @classmethod
     def __torch_function__(
-        cls, function: object, types: object, args: tuple[Any, ...] = (), kwargs: object = None
+        cls, function: object, types: object, args: tuple[object, ...] = (), kwargs: object = None
     ) -> NoReturn:
         reasons = (argument.reason for argument in args if isinstance(argument, cls))
         raise UnsupportedError(next(reasons, "this output was not computed: print it to see why"))

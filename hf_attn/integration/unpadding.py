@@ -93,7 +93,7 @@ def repack(
     return packed | {"return_dict": True}
 
 
-def restore(config: PreTrainedConfig, context: ForwardContext, output: Any) -> Any:
+def restore(config: PreTrainedConfig, context: ForwardContext, output: Any) -> object:
     """The packed row's outputs in the caller's shape."""
     repacking, asked = context._repacking, context._restore
     assert repacking is not None and asked is not None

@@ -128,8 +128,8 @@ class _SumInFp32(TorchFunctionMode):
         self,
         function: Callable[..., object],
         types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> object:
         weight = args[1] if function is F.linear and len(args) > 1 else None
         if type(weight) is nn.Parameter and weight.requires_grad:

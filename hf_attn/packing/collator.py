@@ -110,7 +110,7 @@ def collate(samples: list[Sample], *, filler: int = 0, share_prefixes: bool = Fa
     return inputs | {"input_ids": ids[:, tree.source], "position_ids": tree}
 
 
-def _joined(columns: list[NDArray[Any]]) -> Tensor:
+def _joined(columns: list[NDArray[np.generic]]) -> Tensor:
     row = np.concatenate(columns)
     return torch.from_numpy(row.astype(np.float32) if row.dtype.kind == "f" else row)[None]
 

@@ -90,7 +90,7 @@ class PrefixTree:
     def __repr__(self) -> str:
         return f"PrefixTree({len(self.source)} distinct of {len(self.path)} tokens)"
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise UnsupportedError(NEEDS_PATCH)
 
     __getitem__ = __add__ = __sub__ = _refuse

@@ -35,7 +35,7 @@ class Sample:
     segment_lengths: Ints
     token_types: Ints  # its mm_token_type_ids
     media: dict[str, Tensor]
-    kept: dict[str, NDArray[Any]]  # the user's own columns, with a value for each token
+    kept: dict[str, NDArray[np.generic]]  # the user's own columns, with a value for each token
     where: str  # names its row in messages
 
     def __len__(self) -> int:
@@ -144,7 +144,7 @@ def _number_segments(columns: Columns, mask: Ints, where: str) -> Ints:
     return np.where(mask != 0, numbers, 0)
 
 
-def _read_kept(columns: Columns, name: str, where: str, tokens: int) -> NDArray[Any]:
+def _read_kept(columns: Columns, name: str, where: str, tokens: int) -> NDArray[np.generic]:
     """One number for each token. A single number is spread over them all."""
     value = columns.get(name)
     values = boundaries.to_host(np.nan if value is None else value)

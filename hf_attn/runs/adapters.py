@@ -7,6 +7,7 @@ from typing import Any
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, load_peft_weights
 from safetensors import SafetensorError
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.models.parts import model_parts
@@ -44,7 +45,7 @@ def lora_config(run: RunSettings) -> LoraConfig:
         return LoraConfig(**given | (run.lora_config or {}))
 
 
-def with_new_adapter(model: Any, run: RunSettings, tokens: list[int]) -> PeftModel:
+def with_new_adapter(model: PreTrainedModel, run: RunSettings, tokens: list[int]) -> PeftModel:
     """`tokens` are those whose embeddings are trained too."""
     config, decoder = lora_config(run), model_parts(model)[1]
     paths = {module: path for path, module in model.named_modules()}
@@ -92,7 +93,7 @@ def trained_tokens(name: str) -> set[int]:
     return set().union(*rows.values()) if isinstance(rows, dict) else set(rows)
 
 
-def _rows_needed(model: Any, name: str) -> int:
+def _rows_needed(model: PreTrainedModel, name: str) -> int:
     """How many embeddings the model had when the adapter was trained, if that shows."""
     embedding = model.get_input_embeddings()
     path = next(path for path, module in model.named_modules() if module is embedding)
@@ -104,7 +105,7 @@ def _rows_needed(model: Any, name: str) -> int:
 
 
 def _token_rows(
-    model: Any, paths: dict[nn.Module, str], run: RunSettings, tokens: list[int]
+    model: PreTrainedModel, paths: dict[nn.Module, str], run: RunSettings, tokens: list[int]
 ) -> dict[str, list[int]]:
     """The layers in which the tokens' rows are trained, unless the whole layer is."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

@@ -2,11 +2,10 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TextStreamer, set_seed
+from transformers import PreTrainedTokenizerBase, TextStreamer, set_seed
 
 from hf_attn.data.messages import Message
 from hf_attn.data.records import SURROGATE
@@ -84,7 +83,9 @@ class Conversation:
 class _Streamer(TextStreamer):
     """Hands on the reply's text. Only the token that ends it is left out."""
 
-    def __init__(self, tokenizer: Any, stops: list[int], show: Callable[[str], None]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, stops: list[int], show: Callable[[str], None]
+    ) -> None:
         super().__init__(tokenizer, skip_prompt=True)
         self.stops, self.show, self.text = stops, show, ""
 

@@ -157,7 +157,7 @@ def _first_rows(training: Any) -> list[Any]:
     return [training[row] for row in dict.fromkeys(training.rows[:MEASURED].tolist())]
 
 
-def _planned_tokens(args: PackedTrainingArguments, training: Any) -> float:
+def _planned_tokens(args: PackedTrainingArguments, training: object) -> float:
     """About how many the whole run trains on. 0 for a stream whose steps are counted in samples."""
     lengths = training.lengths if isinstance(training, IndexedData) else np.zeros(1)
     if args.max_steps < 1:
@@ -166,7 +166,7 @@ def _planned_tokens(args: PackedTrainingArguments, training: Any) -> float:
     return float(args.max_steps * (args.tokens_per_step or samples * lengths.mean()))
 
 
-def _announce(trainer: PackedTrainer, training: Any) -> None:
+def _announce(trainer: PackedTrainer, training: object) -> None:
     args, size = trainer.args, "a stream"
     if isinstance(training, IndexedData):
         size = f"{len(training.lengths):,} samples, {training.lengths.sum():,} tokens"

@@ -41,7 +41,7 @@ class FlagParser(HfArgumentParser):
         super().add_argument("-h", "--help", action="help", help="Show the common flags.")
         super().add_argument("--help_all", "--help-all", action="help", help="Show this list.")
 
-    def add_argument(self, *names: Any, **options: Any) -> Any:
+    def add_argument(self, *names: str, **options: Any) -> Any:
         name = options.get("dest", names[0].removeprefix("--"))
         if self.only is not None and name not in self.only:
             return None
@@ -127,7 +127,7 @@ def _lies_in(path: Path, folder: Path) -> bool:
     return folder.resolve() in (path.resolve(), path.resolve().parent)
 
 
-def _mapping(text: str) -> dict[str, Any]:
+def _mapping(text: str) -> dict[str, object]:
     try:
         value = json.loads(text)
     except ValueError:
@@ -137,12 +137,12 @@ def _mapping(text: str) -> dict[str, Any]:
     return value
 
 
-def _source(text: str) -> str | dict[str, Any]:
+def _source(text: str) -> str | dict[str, object]:
     return _mapping(text) if text.startswith("{") and not os.path.exists(text) else text
 
 
 def _with_paths(values: Values, change: Callable[[str], str]) -> Values:
-    def changed(value: Any) -> Any:
+    def changed(value: object) -> object:
         if isinstance(value, list):
             return list(map(changed, value))
         if isinstance(value, dict):

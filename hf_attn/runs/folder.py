@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
@@ -52,7 +51,7 @@ class RunFolder(TrainerCallback):
         return f"hf-attn train {shlex.quote(str(self.path / SETTINGS))} {RESUME}"
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         best = state.best_model_checkpoint
         if best and self.continues:  # The folder may have been copied or moved.
@@ -66,7 +65,7 @@ class RunFolder(TrainerCallback):
                     ownership.remove(ownership.written_by_a_run(self.path), inside=self.path)
 
     def on_save(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         """Keep to save_total_limit. Trainer would also delete a copy, such as checkpoint-best."""
         limit = self.values["save_total_limit"] or 0

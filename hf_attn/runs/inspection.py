@@ -26,7 +26,7 @@ from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.division import Division, can_carry, has_costly_copies
 from hf_attn.training.dpo import SIDES
 from hf_attn.training.rows import RowCounts, RowReader, row_name
-from hf_attn.training.sources import IndexedData, each_row
+from hf_attn.training.sources import IndexedData, Rows, each_row
 from hf_attn.training.step import forecast
 
 STREAMED_ROWS = 10_000  # that are read from a stream
@@ -106,7 +106,7 @@ def _rows(data: Any, reader: RowReader, tokenizer: PreTrainedTokenizerBase, show
     }
 
 
-def _spans(sample: Sample, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, Any]]:
+def _spans(sample: Sample, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, object]]:
     runs = groupby(
         zip(sample.ids.tolist(), sample.labels, strict=True), lambda x: x[1] != IGNORE_INDEX
     )
@@ -123,7 +123,7 @@ def _histogram(lengths: Ints) -> list[dict[str, int]]:
 
 
 def _plan(
-    data: Any,
+    data: Rows,
     reader: RowReader,
     args: PackedTrainingArguments,
     model: nn.Module,

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     BitsAndBytesConfig,
     GenerationConfig,
     PreTrainedConfig,
+    PreTrainedModel,
     PreTrainedTokenizerBase,
     set_seed,
 )
@@ -153,7 +155,7 @@ def copy_processor(run: RunSettings, folder: Path) -> None:
         shutil.copyfile(str(found), folder / f"{name}_config.json")
 
 
-def _pretrained(run: RunSettings, **options: Any) -> Any:
+def _pretrained(run: RunSettings, **options: object) -> Any:
     # An adapter records this name, and should find its base from any folder.
     name = str(Path(run.model).absolute()) if Path(run.model).is_dir() else run.model
     auto = auto_class(load_config(run))
@@ -165,7 +167,7 @@ def _pretrained(run: RunSettings, **options: Any) -> Any:
 
 def _with_saved_adapter(
     model: Any, run: RunSettings, tokenizer: PreTrainedTokenizerBase, *, trainable: bool
-) -> Any:
+) -> PeftModel:
     adapter = str(run.adapter)
     if has_file(adapter, "generation_config.json"):
         with as_input_error(f"cannot read the adapter {adapter}", *UNLOADABLE):
@@ -176,7 +178,7 @@ def _with_saved_adapter(
 
 
 def _make_room_for_tokens(
-    model: Any, run: RunSettings, tokenizer: PreTrainedTokenizerBase
+    model: PreTrainedModel, run: RunSettings, tokenizer: PreTrainedTokenizerBase
 ) -> list[int]:
     """Give each of --add_tokens an embedding, and return their ids."""
     tokens = sorted({tokenizer.get_added_vocab()[token] for token in run.add_tokens or ()})
@@ -226,7 +228,7 @@ def _half(args: PackedTrainingArguments) -> torch.dtype:
     return torch.bfloat16 if args.bf16 else torch.float32
 
 
-def _quantised(run: RunSettings, args: PackedTrainingArguments) -> dict[str, Any]:
+def _quantised(run: RunSettings, args: PackedTrainingArguments) -> dict[str, object]:
     if not run.load_in_4bit:
         return {}
     if importlib.util.find_spec("bitsandbytes") is None:
@@ -240,7 +242,7 @@ def _quantised(run: RunSettings, args: PackedTrainingArguments) -> dict[str, Any
     return {"quantization_config": config, "device_map": {"": args.device}}
 
 
-def _distributed(run: RunSettings, args: PackedTrainingArguments) -> dict[str, Any]:
+def _distributed(run: RunSettings, args: PackedTrainingArguments) -> dict[str, object]:
     if args.world_size % run.tp_size:
         raise InputError(
             f"--tp_size {run.tp_size} needs a multiple of that many processes, got "

@@ -73,7 +73,7 @@ def as_flags(name: str, flags: Mapping[str, argparse.Action]) -> list[str]:
     return [f"--{key}={text}" for key, several in texts.items() for text in several]
 
 
-def as_yaml(values: Mapping[str, Any]) -> str:
+def as_yaml(values: Mapping[str, object]) -> str:
     """The text of a run's saved settings."""
     saved = {"format": FORMAT, **values}
     return HEADER + yaml.dump(saved, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

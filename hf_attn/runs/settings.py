@@ -123,5 +123,5 @@ def _check_checkpointing(args: PackedTrainingArguments) -> None:
             raise InputError(f"--{name} takes the keys {', '.join(sorted(known))}, got {given}")
 
 
-def _fields_of(cls: Any, values: Values) -> Values:
+def _fields_of(cls: type, values: Values) -> Values:
     return {setting.name: values[setting.name] for setting in fields(cls) if setting.name in values}

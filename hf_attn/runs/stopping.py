@@ -19,7 +19,7 @@ UNTRAINED = 0.05
 
 
 def stops_of(generation: GenerationConfig) -> list[int]:
-    stops: Any = generation.eos_token_id
+    stops: int | list[int] | None = generation.eos_token_id
     return stops if isinstance(stops, list) else [] if stops is None else [stops]
 
 

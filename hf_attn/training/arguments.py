@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 from hf_attn.training.options import OVERLONG, PackingOptions
 
 
-def flag(default: Any, text: str, **more: Any) -> Any:
+def flag(default: object, text: str, **more: Any) -> Any:
     """A setting, with what `--help` says of it."""
     return field(default=default, metadata={"help": text, **more})
 

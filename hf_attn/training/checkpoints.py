@@ -5,12 +5,11 @@ import re
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from hf_attn.errors import InputError
-from hf_attn.training.loader import check_format
+from hf_attn.training.loader import SavedState, check_format
 
 STATE = "hf_attn_state.json"  # written first
 TRAINER_STATE = "trainer_state.json"  # which Trainer writes last
@@ -26,7 +25,7 @@ WEIGHTS = (
 )
 
 
-def begin(folder: Path, state: dict[str, Any]) -> None:
+def begin(folder: Path, state: SavedState) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     # An earlier attempt may have left these. peft would read its model card, even if cut short.
     for pattern in (TRAINER_STATE, "optimizer.pt", "scheduler.pt", "README.md", *WEIGHTS):
@@ -35,11 +34,11 @@ def begin(folder: Path, state: dict[str, Any]) -> None:
     (folder / STATE).write_text(json.dumps(state, indent=2))
 
 
-def read_state(folder: Path) -> dict[str, Any] | None:
+def read_state(folder: Path) -> SavedState | None:
     """None in a checkpoint of a stock Trainer."""
     if not (folder / STATE).exists():
         return None
-    state: dict[str, Any] = json.loads((folder / STATE).read_text())
+    state: SavedState = json.loads((folder / STATE).read_text())
     check_format(state)
     return state
 

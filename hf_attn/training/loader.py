@@ -26,6 +26,7 @@ from hf_attn.training.step import Step, StepBuilder
 
 FORMAT = 1  # of `state_dict`
 START_ANEW = "Restore it, or start a new run from the checkpoint's weights."
+SavedState = dict[str, Any]  # the place in the data, as a checkpoint holds it in JSON
 
 
 class PackedLoader:
@@ -138,7 +139,7 @@ class PackedLoader:
             if batch.ends_epoch:
                 return
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         """Where the loader stands. `accelerator.register_for_checkpointing(loader)` saves it."""
         return {
             "format": FORMAT,
@@ -149,7 +150,7 @@ class PackedLoader:
             "fingerprint": self._checksum,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         """Continue with the next samples, on any number of ranks and with any `max_tokens`."""
         check_format(state)
         own = self.state_dict()
@@ -181,7 +182,7 @@ class PackedLoader:
         self._agreed = True
 
 
-def check_format(state: dict[str, Any]) -> None:
+def check_format(state: SavedState) -> None:
     if state.get("format") != FORMAT:
         raise InputError(
             f"this checkpoint has format {state.get('format')}, and this hf_attn reads format "

@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -69,7 +68,7 @@ class Meter(TrainerCallback):
         count, *totals = accelerator.reduce(own, "sum").tolist()
         return objective.report({name: x / count for name, x in zip(sums, totals, strict=True)})
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         for totals in (self.run, self.recent):
             totals.seconds += time.perf_counter() - self.started
 

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import Trainer
 
 from hf_attn.errors import InputError
 from hf_attn.training import checkpoints, sharded
+from hf_attn.training.loader import SavedState
 
 OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
 
@@ -18,14 +20,14 @@ class ResumableTrainer(Trainer):
 
     model: Any
 
-    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+    def _build_accelerator_args(self, **kwargs: object) -> dict[str, Any]:
         arguments = super()._build_accelerator_args(**kwargs)
         if getattr(self.model, "is_distributed_loading_by_transformers", False):
             # It would only steer accelerate's data loader, and accelerate refuses it on CPUs.
             arguments.pop("parallelism_config", None)
         return arguments
 
-    def _begin_checkpoint(self, folder: Path, state: dict[str, Any]) -> None:
+    def _begin_checkpoint(self, folder: Path, state: SavedState) -> None:
         files = [] if self.is_fsdp_enabled else ["*model*.safetensors"]
         if not self.args.save_only_model:
             files += ["optimizer*" if self.is_fsdp_enabled else OPTIMIZER, SCHEDULER]
@@ -68,7 +70,9 @@ class ResumableTrainer(Trainer):
         )
         sharded.load_scheduler_state(self.lr_scheduler, self.optimizer, folder / SCHEDULER)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _load_from_checkpoint(
+        self, resume_from_checkpoint: str, model: nn.Module | None = None
+    ) -> None:
         if not self._load_converted(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -156,7 +155,7 @@ class RowReader:
 
     def group(self, row: Row, number: int) -> str | None:
         """Rows of one group share a step. None for a row that is on its own."""
-        value: Any = as_columns(row).get(self.grouped_by)
+        value: object = as_columns(row).get(self.grouped_by)
         value = value.tolist() if hasattr(value, "tolist") else value
         if self.group_column is None:
             # datasets gives an empty cell as NaN, and the integers beside it as floats.

@@ -12,6 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from hf_attn.errors import InputError
@@ -30,8 +31,10 @@ def needs_conversion(model: nn.Module, folder: Path) -> bool:
 
 
 @torch.no_grad()
-def load_weights(model: Any, folder: Path) -> None:
-    stock: Any = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+def load_weights(model: PreTrainedModel, folder: Path) -> None:
+    stock: type[PreTrainedModel] = next(
+        cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP")
+    )
     config = copy.deepcopy(model.config)
     vars(config).pop("distributed_config", None)
     whole = stock.from_pretrained(folder, config=config, dtype=model.dtype).state_dict()
@@ -45,10 +48,10 @@ def optimized_names(model: nn.Module, optimizer: Any) -> list[str | None]:
     return [names.get(id(weight)) for weight in _weights(optimizer)]
 
 
-def whole_optimizer_state(optimizer: Any, *, keep: bool) -> dict[str, Any]:
+def whole_optimizer_state(optimizer: Any, *, keep: bool) -> dict[str, object]:
     """Every rank calls this. Only those that `keep` the result get the tensors."""
     saved = optimizer.state_dict()
-    state: dict[int, dict[str, Any]] = {}
+    state: dict[int, dict[str, object]] = {}
     for number, values in sorted(saved["state"].items()):
         whole = {
             key: value.full_tensor().cpu() if isinstance(value, DTensor) else value
@@ -92,7 +95,7 @@ def load_scheduler_state(scheduler: Any, optimizer: Any, file: Path) -> None:
     scheduler.load_state_dict(saved)
 
 
-def _weights(optimizer: Any) -> list[Tensor]:
+def _weights(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 

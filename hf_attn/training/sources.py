@@ -226,7 +226,7 @@ def _as_arrays(dataset: "datasets.Dataset") -> "datasets.Dataset":
     return dataset.with_format("numpy", **shown)
 
 
-def _is_arrow(dataset: Any) -> bool:
+def _is_arrow(dataset: object) -> bool:
     """Whether it is a `datasets.Dataset` whose rows pass through no transform."""
     arrow_class = getattr(sys.modules.get("datasets"), "Dataset", ())
     return isinstance(dataset, arrow_class) and dataset.format["type"] != "custom"

@@ -142,7 +142,7 @@ class PackedTrainer(StepTrainer):
     def _samples_per_step(self) -> int:
         return self._samples_per_rank() * self._ranks.count
 
-    def get_batch_samples(self, *_: Any, **__: Any) -> tuple[list[Step], None]:
+    def get_batch_samples(self, *_: object, **__: object) -> tuple[list[Step], None]:
         """The loader knows where it stands, so Trainer's own iterator is left untouched."""
         if not self._updated:
             held_out = self.eval_dataset
@@ -154,7 +154,7 @@ class PackedTrainer(StepTrainer):
         self._loader._stop = self._stop
         return [next(self._steps)], None
 
-    def training_step(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: Any, *_: object, **__: object) -> Tensor:
         step: Step = inputs
         model.train()
         getattr(self.optimizer, "train", lambda: None)()  # Schedule-free optimizers have modes.
