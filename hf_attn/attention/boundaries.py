@@ -50,7 +50,9 @@ def read_mask(mask: ArrayLike | Tensor) -> Ints:
 
 def read_positions(position_ids: ArrayLike | Tensor) -> Ints:
     """Positions as [axes, B, T]. Of Qwen-VL's four axes, the first counts tokens and suffices."""
-    positions = read_integers(position_ids, "position_ids")
+    given = to_host(position_ids)
+    whole = given.astype(np.int64)  # Qwen3-Omni holds its positions as floats.
+    positions = whole if np.array_equal(whole, given) else read_integers(given, "position_ids")
     if not 1 <= positions.ndim <= 3:
         raise InputError(
             "position_ids must be [length], [batch, length] or [axes, batch, length], "

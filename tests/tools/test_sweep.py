@@ -32,6 +32,7 @@ def test_a_crash_or_a_leak_is_reported_and_the_sweep_goes_on(monkeypatch, capsys
         ("olmo2", {"flag": "exact", "patch": "exact"}),
         ("mistral3", {"flag": "exact", "patch": "exact"}),
         ("qwen3_5+vision", {"flag": "refused", "patch": "exact"}),
+        ("qwen3_omni_moe_thinker", {"flag": "exact"}),
         ("doge", {"flag": "refused"}),
         ("bart", {"flag": "refused", "trainer": "refused", "compile": "refused"}),
         ("roberta", {"flag": "refused"}),
