@@ -43,7 +43,7 @@ def test_the_other_benchmarks_run(bench, in_process, tmp_path):
     assert patch["rows"]["stock"]["peak MiB"] > 0 and len(loss["rows"]) == 4
     assert [row["rows"] for row in loaded["rows"].values()] == [1000, 10000]
     assert all(table["rows"]["hf_attn"]["speedup"] > 0 for table in raced) and len(raced) == 2
-    assert len(scaling["rows"]) == 4
+    assert len(scaling["rows"]) == 5
     pairs = [{"prompt": f"say {n}", "chosen": "yes" * n, "rejected": "no"} for n in range(1, 9)]
     (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
     assert len(bench(f"dpo --data {tmp_path}/pairs.jsonl")[0]["rows"]) == 4

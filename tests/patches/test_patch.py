@@ -231,8 +231,10 @@ def test_logits_exist_only_at_targets_and_in_chunks():
     assert forwards[0].gather_ids.tolist() == [*range(6), 12, *range(24, 35)]
     assert rows == [(5,), (5,), (5,), (3,), (3, 1)]
     model, _ = patched_pair("llama", vocab_size=3000, hidden_size=16, num_attention_heads=2)
+    batch = labelled(random_samples([100, 60]))
+    model(**batch)  # Attention makes a constant mask once in a process, which is no logits.
     with tensor_sizes() as sizes:
-        model(**labelled(random_samples([100, 60]))).loss.backward()
+        model(**batch).loss.backward()
     assert max(sizes) <= 16 * 3000
 
 
