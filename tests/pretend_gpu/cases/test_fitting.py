@@ -23,7 +23,6 @@ GIB = 2**30
 
 
 def llama_8b(lora=True, layers=32):
-    gc.collect()  # Earlier tests' models may still take up the GPU.
     with torch.device("meta"):
         model = LlamaForCausalLM(
             LlamaConfig(**LLAMA_8B, num_hidden_layers=layers, max_position_embeddings=2**20)

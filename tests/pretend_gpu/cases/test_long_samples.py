@@ -1,6 +1,5 @@
 """Device memory for each token at Llama-3.1-8B's shape, and offloading that changes no result."""
 
-import gc
 from dataclasses import replace
 
 import pytest
@@ -80,7 +79,6 @@ def test_the_estimate_is_at_most_40_percent_above_the_peak(saving, kind):
 
 def test_a_sample_too_long_for_checkpointing_takes_under_120_kib_a_token_by_itself():
     """With offloading, more layers take no more device memory for each token."""
-    gc.collect()  # Earlier models would count as taken memory.
     GPU.card = replace(H100, memory=12 * 2**30)
     with GPU.without_computing():
         model = large_model(4)
