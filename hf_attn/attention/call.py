@@ -97,6 +97,11 @@ def needs_gpu(call: Call, oldest: tuple[int, int]) -> str | None:
     return None
 
 
+def varlen_arguments(seq_info: SeqInfo) -> tuple[Tensor, Tensor, int, int]:
+    """What every varlen kernel takes: both cumulative lengths, and the longest of each."""
+    return seq_info.cu_seqlens_q, seq_info.cu_seqlens_k, *seq_info.segments.longest
+
+
 def flash_window(config: AttentionConfig) -> tuple[int, int] | None:
     """The window as the flash kernels count it: keys to the left and to the right of the query."""
     if config.sliding_window is None:
@@ -136,4 +141,4 @@ def _places(seq_info: SeqInfo, device: torch.device) -> Tensor:
         segments = np.repeat(np.arange(len(lengths)), lengths)
         return upload(np.stack([segments, positions_within(lengths)]), device)
 
-    return seq_info._once(("places", device), work_out)
+    return seq_info.segments.cached(("places", device), work_out)

@@ -1,7 +1,7 @@
 """`AttentionConfig`: what one layer's attention computes."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
 from numbers import Integral
 
 import torch
@@ -45,7 +45,6 @@ class AttentionConfig:
     scale: float | None = None
     softcap: float | None = None
     dropout: float = 0.0
-    _seed: int | None = field(default=None, repr=False)  # lets backward draw the same dropout
 
     def __post_init__(self) -> None:
         if self.backend != "auto" and self.backend not in BACKEND_NAMES:
@@ -66,6 +65,21 @@ class AttentionConfig:
             raise InputError(f"softcap must be positive, or None for no cap, got {self.softcap}")
         if not 0 <= self.dropout < 1:
             raise InputError(f"dropout must be at least 0 and below 1, got {self.dropout}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeededConfig(AttentionConfig):
+    """The config of one call with dropout, whose seed lets backward draw the same mask."""
+
+    seed: int
+
+
+def seeded(config: AttentionConfig) -> AttentionConfig:
+    """The config with a new seed for its dropout, if it has any."""
+    if not config.dropout:
+        return config
+    settings = {field.name: getattr(config, field.name) for field in fields(AttentionConfig)}
+    return SeededConfig(**settings, seed=int(torch.randint(2**62, (), device="cpu")))
 
 
 def visible(config: AttentionConfig, query: Tensor, key: Tensor) -> Tensor:

@@ -38,7 +38,14 @@ class AttentionContext:
     attention_mask: Tensor | None = None
     sinks: Tensor | None = None
     indices: Tensor | None = None
-    _slices: Slices | None = field(default=None, repr=False)  # from a model, in place of seq_info
+    _slices: Slices | None = field(default=None, repr=False)  # TEMP-ALIAS
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SlicedContext(AttentionContext):
+    """The context of a call from a model, whose entry has already read the batch into `Slices`."""
+
+    slices: Slices | None = None  # in place of `seq_info`
 
 
 def run_attention(
@@ -61,7 +68,7 @@ def run_attention(
     config, context = config or AttentionConfig(), context or AttentionContext()
     q, k, v = _prepared(q, k, v, context)
     attend = _compiled if torch.compiler.is_compiling() else eager.attend
-    given = context._slices or context.seq_info, context.attention_mask
+    given = _boundaries(context), context.attention_mask
     if torch.is_autocast_enabled(q.device.type):
         with torch.autocast(q.device.type, enabled=False):
             return attend(q, k, v, config, *given, context.sinks, context.indices)
@@ -84,12 +91,19 @@ def select_attention_backend(
     """
     config, context = config or AttentionConfig(), context or AttentionContext()
     q, k, v = _prepared(q, k, v, context)
-    slices, mask = eager.resolve(q, k, config, context.seq_info, context.attention_mask)
+    slices, mask = eager.resolve(q, k, config, _boundaries(context), context.attention_mask)
     config, seq_info = eager.kernel_config(q, k, slices, config), seq_info_of(slices)
     masked = mask is not None
     if context.indices is not None and not masked:  # Samples above k keys need the blocks of sdpa.
         masked = (seq_info.max_seqlen_k if seq_info else k.shape[1]) > context.indices.shape[2]
     return select(q, k, v, seq_info, config, context.sinks, masked)[0]
+
+
+def _boundaries(context: AttentionContext) -> eager.Boundaries:
+    if context._slices is not None:  # TEMP-ALIAS
+        return context._slices  # TEMP-ALIAS
+    slices = context.slices if isinstance(context, SlicedContext) else None
+    return context.seq_info if slices is None else slices
 
 
 def _compiled(
@@ -118,7 +132,11 @@ def _compiled(
     if slices is None:
         plain = plain and q.shape[1] <= k.shape[1]
     else:
-        plain = plain and not slices.seq_info._is_tree and slices.suits_kernels(config, q.device)
+        plain = (
+            plain
+            and not slices.seq_info.segments.is_tree
+            and slices.suits_kernels(config, q.device)
+        )
     if plain and (kernel := select(q, k, v, seq_info, config, None)[1]).traceable:
         return eager.gathered(
             q, k, v, slices, lambda q, k, v: kernel.attend(q, k, v, seq_info, config, None)

@@ -39,12 +39,12 @@ def attend(
     config = kernel_config(q, k, slices, asked)
     if mask is not None:
         return under_mask(q, k, v, config, mask, sinks, indices)
-    if not (q.shape[0] * q.shape[1] if seq_info is None else seq_info._totals[0]):
+    if not (q.shape[0] * q.shape[1] if seq_info is None else seq_info.segments.totals[0]):
         # Zeros, tied to the inputs so that their gradients exist.
         nothing = sum(x[:0].sum() for x in (q, k, v, sinks) if x is not None)
         return q.new_zeros(*q.shape[:-1], v.shape[-1]) + nothing
 
-    if seq_info is not None and seq_info._is_tree:
+    if seq_info is not None and seq_info.segments.is_tree:
         if indices is not None:
             raise UnsupportedError("top-k attention cannot follow shared prefixes: switch them off")
         parts = trees.parts(seq_info, asked, q.device)
@@ -86,7 +86,7 @@ def in_parts(
     """What `merge.forward` and `merge.backward` need to run a call that has no mask."""
     rows = seq_info or merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device)
     slices = Slices(rows).for_kernels(config, q.device)
-    if rows._is_tree:
+    if rows.segments.is_tree:
         parts = trees.parts(rows, config, q.device)
     else:
         part = merge.Part(
@@ -134,7 +134,7 @@ def resolve(
     """Slices that any kernel can run, or a 4-D mask. With neither, each row is a sample."""
     slices = given if isinstance(given, Slices) else None
     seq_info = given.seq_info if isinstance(given, Slices) else given
-    if mask is not None and seq_info is not None and seq_info._is_tree:
+    if mask is not None and seq_info is not None and seq_info.segments.is_tree:
         raise UnsupportedError("an attention mask cannot follow shared prefixes: switch them off")
     if mask is not None and mask.ndim == 2:
         slices, mask = _of_padding(mask, q, config, seq_info), None

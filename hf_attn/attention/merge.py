@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.config import AttentionConfig, seeded
 from hf_attn.attention.seq_info import SeqInfo
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -178,13 +178,6 @@ def pad_heads(config: AttentionConfig, q: Tensor, *others: Tensor) -> tuple[Any,
         config = replace(config, scale=scale_of(config, q))
     padded = (x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1])) for x in (q, *others))
     return config, *padded
-
-
-def seeded(config: AttentionConfig) -> AttentionConfig:
-    """The config with a new seed for its dropout, if it has any."""
-    if not config.dropout:
-        return config
-    return replace(config, _seed=int(torch.randint(2**62, (), device="cpu")))
 
 
 def scale_of(config: AttentionConfig, q: Tensor) -> float:

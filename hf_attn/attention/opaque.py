@@ -42,7 +42,7 @@ def attend(
         raise UnsupportedError(
             "under torch.compile, put seq_info's boundaries into a learned mask yourself"
         )
-    boundaries = None if seq_info is None else seq_info._host_table
+    boundaries = None if seq_info is None else seq_info.segments.host_table
     seed = torch.randint(2**62, (), device="cpu") if config.dropout else None
     training = torch.is_grad_enabled() and any(
         x is not None and x.requires_grad for x in (q, k, v, sinks)

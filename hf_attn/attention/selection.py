@@ -55,10 +55,10 @@ def select(
         backward = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     if seq_info is None:
         square, surplus = _constant(q.shape[1] == k.shape[1]), _constant(q.shape[1] > k.shape[1])
-    elif seq_info._is_tree:  # A branch has more keys than queries.
+    elif seq_info.segments.is_tree:  # A branch has more keys than queries.
         square, surplus = False, False
     else:
-        square, surplus = seq_info._square, not seq_info._regular
+        square, surplus = seq_info.segments.is_square, not seq_info.segments.is_regular
     backend, index = _constant_choice(
         requested_backend(config.backend),
         device=q.device,

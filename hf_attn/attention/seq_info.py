@@ -1,22 +1,20 @@
 """`SeqInfo`: where the samples of a pack begin and end."""
 
-from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable
+from itertools import accumulate
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx.experimental.sym_node import DynamicInt
 
 from hf_attn.attention import boundaries
+from hf_attn.attention._segments import Segments
 from hf_attn.attention.boundaries import preview, varying
 from hf_attn.errors import InputError
 
 INT32_MAX = 2**31 - 1
-T = TypeVar("T")
 
 
 class SeqInfo:
@@ -35,20 +33,7 @@ class SeqInfo:
     cu_seqlens_k: Tensor
     max_seqlen_q: int
     max_seqlen_k: int
-
-    # Compiled code reads these summaries. Reading the lengths would tie a graph to one packing.
-    _totals: tuple[int, int]
-    _square: bool  # each segment has as many keys as queries
-    _regular: bool  # each segment has queries, and at least as many keys
-    _longest: tuple[int, int]  # marked as varying
-    _is_tree: bool  # see `_of_tree`
-    _host_table: Tensor  # rows of lengths, key lengths and any parents, after a 0; on the CPU
-
-    _parents: tuple[int, ...]  # empty unless it is a tree
-    _path_lengths: tuple[int, ...]  # `kv_lengths`, plus the keys of a segment's ancestors in a tree
-    _filler: int  # the last segment's length if it is only there to round the pack up, else 0
-    _given: tuple[int, ...]  # the lengths with the empty samples that the collator left out
-    _memo: dict[Hashable, Any]
+    segments: Segments  # for hf_attn's own modules
 
     def __init__(
         self,
@@ -60,29 +45,16 @@ class SeqInfo:
     ) -> None:
         sums = [[0, *accumulate(lengths)], [0, *accumulate(kv_lengths)]]
         host = torch.tensor(sums, dtype=torch.int32, device="cpu")
-        rows = [lengths, kv_lengths] if parents is None else [lengths, kv_lengths, parents]
-        table = [(0, *row) for row in rows]  # A size of 1 would get a compiled graph of its own.
-        paths = kv_lengths if parents is None else _path_lengths(sums[1], parents)
-        longest = max((0, *lengths)), max((0, *paths))
+        segments = Segments(lengths, kv_lengths, filler, given, parents)
         vars(self).update(
             lengths=lengths,
             kv_lengths=kv_lengths,
             # Two tensors even when equal: flash-attn 2 does not compile when given one twice.
             cu_seqlens_q=varying(host[0].clone()),
             cu_seqlens_k=varying(host[1].clone()),
-            max_seqlen_q=longest[0],
-            max_seqlen_k=longest[1],
-            _longest=longest if torch.compiler.is_compiling() else tuple(map(DynamicInt, longest)),
-            _totals=(sums[0][-1], sums[1][-1]),
-            _square=lengths == kv_lengths,
-            _regular=all(0 < q <= k for q, k in zip(lengths, kv_lengths, strict=True)),
-            _is_tree=parents is not None,
-            _host_table=varying(torch.tensor(table, dtype=torch.int32, device="cpu")),
-            _parents=parents or (),
-            _path_lengths=paths,
-            _filler=filler,
-            _given=lengths if given is None else given,
-            _memo={},
+            max_seqlen_q=max((0, *lengths)),
+            max_seqlen_k=max((0, *segments.path_lengths)),
+            segments=segments,
         )
 
     @classmethod
@@ -124,18 +96,6 @@ class SeqInfo:
         keys = None if same else _differences(cu_seqlens_k, "cu_seqlens_k")
         return cls.from_lengths(queries, keys)._beside(cu_seqlens_q)
 
-    @classmethod
-    def _of_tree(
-        cls, lengths: Iterable[int], kv_lengths: Iterable[int], parents: Iterable[int]
-    ) -> "SeqInfo":
-        """Segments that share prefixes: each also sees the path of keys that ends at its parent.
-
-        `parents` has for each segment the index of a key in an earlier segment, or -1 for none. A
-        segment has no more queries than keys of its own, and it may have no queries.
-        """
-        queries, keys = _checked(lengths, "lengths"), _checked(kv_lengths, "kv_lengths")
-        return cls(queries, keys, parents=tuple(map(int, parents)))
-
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SeqInfo":
         """The same boundaries, with the cumulative lengths on `device`."""
         if self.cu_seqlens_q.device == torch.device(device):
@@ -147,9 +107,6 @@ class SeqInfo:
     def pin_memory(self) -> "SeqInfo":
         """The same boundaries in page-locked memory. A `DataLoader` calls this."""
         return self._mapped(lambda tensor: tensor.pin_memory())
-
-    def _kernel_arguments(self) -> tuple[Tensor, Tensor, int, int]:
-        return self.cu_seqlens_q, self.cu_seqlens_k, *self._longest
 
     def _mapped(self, move: Callable[[Tensor], Tensor]) -> "SeqInfo":
         moved = object.__new__(SeqInfo)
@@ -163,45 +120,49 @@ class SeqInfo:
     def _beside(self, source: object) -> "SeqInfo":
         return self.to(source.device) if isinstance(source, Tensor) else self
 
-    def _once(self, key: Hashable, work_out: Callable[[], T]) -> T:
-        """Keep what follows from these boundaries, so that later layers need not redo it."""
-        if key not in self._memo:
-            with torch.inference_mode(False):  # a later training forward may save these tensors
-                self._memo[key] = work_out()
-        result: T = self._memo[key]
-        return result
+    _filler = property(lambda self: self.segments.filler)  # TEMP-ALIAS
+    _totals = property(lambda self: self.segments.totals)  # TEMP-ALIAS
+    _square = property(lambda self: self.segments.is_square)  # TEMP-ALIAS
+    _given = property(lambda self: self.segments.sample_lengths)  # TEMP-ALIAS
+    _path_lengths = property(lambda self: self.segments.path_lengths)  # TEMP-ALIAS
+    _longest = property(lambda self: self.segments.longest)  # TEMP-ALIAS
+    _is_tree = property(lambda self: self.segments.is_tree)  # TEMP-ALIAS
+    _parents = property(lambda self: self.segments.parents)  # TEMP-ALIAS
+    _of_tree = staticmethod(lambda *given: tree_seq_info(*given))  # TEMP-ALIAS
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"SeqInfo is immutable: build a new one instead of setting {name}")
 
     def __reduce__(self) -> tuple[object, ...]:
-        parents = self._parents if self._is_tree else None
-        return SeqInfo, (self.lengths, self.kv_lengths, self._filler, self._given, parents)
+        segments = self.segments
+        parents = segments.parents if segments.is_tree else None
+        internal = segments.filler, segments.sample_lengths, parents
+        return SeqInfo, (self.lengths, self.kv_lengths, *internal)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SeqInfo):
             return NotImplemented
-        ours = self.lengths, self.kv_lengths, self._parents
-        return ours == (other.lengths, other.kv_lengths, other._parents)
+        ours = self.lengths, self.kv_lengths, self.segments.parents
+        return ours == (other.lengths, other.kv_lengths, other.segments.parents)
 
     def __hash__(self) -> int:
         return hash((self.lengths, self.kv_lengths))
 
     def __repr__(self) -> str:
-        keys = "" if self._square else f", kv_lengths={preview(self.kv_lengths)}"
+        keys = "" if self.segments.is_square else f", kv_lengths={preview(self.kv_lengths)}"
         return f"SeqInfo(lengths={preview(self.lengths)}{keys})"
 
 
-def _path_lengths(starts: list[int], parents: tuple[int, ...]) -> tuple[int, ...]:
-    """The keys from the root to each segment's end, given the cumulative key lengths."""
-    paths: list[int] = []
-    for (start, stop), parent in zip(pairwise(starts), parents, strict=True):
-        if not -1 <= parent < start:
-            raise InputError(f"the segment at key {start} needs an earlier parent, got {parent}")
-        above = bisect_right(starts, parent) - 1
-        depth = 0 if parent < 0 else paths[above] - (starts[above + 1] - 1 - parent)
-        paths.append(depth + stop - start)
-    return tuple(paths)
+def tree_seq_info(
+    lengths: Iterable[int], kv_lengths: Iterable[int], parents: Iterable[int]
+) -> SeqInfo:
+    """Segments that share prefixes: each also sees the path of keys that ends at its parent.
+
+    `parents` has for each segment the index of a key in an earlier segment, or -1 for none. A
+    segment has no more queries than keys of its own, and it may have no queries.
+    """
+    queries, keys = _checked(lengths, "lengths"), _checked(kv_lengths, "kv_lengths")
+    return SeqInfo(queries, keys, parents=tuple(map(int, parents)))
 
 
 def _checked(values: object, name: str) -> tuple[int, ...]:

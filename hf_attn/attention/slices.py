@@ -56,10 +56,10 @@ class Slices:
 
         Without `seq_info` each row is a slice. With it, segments may count the padding or skip it.
         """
-        filler = 0 if seq_info is None else seq_info._filler
+        filler = 0 if seq_info is None else seq_info.segments.filler
         if seq_info is None:
             lengths, kv_lengths = q_real.sum(axis=1), kv_real.sum(axis=1)
-        elif seq_info._totals == (q_real.sum(), kv_real.sum()):
+        elif seq_info.segments.totals == (q_real.sum(), kv_real.sum()):
             lengths, kv_lengths = _lengths(seq_info)
         else:
             check_totals(seq_info, q_real.size, kv_real.size)
@@ -75,11 +75,15 @@ class Slices:
         Without padding it reads only summaries, so that a compiled graph suits any packing.
         """
         info = self.seq_info
-        count = info.cu_seqlens_q.shape[0] - 1 if info._regular else sum(map(bool, info.lengths))
-        if info._filler:
+        count = (
+            info.cu_seqlens_q.shape[0] - 1
+            if info.segments.is_regular
+            else sum(map(bool, info.lengths))
+        )
+        if info.segments.filler:
             return count > 2
         if self._q_places is None:
-            return count != rows or info._longest[0] != width
+            return count != rows or info.segments.longest[0] != width
         by_row = np.bincount(self._q_places // width)
         lengths: list[int] = by_row[by_row > 0].tolist()
         return lengths != [length for length in info.lengths if length]
@@ -95,7 +99,7 @@ class Slices:
         return local and (self.has_gaps or self._evicted is not None)
 
     def suits_kernels(self, config: AttentionConfig, device: torch.device) -> bool:
-        whole = self.seq_info._regular and config.chunk_size is None
+        whole = self.seq_info.segments.is_regular and config.chunk_size is None
         return whole and self.seq_info.cu_seqlens_q.device == device
 
     def for_kernels(self, config: AttentionConfig, device: torch.device) -> "Slices":
@@ -104,10 +108,10 @@ class Slices:
         None of them is empty, each query sees a key, and each chunk is a slice of its own. A tree
         stays as it is, since `trees.parts` sees to all that.
         """
-        if self.seq_info._is_tree or self.suits_kernels(config, device):
+        if self.seq_info.segments.is_tree or self.suits_kernels(config, device):
             return self
         key = (config.causal, config.sliding_window, config.chunk_size, device)
-        return self.seq_info._once(key, lambda: self._narrowed(config, device))
+        return self.seq_info.segments.cached(key, lambda: self._narrowed(config, device))
 
     def same_slice(self, q: Tensor, k: Tensor) -> Tensor:
         """[B, 1, T, S]: whether a query of q [B, T, ...] and a key of k are in one slice."""
@@ -151,7 +155,7 @@ class Slices:
 
     def places(self) -> tuple[Ints, Ints]:
         """`q_index` and `kv_index` on the host, also where the slices fill the rows."""
-        queries, keys = self.seq_info._totals
+        queries, keys = self.seq_info.segments.totals
         return (
             np.arange(queries) if self._q_places is None else self._q_places,
             np.arange(keys) if self._kv_places is None else self._kv_places,
@@ -173,11 +177,12 @@ def seq_info_of(slices: Slices | None) -> SeqInfo | None:
 
 
 def check_totals(seq_info: SeqInfo, queries: int, keys: int) -> None:
-    if seq_info._totals != (queries, keys):
+    covered = seq_info.segments.totals
+    if covered != (queries, keys):
         raise InputError(
-            f"the sample boundaries cover {seq_info._totals[0]} queries and {seq_info._totals[1]} "
-            f"keys, but the input has {queries} queries and {keys} keys. Build them from the same "
-            "batch, and give kv_lengths when keys are cached."
+            f"the sample boundaries cover {covered[0]} queries and {covered[1]} keys, but the "
+            f"input has {queries} queries and {keys} keys. Build them from the same batch, and "
+            "give kv_lengths when keys are cached."
         )
 
 

@@ -81,7 +81,9 @@ def _choose_all(indices: Tensor, seq_info: SeqInfo, config: AttentionConfig) -> 
         columns = np.stack([np.arange(len(counts)), first_key, counts, position], axis=1)
         return upload(columns[short.repeat(lengths)], indices.device)
 
-    queries = seq_info._once(("short", indices.shape[1], indices.device), describe_queries)
+    queries = seq_info.segments.cached(
+        ("short", indices.shape[1], indices.device), describe_queries
+    )
     places, misses = torch.arange(int(kv_lengths[short].max()), device=indices.device), []
     for block in queries.split(max(1, CHECKED_AT_ONCE // indices.shape[1])):
         number, first_key, count, position = block.split(1, dim=1)
@@ -98,4 +100,4 @@ def _only(seq_info: SeqInfo, kept: Bools, device: torch.device) -> SeqInfo:
         lengths = (tuple(compress(x, kept)) for x in (seq_info.lengths, seq_info.kv_lengths))
         return SeqInfo(next(lengths), next(lengths)).to(device, non_blocking=True)
 
-    return seq_info._once(("only", kept.tobytes(), device), work_out)
+    return seq_info.segments.cached(("only", kept.tobytes(), device), work_out)

@@ -57,7 +57,7 @@ def parts(seq_info: SeqInfo, config: AttentionConfig, device: torch.device) -> l
     if not config.causal:
         raise UnsupportedError("shared prefixes need causal attention: switch them off")
     key = ("tree", config.sliding_window, config.chunk_size, config.dropout > 0, device)
-    return seq_info._once(key, lambda: _parts(seq_info, config, device))
+    return seq_info.segments.cached(key, lambda: _parts(seq_info, config, device))
 
 
 def _parts(seq_info: SeqInfo, config: AttentionConfig, device: torch.device) -> list[Part]:
@@ -87,7 +87,7 @@ def _parts(seq_info: SeqInfo, config: AttentionConfig, device: torch.device) -> 
         copied = [run for run in pasts[branch] if run not in apart]
         own.append(Reading([branch.queries], [*copied, branch.keys]))
 
-    most = MOST_KEYS * seq_info._totals[1]
+    most = MOST_KEYS * seq_info.segments.totals[1]
     return [
         *(_part(batch, seq_info, device, unmasked=False) for batch in _batches(own, most)),
         *(_part([*level.values()], seq_info, device, unmasked=True) for level in levels.values()),
@@ -99,7 +99,9 @@ def _branches(seq_info: SeqInfo) -> list[Branch]:
         [range(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
         for lengths in (seq_info.lengths, seq_info.kv_lengths)
     )
-    fields = zip(queries, keys, seq_info._parents, seq_info._path_lengths, strict=True)
+    fields = zip(
+        queries, keys, seq_info.segments.parents, seq_info.segments.path_lengths, strict=True
+    )
     return [Branch(rows, own, parent, path - len(own)) for rows, own, parent, path in fields if own]
 
 
@@ -163,8 +165,8 @@ def _part(
     seq_info = SeqInfo(tuple(map(_count, queries)), tuple(map(_count, keys)))
     return Part(
         seq_info=seq_info.to(device, non_blocking=True),
-        q_index=_index([run for runs in queries for run in runs], tree._totals[0], device),
-        kv_index=_index([run for runs in keys for run in runs], tree._totals[1], device),
+        q_index=_index([run for runs in queries for run in runs], tree.segments.totals[0], device),
+        kv_index=_index([run for runs in keys for run in runs], tree.segments.totals[1], device),
         unmasked=unmasked,
     )
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from hf_attn.attention.call import repeat_heads
+from hf_attn.attention.call import repeat_heads, varlen_arguments
 from hf_attn.attention.seq_info import SeqInfo
 
 
@@ -17,7 +17,7 @@ def gpu_rivals(
     q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo, sample: Tensor
 ) -> dict[str, Callable[[], Tensor]]:
     """Causal attention on q, k and v [1, H, T, D]. `sample` numbers each token's sample."""
-    bounds = seq_info._kernel_arguments()
+    bounds = varlen_arguments(seq_info)
 
     def tokens() -> list[Tensor]:
         return [x.squeeze(0).transpose(0, 1) for x in (q, k, v)]

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from hf_attn import AttentionConfig, AttentionContext, SeqInfo, run_attention
 from hf_attn.attention import trees
 from hf_attn.attention.backends import sdpa_tiles
+from hf_attn.attention.seq_info import tree_seq_info
 from hf_attn.checks.conformance import Case, run_case
 from hf_attn.errors import InputError, UnsupportedError
 from tests.helpers import assert_same, tensor_sizes
@@ -20,11 +21,11 @@ CPU = torch.device("cpu")
 
 def group(prompt, answers, length):
     lengths = [prompt + length] + [length] * (answers - 1)
-    return SeqInfo._of_tree(lengths, lengths, [-1] + [prompt - 1] * (answers - 1))
+    return tree_seq_info(lengths, lengths, [-1] + [prompt - 1] * (answers - 1))
 
 
 def qkv(seq_info, dtype=torch.float32, dim=8):
-    queries, keys = seq_info._totals
+    queries, keys = seq_info.segments.totals
     shapes = (1, 4, queries, dim), (1, 2, keys, dim), (1, 2, keys, dim)
     return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
 
@@ -81,7 +82,9 @@ def test_memory_follows_the_distinct_tokens(settings):
             with hooks:
                 out = attend(*qkv(seq_info), seq_info, AttentionConfig(**settings))
             out.sum().backward()
-        return max(sizes) / seq_info._totals[0], sum(saved.values()) / seq_info._totals[0]
+        return max(sizes) / seq_info.segments.totals[0], sum(
+            saved.values()
+        ) / seq_info.segments.totals[0]
 
     # With ten times the answers, the copies for each distinct token would be four times as many.
     for few, many in zip(numbers_for_each_token(20), numbers_for_each_token(200), strict=True):
@@ -160,4 +163,4 @@ def test_what_cannot_follow_a_tree_is_refused():
         with pytest.raises(UnsupportedError, match="cannot follow shared prefixes"):
             run_attention(*qkv(tree), context=AttentionContext(seq_info=tree, **more))
     with pytest.raises(InputError, match="needs an earlier parent"):
-        SeqInfo._of_tree([2, 2], [2, 2], [-1, 2])
+        tree_seq_info([2, 2], [2, 2], [-1, 2])

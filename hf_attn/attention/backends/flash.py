@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hf_attn.attention.backends.libraries import load
-from hf_attn.attention.call import HALF, Call, Kernel, flash_window, needs_gpu
+from hf_attn.attention.call import HALF, Call, Kernel, flash_window, needs_gpu, varlen_arguments
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.merge import Gradients, Passes, scale_of
 from hf_attn.attention.seq_info import SeqInfo
@@ -128,7 +128,7 @@ def _attend(
     if dense:
         result = _loaded[version].flash_attn_func(q, k, v, **options)
     else:
-        bounds = _row_bounds(q, k) if seq_info is None else seq_info._kernel_arguments()
+        bounds = _row_bounds(q, k) if seq_info is None else varlen_arguments(seq_info)
         options.update(zip(BOUNDS, bounds, strict=True))
         tokens = (x.flatten(0, 1) for x in (q, k, v))
         result = _loaded[version].flash_attn_varlen_func(*tokens, **options)
@@ -179,7 +179,7 @@ def _run_pass(
 ) -> tuple[Tensor, ...]:
     """Call a pass with the keywords that its release spells. Others that it requires are None."""
     parameters = _parameters(function)
-    options.update(zip(BOUNDS, seq_info._kernel_arguments(), strict=True))
+    options.update(zip(BOUNDS, varlen_arguments(seq_info), strict=True))
     options.update(softmax_scale=scale_of(config, tensors[1]), softcap=config.softcap or 0.0)
     options["causal" if "causal" in parameters else "is_causal"] = config.causal
     if "dropout_p" in parameters:

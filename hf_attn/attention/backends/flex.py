@@ -64,7 +64,7 @@ def _forward(
     q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo, config: AttentionConfig
 ) -> tuple[Tensor, Tensor]:
     key = ("flex", config.causal, config.sliding_window, q.device)
-    block_mask = seq_info._once(key, lambda: _block_mask(seq_info, config, q.device))
+    block_mask = seq_info.segments.cached(key, lambda: _block_mask(seq_info, config, q.device))
     queries, keys = block_mask.seq_lengths
     padded = (
         F.pad(x, (0, 0, 0, 0, 0, length - len(x)))[None].transpose(1, 2)
@@ -130,7 +130,8 @@ def _block_mask(seq_info: SeqInfo, config: AttentionConfig, device: torch.device
     counts = highest - lowest + 1
     pairs = np.repeat((rows << 32) + lowest, counts) + positions_within(counts)
     q_blocks, kv_blocks = (
-        max(FEWEST_BLOCKS, 2 ** ((total - 1) // BLOCK).bit_length()) for total in seq_info._totals
+        max(FEWEST_BLOCKS, 2 ** ((total - 1) // BLOCK).bit_length())
+        for total in seq_info.segments.totals
     )
     padding = 0, q_blocks * BLOCK - len(own)
     first_key, last_key = (

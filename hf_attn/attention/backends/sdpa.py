@@ -115,7 +115,7 @@ def _unsorted(tokens: Tensor, order: tuple[Tensor, Tensor] | None) -> Tensor:
 
 
 def _batches_of(seq_info: SeqInfo, device: torch.device) -> Batches:
-    return seq_info._once(("sdpa", device), lambda: _batches(seq_info, device))
+    return seq_info.segments.cached(("sdpa", device), lambda: _batches(seq_info, device))
 
 
 def _batches(seq_info: SeqInfo, device: torch.device) -> Batches:
@@ -124,7 +124,7 @@ def _batches(seq_info: SeqInfo, device: torch.device) -> Batches:
     for index, shape in enumerate(shapes):
         members[shape].append(index)
     calls_saved = len(shapes) - len(members)
-    if len(members) == 1 or calls_saved * BATCH_BELOW < seq_info._totals[1]:
+    if len(members) == 1 or calls_saved * BATCH_BELOW < seq_info.segments.totals[1]:
         groups: list[tuple[int, int, int]] = []
         for shape in shapes:  # equal neighbours are batched for free
             count = groups.pop()[0] if groups and groups[-1][1:] == shape else 0

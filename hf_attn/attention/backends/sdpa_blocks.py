@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hf_attn.attention.boundaries import restrict
 from hf_attn.attention.call import HALF
-from hf_attn.attention.config import AttentionConfig, visible
-from hf_attn.attention.merge import pad_heads, scale_of, seeded
+from hf_attn.attention.config import AttentionConfig, SeededConfig, seeded, visible
+from hf_attn.attention.merge import pad_heads, scale_of
 
 BLOCK = 256  # queries in one block
 
@@ -104,7 +104,9 @@ def chosen_mask(indices: Tensor, keys: int) -> Tensor:
 
 def dropout_generator(config: AttentionConfig, device: torch.device) -> torch.Generator | None:
     """Dropout's own random stream, which forward and backward each draw from its start."""
-    return None if config._seed is None else torch.Generator(device).manual_seed(config._seed)
+    if not isinstance(config, SeededConfig):
+        return None
+    return torch.Generator(device).manual_seed(config.seed)
 
 
 def dropout_factors(

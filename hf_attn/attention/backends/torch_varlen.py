@@ -20,6 +20,7 @@ from hf_attn.attention.call import (
     repeat_heads,
     sum_heads,
     unpad_lse,
+    varlen_arguments,
 )
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.merge import Gradients, Passes
@@ -66,7 +67,7 @@ def _flash_forward(
     q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo, config: AttentionConfig
 ) -> tuple[Tensor, Tensor]:
     out, lse, *_ = torch.ops.aten._flash_attention_forward(
-        *(q, k, v, *seq_info._kernel_arguments(), config.dropout, config.causal, False),
+        *(q, k, v, *varlen_arguments(seq_info), config.dropout, config.causal, False),
         **_flash_options(config),
     )
     return out, lse.T
@@ -85,7 +86,7 @@ def _flash_backward(
     # Without dropout the random state is not read, so it can stay uninitialised.
     state = q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64)
     grads: Gradients = torch.ops.aten._flash_attention_backward(
-        *(grad, q, k, v, out, lse.T.contiguous(), *seq_info._kernel_arguments()),
+        *(grad, q, k, v, out, lse.T.contiguous(), *varlen_arguments(seq_info)),
         *(0.0, config.causal, *state),
         **_flash_options(config),
     )
@@ -167,7 +168,7 @@ def _efficient(
     q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo | None, config: AttentionConfig
 ) -> Tensor:
     rows = (None, None, q.shape[1], k.shape[1])
-    bounds = rows if seq_info is None else seq_info._kernel_arguments()
+    bounds = rows if seq_info is None else varlen_arguments(seq_info)
     k, v = repeat_heads(k, q.shape[2]), repeat_heads(v, q.shape[2])
     out: Tensor = _Efficient.apply(q, k, v, bounds, config)
     return out
@@ -177,7 +178,7 @@ def _efficient_forward(
     q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo, config: AttentionConfig
 ) -> tuple[Tensor, Tensor]:
     k, v = repeat_heads(k[None], q.shape[1]), repeat_heads(v[None], q.shape[1])
-    out, lse, _, _ = _efficient_op(q[None], k, v, seq_info._kernel_arguments(), config, True)
+    out, lse, _, _ = _efficient_op(q[None], k, v, varlen_arguments(seq_info), config, True)
     return out[0], unpad_lse(lse, seq_info)
 
 
@@ -195,7 +196,7 @@ def _efficient_backward(
     inputs = q[None], repeat_heads(k[None], heads), repeat_heads(v[None], heads)
     no_dropout = torch.zeros((), dtype=torch.int64, device="cpu")
     saved = *inputs, out[None], pad_lse(lse, seq_info), no_dropout, no_dropout
-    dq, dk, dv = _efficient_backward_op(grad[None], saved, seq_info._kernel_arguments(), config)
+    dq, dk, dv = _efficient_backward_op(grad[None], saved, varlen_arguments(seq_info), config)
     return dq[0], sum_heads(dk[0], kv_heads), sum_heads(dv[0], kv_heads)
 
 

@@ -85,7 +85,9 @@ def _bias(
 
 def _bias_of(seq_info: SeqInfo, config: AttentionConfig, device: torch.device) -> Any:
     key = ("xformers", config.causal, config.sliding_window, device)
-    return seq_info._once(key, lambda: _bias(seq_info.lengths, seq_info.kv_lengths, config, device))
+    return seq_info.segments.cached(
+        key, lambda: _bias(seq_info.lengths, seq_info.kv_lengths, config, device)
+    )
 
 
 def _attend(

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hf_attn import AttentionConfig, AttentionContext, SeqInfo, run_attention
+from hf_attn.attention.seq_info import tree_seq_info
 from hf_attn.checks.conformance import CASES, TOLERANCES, run_case
 from tests.pretend_gpu.device import GPU, H100, T4
 
@@ -11,7 +12,7 @@ CUDA = torch.device("cuda")
 
 
 def record(seq_info, *, sinks=False, dims=(64, 64), window=None, dtype=torch.bfloat16):
-    tokens = seq_info._totals[0]
+    tokens = seq_info.segments.totals[0]
     shapes = (1, tokens, 8, dims[0]), (1, tokens, 2, dims[0]), (1, tokens, 2, dims[1]), (8,)
     q, k, v, logits = (torch.randn(x).to(CUDA, dtype).requires_grad_() for x in shapes)
     context = AttentionContext(seq_info=seq_info.to(CUDA), sinks=logits if sinks else None)
@@ -24,7 +25,7 @@ def record(seq_info, *, sinks=False, dims=(64, 64), window=None, dtype=torch.bfl
 
 def group(answers):
     lengths = [260] + [4] * (answers - 1)
-    return SeqInfo._of_tree(lengths, lengths, [-1] + [255] * (answers - 1))
+    return tree_seq_info(lengths, lengths, [-1] + [255] * (answers - 1))
 
 
 @pytest.mark.parametrize("options", [{"sinks": True, "window": 8}, {"dims": (96, 64)}])
@@ -39,7 +40,10 @@ def test_a_shared_prompt_takes_two_flash_calls_and_memory_for_its_distinct_token
     few, many = record(group(8)), record(group(64))
     assert few.launch_counts == many.launch_counts and not many.waits
     assert many.launch_counts["_flash_attention_forward"] == 2
-    assert many.peak_bytes / group(64)._totals[0] < 1.5 * few.peak_bytes / group(8)._totals[0]
+    assert (
+        many.peak_bytes / group(64).segments.totals[0]
+        < 1.5 * few.peak_bytes / group(8).segments.totals[0]
+    )
 
 
 @pytest.mark.parametrize("card", [H100, T4])
