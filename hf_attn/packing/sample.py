@@ -1,7 +1,8 @@
-"""`Sample`: one token sequence, read from whatever form a data set gives it in."""
+"""`Sample`, and the one reader of token rows: for the collator, the trainer and `load_samples`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,17 @@ Row = Columns | ArrayLike | Tensor  # a data set's row: its columns, or just the
 # Qwen-VL's patches, and the grids that they form.
 PIXELS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
 MEDIA = (*PIXELS, *PIXELS.values(), "second_per_grid_ts")
-TARGET_MASKS = ("completion_mask", "assistant_masks")  # 0 for a token that is no target
+TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # 0 where there is no target
+
+# The ways in which a row that is packed already says where its samples meet.
+LENGTHS = ("seq_lengths", "seq_lens", "doc_lens", "sequence_lengths", "document_lengths")
+STARTS = "seq_start_id"  # NeMo's offsets, which lack the row's end
+OFFSETS = ("cu_seqlens", "cu_seqlens_q", "cu_seq_lens", "cu_seq_lens_q", "seq_boundaries", STARTS)
+SAMPLE_NUMBERS = ("segment_ids", "document_ids", "sequence_ids", "seq_idx")
+BOUNDARY_COLUMNS = ("position_ids", *LENGTHS, *OFFSETS, *SAMPLE_NUMBERS)
+
 TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "mm_token_type_ids", *TARGET_MASKS)
-SAMPLE_COLUMNS = (*TOKEN_COLUMNS, "position_ids", "seq_lengths", "shift_labels", *MEDIA)
+SAMPLE_COLUMNS = (*TOKEN_COLUMNS, *BOUNDARY_COLUMNS, "shift_labels", *MEDIA)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +50,7 @@ class Sample:
     def __len__(self) -> int:
         return len(self.ids)
 
-    @property
+    @cached_property
     def targets(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORE_INDEX))
 
@@ -66,34 +75,55 @@ class Sample:
             where=self.where,
         )
 
+    def piece(self, start: int, stop: int) -> "Sample":
+        """The text tokens from `start` to `stop`, for a forward that does not hold the others.
+
+        They keep their positions. The last of them predicts the next piece's first, so labels and
+        kept columns are shifted: each token has those of the token after it.
+        """
+
+        def shifted(values: NDArray[Any], last: int) -> NDArray[Any]:
+            return np.append(values[start + 1 : stop + 1], values.dtype.type(last))[: stop - start]
+
+        return replace(
+            self.cut(start, stop),
+            positions=self.positions[:, start:stop],
+            labels=shifted(self.labels, IGNORE_INDEX),
+            kept={name: shifted(values, 0) for name, values in self.kept.items()},
+        )
+
 
 def as_columns(row: Row) -> Columns:
     return row if isinstance(row, Mapping) else {"input_ids": row}
 
 
 def read_sample(row: Row, where: str, keep_columns: Sequence[str] = ()) -> Sample:
-    """Check a row, and drop its padding. `where` names the row in errors."""
-    columns = as_columns(row)
-    if "input_ids" not in columns:
-        raise InputError(f"{where} has no input_ids, only {list(columns)}. Tokenise it first.")
-    if columns.get("shift_labels") is not None:
+    """Check a row, and drop its padding. `where` names the row in errors.
+
+    >>> row = {"input_ids": [5, 6, 7, 8, 0], "attention_mask": [1, 1, 1, 1, 0], "seq_lens": [2, 2]}
+    >>> sample = read_sample(row, "row 0")
+    >>> sample.labels.tolist(), sample.segment_lengths.tolist()
+    ([-100, 6, -100, 8], [2, 2])
+    """
+    given = as_columns(row)
+    if "input_ids" not in given:
+        raise InputError(f"{where} has no input_ids, only {list(given)}. Tokenise it first.")
+    ids = read_column(given, "input_ids", where, None)
+    columns = {name: given[name] for name in SAMPLE_COLUMNS if given.get(name) is not None}
+    if "shift_labels" in columns:
         raise InputError(
             f"{where} has shift_labels, which hf_attn cannot pack: give unshifted labels"
         )
-    ids = read_column(columns, "input_ids", where, None)
 
-    def column(key: str, default: Ints) -> Ints:
-        return default if columns.get(key) is None else read_column(columns, key, where, len(ids))
+    def column(name: str, default: Ints) -> Ints:
+        return read_column(columns, name, where, len(ids)) if name in columns else default
 
     labels, types = column("labels", ids), column("mm_token_type_ids", np.zeros_like(ids))
-    for mask in TARGET_MASKS:
-        if columns.get(mask) is not None:
-            labels = np.where(read_column(columns, mask, where, len(ids)), labels, IGNORE_INDEX)
-    kept = {name: _read_kept(columns, name, where, len(ids)) for name in keep_columns}
+    for mask in columns.keys() & TARGET_MASKS:
+        labels = np.where(read_column(columns, mask, where, len(ids)), labels, IGNORE_INDEX)
+    kept = {name: _read_kept(given, name, where, len(ids)) for name in keep_columns}
     positions, lengths = np.arange(len(ids))[None], np.array([len(ids)])
-    if any(
-        columns.get(key) is not None for key in ("attention_mask", "position_ids", "seq_lengths")
-    ):
+    if not columns.keys().isdisjoint(("attention_mask", *BOUNDARY_COLUMNS)):
         numbers = _number_segments(columns, column("attention_mask", np.ones_like(ids)), where)
         positions, lengths = _read_positions(columns, numbers, where)
         ids, labels, types = (x[numbers != 0] for x in (ids, labels, types))
@@ -129,19 +159,35 @@ def _without_first_labels(labels: Ints, lengths: Ints) -> Ints:
 
 
 def _number_segments(columns: Columns, mask: Ints, where: str) -> Ints:
-    """The mask, with its number changing wherever `seq_lengths` starts a new sample."""
-    if columns.get("seq_lengths") is None:
-        return mask
-    lengths = boundaries.read_integers(columns["seq_lengths"], f"seq_lengths of {where}").ravel()
-    counted = np.flatnonzero(mask) if lengths.sum() != len(mask) else np.arange(len(mask))
+    """0 for padding, and else a number that changes wherever a column starts a new sample."""
+    real = np.flatnonzero(mask)
+    numberings = [mask]
+    for name in columns:
+        if name in SAMPLE_NUMBERS:
+            numberings.append(read_column(columns, name, where, len(mask)))
+        elif name in LENGTHS or name in OFFSETS:
+            numberings.append(_number_by_lengths(columns[name], name, mask, where))
+    changes = np.diff(np.stack(numberings)[:, real]).any(axis=0)
+    numbers = np.zeros_like(mask)
+    numbers[real] = 1 + np.append(0, changes.cumsum())[: len(real)]
+    return numbers
+
+
+def _number_by_lengths(given: ArrayLike | Tensor, name: str, mask: Ints, where: str) -> Ints:
+    """Each token's sample, from lengths or offsets. They may count the padding or leave it out."""
+    values = boundaries.read_integers(given, f"{name} of {where}").ravel()
+    ends = values.cumsum() if name in LENGTHS else values
+    lengths = np.diff(np.append(ends, len(mask)) if name == STARTS else ends, prepend=0)
+    counted = np.arange(len(mask)) if lengths.sum() == len(mask) else np.flatnonzero(mask)
     if lengths.sum() != len(counted) or (lengths < 0).any():
         raise InputError(
-            f"seq_lengths of {where} must add up to its {len(counted)} tokens, got "
-            f"{boundaries.preview(lengths)}. If the row was cut, cut seq_lengths too."
+            f"{name} of {where} must {'add' if name in LENGTHS else 'count'} up to its "
+            f"{len(counted)} tokens, got {boundaries.preview(values)}. If the row was cut, cut "
+            f"{name} too."
         )
-    numbers = mask.copy()
-    numbers[counted] += np.repeat(np.arange(len(lengths)), lengths) * (mask.max(initial=0) + 1)
-    return np.where(mask != 0, numbers, 0)
+    numbers = np.zeros_like(mask)
+    numbers[counted] = np.repeat(np.arange(len(lengths)), lengths)
+    return numbers
 
 
 def _read_kept(columns: Columns, name: str, where: str, tokens: int) -> NDArray[np.generic]:
@@ -165,7 +211,7 @@ def _read_kept(columns: Columns, name: str, where: str, tokens: int) -> NDArray[
 
 def _read_positions(columns: Columns, numbers: Ints, where: str) -> tuple[Ints, Ints]:
     """The real tokens' positions, and the lengths of the segments that they form."""
-    if columns.get("position_ids") is None:
+    if "position_ids" not in columns:
         lengths = boundaries.segment_lengths(numbers[None])
         return boundaries.positions_within(lengths)[None], lengths
     given = boundaries.read_integers(columns["position_ids"], f"position_ids of {where}")
@@ -178,16 +224,21 @@ def _read_positions(columns: Columns, numbers: Ints, where: str) -> tuple[Ints, 
         )
     given = given.reshape(len(given) if given.ndim > 1 else 1, 1, tokens)
     lengths = boundaries.segment_lengths(numbers[None], boundaries.read_positions(given))
-    positions = given[:, 0, numbers != 0]
+    positions, numbers = given[:, 0, numbers != 0], numbers[numbers != 0]
     if len(positions) == 3:
-        positions = np.concatenate([boundaries.positions_within(lengths)[None], positions])
+        return np.concatenate([boundaries.positions_within(lengths)[None], positions]), lengths
+    for start in lengths.cumsum()[:-1]:
+        before, after = positions[0, start - 1 : start + 1]
+        if after > before and numbers[start] == numbers[start - 1]:
+            raise InputError(
+                f"position_ids of {where} jump from {before} to {after}, which could be a gap in "
+                "one sample or the start of another. Count each sample's positions from 0."
+            )
     return positions, lengths
 
 
 def _read_media(columns: Columns, where: str) -> dict[str, Tensor]:
-    present = [key for key in MEDIA if columns.get(key) is not None and len(columns[key])]
-    if not present:
-        return {}
+    present = [key for key in MEDIA if len(columns.get(key, ()))]
     for pixels, grids in PIXELS.items():
         if pixels in present and grids not in present:
             raise InputError(
@@ -205,7 +256,7 @@ def _read_media(columns: Columns, where: str) -> dict[str, Tensor]:
                 f"{grids} of {where} counts {needed} patches, but its {pixels} has {found} rows. "
                 "Keep both as the processor returns them for this one sample."
             )
-        if columns.get("position_ids") is None:
+        if "position_ids" not in columns:
             raise InputError(
                 f"{where} has {pixels} but no position_ids, and only the model knows an image's. "
                 'Set sample["position_ids"] = hf_attn.multimodal_position_ids(model, sample).'
@@ -213,16 +264,16 @@ def _read_media(columns: Columns, where: str) -> dict[str, Tensor]:
     return media
 
 
-def read_column(columns: Columns, key: str, where: str, length: int | None) -> Ints:
+def read_column(columns: Columns, name: str, where: str, length: int | None) -> Ints:
     """A column that holds one integer for each token."""
-    array = boundaries.to_host(columns[key])
+    array = boundaries.to_host(columns[name])
     if array.ndim == 2 and len(array) == 1:  # as a tokenizer returns one text with return_tensors
         array = array[0]
-    if key in TARGET_MASKS and array.dtype.kind in "bf" and np.isin(array, (0, 1)).all():
+    if name in TARGET_MASKS and array.dtype.kind in "bf" and np.isin(array, (0, 1)).all():
         array = array.astype(np.int64)
-    if key == "attention_mask":
+    if name == "attention_mask":
         array = boundaries.read_mask(array.reshape(1, -1))[0]
     if array.ndim != 1 or length not in (None, len(array)):
         wanted = "one dimension" if length is None else f"one value for each of its {length} tokens"
-        raise InputError(f"{key} of {where} must have {wanted}, got shape {array.shape}")
-    return boundaries.read_integers(array, f"{key} of {where}")
+        raise InputError(f"{name} of {where} must have {wanted}, got shape {array.shape}")
+    return boundaries.read_integers(array, f"{name} of {where}")

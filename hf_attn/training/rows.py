@@ -8,7 +8,15 @@ import numpy as np
 
 from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.loss.chunked import IGNORE_INDEX
-from hf_attn.packing.sample import TOKEN_COLUMNS, Columns, Row, Sample, as_columns, read_sample
+from hf_attn.packing.sample import (
+    BOUNDARY_COLUMNS,
+    TOKEN_COLUMNS,
+    Columns,
+    Row,
+    Sample,
+    as_columns,
+    read_sample,
+)
 from hf_attn.training.batches import Example, count_tokens
 from hf_attn.training.objective import Objective
 
@@ -102,7 +110,7 @@ class RowReader:
         """Whether `read_piece` suits this row: it is neither padded, packed nor nested."""
         columns = as_columns(row)
         return (
-            all(columns.get(name) is None for name in ("position_ids", "seq_lengths"))
+            all(columns.get(name) is None for name in BOUNDARY_COLUMNS)
             and all(np.ndim(values) <= 1 for values in self._per_token(columns).values())
             and bool(np.all(np.asarray(self._per_token(columns).get("attention_mask", 1)) == 1))
         )
