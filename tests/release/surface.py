@@ -1,11 +1,13 @@
-"""Describes what the importable hf_attn offers: its names, signatures, flags and recipes."""
+"""Describes what a checkout of hf_attn documents: its names, signatures, flags and recipes."""
 
 import argparse
 import contextlib
 import dataclasses
 import enum
 import inspect
+import re
 from importlib import resources
+from pathlib import Path
 from unittest import mock
 
 import yaml
@@ -14,9 +16,11 @@ from transformers import TrainingArguments
 import hf_attn
 from hf_attn.cli import main as cli
 
-COMMANDS = ["train", "inspect", "check", "doctor", "bench"]
+COMMANDS = ["train", "inspect", "eval", "generate", "merge", "check", "doctor", "bench"]
 # These vary with the version of transformers, so they are not ours to promise.
 STOCK_SETTINGS = {field.name for field in dataclasses.fields(TrainingArguments)}
+# Users get these from hf_attn, and never make one.
+NEVER_CALLED = {"DPMetadata", "ForwardContext", "ForwardMode", "UnsupportedError"}
 
 
 def parameters(function):
@@ -42,7 +46,7 @@ def flags(command):
         mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as print_help,
         contextlib.suppress(SystemExit),
     ):
-        cli.main([command, "--help_all" if command in getattr(cli, "HELP", ()) else "--help"])
+        cli.main([command, "--help_all" if command in cli.HELP else "--help"])
     parser = print_help.call_args.args[0]
     takes_stock_settings = command in ("train", "inspect")
     return {
@@ -63,23 +67,41 @@ def recipes():
     }
 
 
+def documented_words():
+    """The words that the manual sets as code."""
+    root = Path(hf_attn.__file__).parents[1]
+    pages = [root / "README.md", *root.glob("docs/*.md")]
+    manual = "".join(page.read_text() for page in pages if page.name != "architecture.md")
+    return set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", manual, re.S))))
+
+
 def describe():
+    words = documented_words()
     public = {name: getattr(hf_attn, name) for name in hf_attn.__all__}
     classes = {name: value for name, value in public.items() if inspect.isclass(value)}
-    signatures = {
-        name: parameters(value)
-        for name, value in public.items()
-        if not isinstance(value, enum.EnumMeta)
+    named = {
+        name: [member for member in members(cls) if member in words]
+        for name, cls in classes.items()
     }
+    named["PackedTrainer"] = []  # Its members are Trainer's.
+    functions = {name: value for name, value in public.items() if name not in NEVER_CALLED}
+    for name, cls in classes.items():
+        methods = {f"{name}.{member}": getattr(cls, member, None) for member in named[name]}
+        functions |= {key: x for key, x in methods.items() if inspect.isroutine(x) and callable(x)}
+    signatures = {
+        name: {
+            parameter: [kind, default]
+            for parameter, (kind, default) in parameters(function).items()
+            if parameter in words or default is None
+        }
+        for name, function in functions.items()
+    }
+    del signatures["PackedTrainer"]["objective"]  # The manual means the flag of that name.
     for name in STOCK_SETTINGS:
         signatures["PackedTrainingArguments"].pop(name, None)
-    for name, cls in classes.items():
-        for member in members(cls):
-            if inspect.isroutine(method := getattr(cls, member, None)) and callable(method):
-                signatures[f"{name}.{member}"] = parameters(method)
     return {
         "names": list(public),
-        "members": {name: members(cls) for name, cls in classes.items()},
+        "members": named,
         "signatures": signatures,
         "flags": {command: flags(command) for command in COMMANDS},
         "recipes": recipes(),

@@ -1,20 +1,17 @@
-"""All that release 0.1.0 offered is still offered. More may be added."""
+"""All that the last release documented is still offered. More may be added."""
 
 from pathlib import Path
 
 import pytest
 import yaml
-from transformers import Trainer
 
 import hf_attn
 from tests.helpers import model_pair, pack, random_samples
 from tests.release import surface
 
-RELEASED = yaml.safe_load((Path(__file__).parent / "0.1.0/surface.yaml").read_text())
+RELEASED = yaml.safe_load((Path(__file__).parent / "491dc98/surface.yaml").read_text())
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
-# Only hf_attn builds a ForwardContext, and transformers decides how Trainer's methods are called.
-NOT_PROMISED = {"ForwardContext", *(f"PackedTrainer.{method}" for method in dir(Trainer))}
 
 
 def test_released_names_are_still_exported():
@@ -22,7 +19,7 @@ def test_released_names_are_still_exported():
     assert [name for name in hf_attn.__all__ if not hasattr(hf_attn, name)] == []
 
 
-@pytest.mark.parametrize("name", RELEASED["members"])
+@pytest.mark.parametrize("name", sorted(RELEASED["members"].keys() - {"ForwardContext"}))
 def test_released_classes_keep_their_members(name):
     cls = getattr(hf_attn, name)
     assert set(RELEASED["members"][name]) - {*dir(cls), *surface.members(cls)} == set()
@@ -32,11 +29,11 @@ def test_an_observed_forward_keeps_its_documented_attributes():
     model, _ = model_pair("llama")
     with hf_attn.observe(model) as forwards:
         model(**pack(random_samples([3, 2]), "position_ids"))
-    documented = ["block_tables", "gather_ids", "dp_metadata", "memo"]
+    documented = [*RELEASED["members"]["ForwardContext"], "memo"]
     assert [name for name in documented if not hasattr(forwards[0], name)] == []
 
 
-@pytest.mark.parametrize("name", sorted(RELEASED["signatures"].keys() - NOT_PROMISED))
+@pytest.mark.parametrize("name", RELEASED["signatures"])
 def test_released_calls_still_bind_the_same_way(name):
     function = hf_attn
     for part in name.split("."):
@@ -50,7 +47,7 @@ def test_released_calls_still_bind_the_same_way(name):
         positional = of_kinds(released, POSITIONAL)
         assert of_kinds(current, POSITIONAL)[: len(positional)] == positional
     for parameter, (kind, default) in released.items():
-        if kind not in VARIADIC and not parameter.startswith("_"):
+        if kind not in VARIADIC:
             assert parameter in current
             assert default in (None, current[parameter][1]), f"{parameter} has another default"
     required = {

@@ -1,26 +1,26 @@
 names: [AttentionConfig, AttentionContext, DPMetadata, ForwardContext, ForwardMode,
   GridInfo, PackedLoader, PackedTrainer, PackedTrainingArguments, PackingCollator,
-  SeqInfo, load_samples, multimodal_position_ids, neighborhood_attention, observe,
-  patch, run_attention, select_attention_backend, sequence_logprobs, unpatch]
+  SeqInfo, UnsupportedError, load_samples, multimodal_position_ids, neighborhood_attention,
+  observe, patch, patch_trainer, run_attention, select_attention_backend, sequence_logprobs,
+  token_logprobs, unpatch]
 members:
   AttentionConfig: [backend, causal, chunk_size, dropout, scale, sliding_window, softcap]
-  AttentionContext: [attention_mask, seq_info, sinks]
+  AttentionContext: [attention_mask, indices, seq_info, sinks]
   DPMetadata: [all_decode_or_idle, all_extend, all_gather, local_count, local_offset,
     max_count, reduce_scatter, sized, splits]
-  ForwardContext: [mode, num_decode_tokens, num_decodes, num_prefills, num_real_tokens,
-    num_samples, query_lengths, seq_lengths]
+  ForwardContext: [block_tables, dp_metadata, gather_ids, mode, num_decode_tokens,
+    num_decodes, num_prefills, num_real_tokens, num_samples, query_lengths, seq_lengths]
   ForwardMode: [EXTEND, DECODE, MIXED, IDLE]
   GridInfo: [from_shapes]
-  PackedLoader: [load_state_dict, state_dict]
-  PackedTrainer: [args, evaluation_loop, floating_point_ops, get_batch_samples, get_eval_dataloader,
-    get_test_dataloader, get_train_dataloader, log, model, num_examples, save_model,
-    train, training_step]
-  PackedTrainingArguments: [group_column, max_length, max_tokens, overlong, share_prefixes,
-    tokens_per_step]
-  PackingCollator: [pad_to_multiple_of, pad_token_id, share_prefixes]
+  PackedLoader: []
+  PackedTrainer: []
+  PackedTrainingArguments: [context_parallel, group_column, keep_columns, max_length,
+    max_tokens, overlong, share_prefixes, tokens_per_step]
+  PackingCollator: [keep_columns, pad_to_multiple_of, pad_token_id, share_prefixes]
   SeqInfo: [cu_seqlens_k, cu_seqlens_q, from_attention_mask, from_cu_seqlens, from_lengths,
     from_position_ids, kv_lengths, lengths, max_seqlen_k, max_seqlen_q, pin_memory,
     to]
+  UnsupportedError: []
 signatures:
   AttentionConfig:
     backend: [KEYWORD_ONLY, '''auto''']
@@ -34,14 +34,7 @@ signatures:
     seq_info: [KEYWORD_ONLY, None]
     attention_mask: [KEYWORD_ONLY, None]
     sinks: [KEYWORD_ONLY, None]
-    _layout: [KEYWORD_ONLY, None]
-  DPMetadata:
-    work: [POSITIONAL_OR_KEYWORD, null]
-    rank: [POSITIONAL_OR_KEYWORD, '0']
-    group: [POSITIONAL_OR_KEYWORD, None]
-  ForwardContext:
-    count: [POSITIONAL_OR_KEYWORD, null]
-    block_tables: [POSITIONAL_OR_KEYWORD, None]
+    indices: [KEYWORD_ONLY, None]
   GridInfo:
     grids: [POSITIONAL_OR_KEYWORD, null]
   PackedLoader:
@@ -53,6 +46,7 @@ signatures:
     model: [POSITIONAL_OR_KEYWORD, None]
     args: [POSITIONAL_OR_KEYWORD, None]
     others: [VAR_POSITIONAL, null]
+    token_loss: [KEYWORD_ONLY, None]
     named: [VAR_KEYWORD, null]
   PackedTrainingArguments:
     tokens_per_step: [POSITIONAL_OR_KEYWORD, None]
@@ -60,16 +54,17 @@ signatures:
     max_length: [POSITIONAL_OR_KEYWORD, None]
     overlong: [POSITIONAL_OR_KEYWORD, '''error''']
     share_prefixes: [POSITIONAL_OR_KEYWORD, 'False']
+    context_parallel: [POSITIONAL_OR_KEYWORD, 'False']
     group_column: [POSITIONAL_OR_KEYWORD, None]
+    keep_columns: [POSITIONAL_OR_KEYWORD, None]
   PackingCollator:
     pad_to_multiple_of: [KEYWORD_ONLY, None]
     pad_token_id: [KEYWORD_ONLY, '0']
     share_prefixes: [KEYWORD_ONLY, 'False']
+    keep_columns: [KEYWORD_ONLY, ()]
   SeqInfo:
     lengths: [POSITIONAL_OR_KEYWORD, null]
     kv_lengths: [POSITIONAL_OR_KEYWORD, null]
-    filler: [POSITIONAL_OR_KEYWORD, '0']
-    given: [POSITIONAL_OR_KEYWORD, None]
   load_samples:
     source: [POSITIONAL_OR_KEYWORD, null]
     tokenizer: [POSITIONAL_OR_KEYWORD, null]
@@ -79,6 +74,7 @@ signatures:
     skip_bad_rows: [KEYWORD_ONLY, 'False']
     keep_columns: [KEYWORD_ONLY, ()]
     streaming: [KEYWORD_ONLY, 'False']
+    chat_template_kwargs: [KEYWORD_ONLY, None]
   multimodal_position_ids:
     model: [POSITIONAL_OR_KEYWORD, null]
     sample: [POSITIONAL_OR_KEYWORD, null]
@@ -95,6 +91,8 @@ signatures:
     unpad: [KEYWORD_ONLY, 'True']
     fused_loss: [KEYWORD_ONLY, 'True']
     share_prefixes: [KEYWORD_ONLY, 'False']
+  patch_trainer:
+    trainer: [POSITIONAL_OR_KEYWORD, null]
   run_attention:
     q: [POSITIONAL_OR_KEYWORD, null]
     k: [POSITIONAL_OR_KEYWORD, null]
@@ -108,6 +106,9 @@ signatures:
     config: [KEYWORD_ONLY, None]
     context: [KEYWORD_ONLY, None]
   sequence_logprobs:
+    model: [POSITIONAL_OR_KEYWORD, null]
+    batch: [POSITIONAL_OR_KEYWORD, null]
+  token_logprobs:
     model: [POSITIONAL_OR_KEYWORD, null]
     batch: [POSITIONAL_OR_KEYWORD, null]
   unpatch:
@@ -130,54 +131,6 @@ signatures:
     stride: [POSITIONAL_OR_KEYWORD, None]
     dilation: [POSITIONAL_OR_KEYWORD, None]
     causal: [POSITIONAL_OR_KEYWORD, 'False']
-  PackedLoader.load_state_dict:
-    self: [POSITIONAL_OR_KEYWORD, null]
-    state: [POSITIONAL_OR_KEYWORD, null]
-  PackedLoader.state_dict:
-    self: [POSITIONAL_OR_KEYWORD, null]
-  PackedTrainer.evaluation_loop:
-    self: [POSITIONAL_OR_KEYWORD, null]
-    dataloader: [POSITIONAL_OR_KEYWORD, null]
-    description: [POSITIONAL_OR_KEYWORD, null]
-    prediction_loss_only: [POSITIONAL_OR_KEYWORD, None]
-    ignore_keys: [POSITIONAL_OR_KEYWORD, None]
-    metric_key_prefix: [POSITIONAL_OR_KEYWORD, '''eval''']
-  PackedTrainer.floating_point_ops:
-    self: [POSITIONAL_OR_KEYWORD, null]
-    inputs: [POSITIONAL_OR_KEYWORD, null]
-  PackedTrainer.get_batch_samples:
-    self: [POSITIONAL_OR_KEYWORD, null]
-    _: [VAR_POSITIONAL, null]
-    __: [VAR_KEYWORD, null]
-  PackedTrainer.get_eval_dataloader:
-    self: [POSITIONAL_OR_KEYWORD, null]
-    eval_dataset: [POSITIONAL_OR_KEYWORD, None]
-  PackedTrainer.get_test_dataloader:
-    self: [POSITIONAL_OR_KEYWORD, null]
-    test_dataset: [POSITIONAL_OR_KEYWORD, null]
-  PackedTrainer.get_train_dataloader:
-    self: [POSITIONAL_OR_KEYWORD, null]
-  PackedTrainer.log:
-    self: [POSITIONAL_OR_KEYWORD, null]
-    logs: [POSITIONAL_OR_KEYWORD, null]
-    start_time: [POSITIONAL_OR_KEYWORD, None]
-  PackedTrainer.num_examples:
-    self: [POSITIONAL_OR_KEYWORD, null]
-    dataloader: [POSITIONAL_OR_KEYWORD, null]
-  PackedTrainer.save_model:
-    self: [POSITIONAL_OR_KEYWORD, null]
-    output_dir: [POSITIONAL_OR_KEYWORD, None]
-    _internal_call: [POSITIONAL_OR_KEYWORD, 'False']
-  PackedTrainer.train:
-    self: [POSITIONAL_OR_KEYWORD, null]
-    resume_from_checkpoint: [POSITIONAL_OR_KEYWORD, None]
-    others: [VAR_POSITIONAL, null]
-    named: [VAR_KEYWORD, null]
-  PackedTrainer.training_step:
-    self: [POSITIONAL_OR_KEYWORD, null]
-    model: [POSITIONAL_OR_KEYWORD, null]
-    inputs: [POSITIONAL_OR_KEYWORD, null]
-    num_items_in_batch: [POSITIONAL_OR_KEYWORD, None]
   SeqInfo.from_attention_mask:
     attention_mask: [POSITIONAL_OR_KEYWORD, null]
   SeqInfo.from_cu_seqlens:
@@ -193,32 +146,52 @@ signatures:
   SeqInfo.to:
     self: [POSITIONAL_OR_KEYWORD, null]
     device: [POSITIONAL_OR_KEYWORD, null]
-    non_blocking: [POSITIONAL_OR_KEYWORD, 'False']
 flags:
   train:
-    -h: null
-    --help: null
-    --model: null
     --data: null
+    --data_weights: null
+    --data-weights: null
+    --eval_data: null
+    --eval-data: null
     --split: null
     --columns: null
-    --chat_template: null
-    --chat-template: null
-    --train_on: [all, assistant, last]
-    --train-on: [all, assistant, last]
+    --chat_template_kwargs: null
+    --chat-template-kwargs: null
+    --train_on: [all, assistant, each_turn, last]
+    --train-on: [all, assistant, each_turn, last]
     --skip_bad_rows: null
     --skip-bad-rows: null
     --streaming: null
     --holdout: null
     --max_samples: null
     --max-samples: null
+    --model: null
+    --adapter: null
+    --chat_template: null
+    --chat-template: null
+    --add_tokens: null
+    --add-tokens: null
     --objective: [dpo, sft]
     --dpo_beta: null
     --dpo-beta: null
+    --dpo_loss: [ipo, sigmoid]
+    --dpo-loss: [ipo, sigmoid]
+    --dpo_label_smoothing: null
+    --dpo-label-smoothing: null
+    --dpo_sft_weight: null
+    --dpo-sft-weight: null
     --lora_rank: null
     --lora-rank: null
     --lora_alpha: null
     --lora-alpha: null
+    --lora_dropout: null
+    --lora-dropout: null
+    --lora_target_modules: null
+    --lora-target-modules: null
+    --lora_modules_to_save: null
+    --lora-modules-to-save: null
+    --lora_config: null
+    --lora-config: null
     --load_in_4bit: null
     --load-in-4bit: null
     --merge: null
@@ -235,32 +208,61 @@ flags:
     --overlong: [drop, error, split, truncate]
     --share_prefixes: null
     --share-prefixes: null
+    --context_parallel: null
+    --context-parallel: null
     --group_column: null
     --group-column: null
+    --keep_columns: null
+    --keep-columns: null
+    -h: null
+    --help: null
+    --help_all: null
+    --help-all: null
   inspect:
-    -h: null
-    --help: null
-    --model: null
     --data: null
+    --data_weights: null
+    --data-weights: null
+    --eval_data: null
+    --eval-data: null
     --split: null
     --columns: null
-    --chat_template: null
-    --chat-template: null
-    --train_on: [all, assistant, last]
-    --train-on: [all, assistant, last]
+    --chat_template_kwargs: null
+    --chat-template-kwargs: null
+    --train_on: [all, assistant, each_turn, last]
+    --train-on: [all, assistant, each_turn, last]
     --skip_bad_rows: null
     --skip-bad-rows: null
     --streaming: null
     --holdout: null
     --max_samples: null
     --max-samples: null
+    --model: null
+    --adapter: null
+    --chat_template: null
+    --chat-template: null
+    --add_tokens: null
+    --add-tokens: null
     --objective: [dpo, sft]
     --dpo_beta: null
     --dpo-beta: null
+    --dpo_loss: [ipo, sigmoid]
+    --dpo-loss: [ipo, sigmoid]
+    --dpo_label_smoothing: null
+    --dpo-label-smoothing: null
+    --dpo_sft_weight: null
+    --dpo-sft-weight: null
     --lora_rank: null
     --lora-rank: null
     --lora_alpha: null
     --lora-alpha: null
+    --lora_dropout: null
+    --lora-dropout: null
+    --lora_target_modules: null
+    --lora-target-modules: null
+    --lora_modules_to_save: null
+    --lora-modules-to-save: null
+    --lora_config: null
+    --lora-config: null
     --load_in_4bit: null
     --load-in-4bit: null
     --merge: null
@@ -277,11 +279,66 @@ flags:
     --overlong: [drop, error, split, truncate]
     --share_prefixes: null
     --share-prefixes: null
+    --context_parallel: null
+    --context-parallel: null
     --group_column: null
     --group-column: null
+    --keep_columns: null
+    --keep-columns: null
+    -h: null
+    --help: null
+    --help_all: null
+    --help-all: null
     --ranks: null
     --show: null
     --json: null
+  eval:
+    --data: null
+    --split: null
+    --columns: null
+    --chat_template_kwargs: null
+    --chat-template-kwargs: null
+    --train_on: [all, assistant, each_turn, last]
+    --train-on: [all, assistant, each_turn, last]
+    --skip_bad_rows: null
+    --skip-bad-rows: null
+    --holdout: null
+    --max_samples: null
+    --max-samples: null
+    --model: null
+    --adapter: null
+    --chat_template: null
+    --chat-template: null
+    --load_in_4bit: null
+    --load-in-4bit: null
+    --bf16: null
+    --fp16: null
+    --seed: null
+    --data_seed: null
+    --data-seed: null
+    --use_cpu: null
+    --use-cpu: null
+    --max_tokens: null
+    --max-tokens: null
+    --max_length: null
+    --max-length: null
+    --overlong: [drop, error, split, truncate]
+    --share_prefixes: null
+    --share-prefixes: null
+    --group_column: null
+    --group-column: null
+    -h: null
+    --help: null
+    --help_all: null
+    --help-all: null
+    --json: null
+  generate: {--chat_template_kwargs: null, --chat-template-kwargs: null, --model: null,
+    --adapter: null, --chat_template: null, --chat-template: null, --load_in_4bit: null,
+    --load-in-4bit: null, --bf16: null, --fp16: null, --seed: null, --use_cpu: null,
+    --use-cpu: null, -h: null, --help: null, --help_all: null, --help-all: null, --prompt: null,
+    --system: null, --max_new_tokens: null, --temperature: null}
+  merge: {--model: null, --adapter: null, --output_dir: null, --output-dir: null,
+    -h: null, --help: null, --help_all: null, --help-all: null}
   check: {-h: null, --help: null, model: null, --tiny: null, --attn: null, --device: null}
   doctor: {-h: null, --help: null, --json: null}
   bench:
@@ -308,6 +365,8 @@ recipes:
     warmup_steps, num_train_epochs, save_total_limit, accelerator_config]
   full: [lora_rank, tokens_per_step, share_prefixes, learning_rate, lr_scheduler_type,
     warmup_steps, num_train_epochs, save_total_limit]
+  long: [lora_rank, gradient_checkpointing, context_parallel, tokens_per_step, learning_rate,
+    lr_scheduler_type, warmup_steps, num_train_epochs]
   lora: [lora_rank, tokens_per_step, share_prefixes, learning_rate, lr_scheduler_type,
     warmup_steps, num_train_epochs]
   pretrain: [lora_rank, train_on, overlong, tokens_per_step, share_prefixes, learning_rate,
@@ -316,3 +375,5 @@ recipes:
     lr_scheduler_type, warmup_steps, num_train_epochs]
   quickstart: [model, data, output_dir, max_samples, holdout, tokens_per_step, share_prefixes,
     learning_rate, logging_steps]
+  reasoning: [train_on, lora_rank, tokens_per_step, share_prefixes, learning_rate,
+    lr_scheduler_type, warmup_steps, num_train_epochs]
