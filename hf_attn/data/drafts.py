@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
 
-from hf_attn.data.chat import Chat, Span
+from hf_attn.data.chat.replies import Chat, Span
 from hf_attn.data.columns import is_blank
 from hf_attn.data.messages import Message, text_of, to_messages, to_tools
 from hf_attn.data.parts import read_parts

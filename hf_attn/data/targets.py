@@ -1,6 +1,6 @@
 """Which replies of a conversation are learnt, and in what text."""
 
-from hf_attn.data.chat import LEFT_OUT, Chat
+from hf_attn.data.chat.replies import LEFT_OUT, Chat
 from hf_attn.data.columns import is_blank
 from hf_attn.data.messages import KNOWN_KEYS, reasoning_of, switch_of
 from hf_attn.data.report import Note

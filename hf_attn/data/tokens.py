@@ -8,7 +8,7 @@ from typing import cast
 from tokenizers import Encoding
 from transformers import PreTrainedTokenizerBase
 
-from hf_attn.data.chat import Span
+from hf_attn.data.chat.replies import Span
 from hf_attn.loss.chunked import IGNORE_INDEX
 
 

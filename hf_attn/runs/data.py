@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, fields
+from copy import copy
+from dataclasses import dataclass, fields, make_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,8 @@ class SourceEntry:
     weight: float
 
 
-@dataclass(kw_only=True)
-class DataSettings:
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
     """Each field is a flag of `train`, `inspect` and `eval`, and a key of recipes."""
 
     data: Sources | None = flag(None, "Files, folders, globs or Hub names of samples.")
@@ -45,6 +46,10 @@ class DataSettings:
     skip_bad_rows: bool = flag(False, "Skip and count broken rows instead of stopping.")
     streaming: bool = flag(False, "Tokenise while training, in the file's order. Needs max_steps.")
     holdout: int = flag(0, "Keep this many samples out of training, to measure the loss on.")
+    keep_copies_together: bool = flag(True, "Hold out all copies of a sample, or none of them.")
+    template_date: str | None = flag(
+        None, "The date that a chat template prints, as in 2026-01-31. Unset: the run's first day."
+    )
     max_samples: int | None = flag(None, "Use only this many samples, drawn at random.")
 
     def __post_init__(self) -> None:
@@ -62,8 +67,16 @@ class DataSettings:
         _read_columns(self.columns)
 
 
+DataSettings = make_dataclass(  # TEMP-ALIAS
+    "DataSettings",
+    [(each.name, each.type, copy(each)) for each in fields(DataConfig)],
+    namespace={"__post_init__": DataConfig.__post_init__},
+    kw_only=True,
+)
+
+
 def load_data(
-    run: DataSettings,
+    run: DataConfig,
     args: PackedTrainingArguments,
     tokenizer: PreTrainedTokenizerBase,
     *,

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from hf_attn import PackedTrainingArguments
-from hf_attn.runs.data import DataSettings, load_data
+from hf_attn.runs.data import DataConfig, load_data
 from tests.data.test_data_targets import chat
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -16,7 +16,7 @@ EITHER = pytest.mark.parametrize("streaming", [False, True], ids=["cached", "str
 def load(tokenizer, tmp_path):
     def rows(seed=0, group_column=None, pairs=False, **settings):
         args = PackedTrainingArguments(tmp_path, seed=seed, group_column=group_column, use_cpu=True)
-        both = load_data(DataSettings(**settings), args, tokenizer, pairs=pairs)
+        both = load_data(DataConfig(**settings), args, tokenizer, pairs=pairs)
         return [list(each or ()) for each in both]
 
     return rows
