@@ -1,20 +1,17 @@
 """`Segments`: the internal side of a `SeqInfo`. It is not part of the public interface."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Hashable
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.fx.experimental.sym_node import DynamicInt
 
-from hf_attn.attention.boundaries import varying
+from hf_attn.attention.boundaries import SharedByLayers, varying
 from hf_attn.errors import InputError
 
-T = TypeVar("T")
 
-
-class Segments:
+class Segments(SharedByLayers):
     """What hf_attn's own modules know about a pack's segments, besides their lengths.
 
     All of it is on the host, so the copies of a `SeqInfo` on several devices share one. Compiled
@@ -41,6 +38,7 @@ class Segments:
         sample_lengths: tuple[int, ...] | None,
         parents: tuple[int, ...] | None,
     ) -> None:
+        super().__init__()
         self.parents = parents or ()
         self.path_lengths = kv_lengths if parents is None else _path_lengths(kv_lengths, parents)
         self.filler = filler
@@ -57,15 +55,6 @@ class Segments:
         rows = [lengths, kv_lengths] if parents is None else [lengths, kv_lengths, parents]
         table = [(0, *row) for row in rows]  # A size of 1 would get a compiled graph of its own.
         self.host_table = varying(torch.tensor(table, dtype=torch.int32, device="cpu"))
-        self._cache: dict[Hashable, Any] = {}
-
-    def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """The result of `compute`, which only the first layer to ask for `key` runs."""
-        if key not in self._cache:
-            with torch.inference_mode(False):  # a later training forward may save these tensors
-                self._cache[key] = compute()
-        result: T = self._cache[key]
-        return result
 
 
 def _path_lengths(kv_lengths: tuple[int, ...], parents: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Reading sample boundaries out of positions and masks on the host, and sending indices back."""
 
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,11 +12,27 @@ from hf_attn.errors import InputError
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
+T = TypeVar("T")
 
 BUILD_BEFOREHAND = (
     "Reading sample boundaries out of a tensor cannot be part of a compiled graph. Build the "
     "SeqInfo beforehand, outside torch.compile, and pass it as `seq_info` (PackingCollator does)."
 )
+
+
+class SharedByLayers:
+    """A description of a batch, which keeps what one layer derives from it for the others."""
+
+    def __init__(self) -> None:
+        self._cache: dict[Hashable, Any] = {}
+
+    def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """The result of `compute`, which only the first layer to ask for `key` runs."""
+        if key not in self._cache:
+            with torch.inference_mode(False):  # a later training forward may save these tensors
+                self._cache[key] = compute()
+        result: T = self._cache[key]
+        return result
 
 
 def to_host(values: Any) -> NDArray[Any]:
@@ -89,7 +106,7 @@ def positions_within(lengths: Ints) -> Ints:
 
 
 def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    """Only CUDA copies out of the array at once. Elsewhere it must not go before the copy ends."""
+    """The array on the device. Only CUDA can copy it without making the host wait."""
     return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 

@@ -85,7 +85,7 @@ def capability(device: torch.device) -> tuple[int, int] | None:
 
 
 def needs_gpu(call: Call, oldest: tuple[int, int]) -> str | None:
-    """The limits that all the GPU kernels share."""
+    """Why a GPU kernel cannot run a call, by the limits that all of them share."""
     if call.capability is None:
         return f"needs an NVIDIA GPU, got {call.device}"
     if call.capability < oldest:
@@ -136,9 +136,9 @@ def pad_lse(lse: Tensor, seq_info: SeqInfo) -> Tensor:
 def _places(seq_info: SeqInfo, device: torch.device) -> Tensor:
     """[2, T]: each query's segment, and its position there."""
 
-    def work_out() -> Tensor:
+    def compute() -> Tensor:
         lengths = np.array(seq_info.lengths)
         segments = np.repeat(np.arange(len(lengths)), lengths)
         return upload(np.stack([segments, positions_within(lengths)]), device)
 
-    return seq_info.segments.cached(("places", device), work_out)
+    return seq_info.segments.cached(("places", device), compute)

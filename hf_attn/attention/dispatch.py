@@ -66,7 +66,7 @@ def run_attention(
     torch.Size([1, 5, 4, 8])
     """
     config, context = config or AttentionConfig(), context or AttentionContext()
-    q, k, v = _prepared(q, k, v, context)
+    q, k, v = checked_inputs(q, k, v, context)
     attend = _compiled if torch.compiler.is_compiling() else eager.attend
     given = _boundaries(context), context.attention_mask
     if torch.is_autocast_enabled(q.device.type):
@@ -90,8 +90,8 @@ def select_attention_backend(
     'sdpa'
     """
     config, context = config or AttentionConfig(), context or AttentionContext()
-    q, k, v = _prepared(q, k, v, context)
-    slices, mask = eager.resolve(q, k, config, _boundaries(context), context.attention_mask)
+    q, k, v = checked_inputs(q, k, v, context)
+    slices, mask = eager.slices_or_mask(q, k, config, _boundaries(context), context.attention_mask)
     config, seq_info = eager.kernel_config(q, k, slices, config), seq_info_of(slices)
     masked = mask is not None
     if context.indices is not None and not masked:  # Samples above k keys need the blocks of sdpa.
@@ -138,12 +138,12 @@ def _compiled(
             and slices.suits_kernels(config, q.device)
         )
     if plain and (kernel := select(q, k, v, seq_info, config, None)[1]).traceable:
-        return eager.gathered(
+        return eager.on_gathered_tokens(
             q, k, v, slices, lambda q, k, v: kernel.attend(q, k, v, seq_info, config, None)
         )
     if slices is not None and indices is not None:
         indices = sparse.packed_indices(indices, slices, k.shape[1])
-    return eager.gathered(
+    return eager.on_gathered_tokens(
         q,
         k,
         v,
@@ -155,10 +155,10 @@ def _compiled(
 _uncompiled = torch.compiler.disable(eager.attend, reason=BUILD_BEFOREHAND)
 
 
-def _prepared(
+def checked_inputs(
     q: Tensor, k: Tensor, v: Tensor, context: AttentionContext
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Checked, in one dtype, and viewed as [B, length, heads, dim]."""
+    """q, k and v, checked, in one dtype, and viewed as [B, length, heads, dim]."""
     _check_shapes(q, k, v, context)
     if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(q.device.type)

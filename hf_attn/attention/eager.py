@@ -34,7 +34,7 @@ def attend(
     indices: Tensor | None,
 ) -> Tensor:
     """`run_attention`, for arguments that have been checked."""
-    slices, mask = resolve(q, k, config, given, mask)
+    slices, mask = slices_or_mask(q, k, config, given, mask)
     seq_info, asked = seq_info_of(slices), config
     config = kernel_config(q, k, slices, asked)
     if mask is not None:
@@ -55,7 +55,7 @@ def attend(
         run = partial(sparse.attend, indices=indices, seq_info=slices.seq_info)
     else:
         run = partial(on_best_kernel, seq_info=seq_info)
-    return gathered(q, k, v, slices, partial(run, config=config, sinks=sinks))
+    return on_gathered_tokens(q, k, v, slices, partial(run, config=config, sinks=sinks))
 
 
 def under_mask(
@@ -74,7 +74,7 @@ def under_mask(
     return attend_masked(q, k, v, mask, config, sinks)
 
 
-def in_parts(
+def plan_parts(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -108,6 +108,7 @@ def _on_tree(
     config: AttentionConfig,
     sinks: Tensor | None,
 ) -> Tensor:
+    """Attention over a tree of shared prefixes, in the kernel calls that `trees.parts` gave."""
     merged = len(parts) > 1 and not config.dropout
     _, kernel = select(q, k, v, tree, config, sinks, merged=merged)
     q, k, v = q.squeeze(0), k.squeeze(0), v.squeeze(0)
@@ -128,7 +129,7 @@ def _on_tree(
     return torch.cat([checkpoint(run, part, q, k, v, use_reentrant=False) for part in parts], dim=1)
 
 
-def resolve(
+def slices_or_mask(
     q: Tensor, k: Tensor, config: AttentionConfig, given: Boundaries, mask: Tensor | None
 ) -> tuple[Slices | None, Tensor | None]:
     """Slices that any kernel can run, or a 4-D mask. With neither, each row is a sample."""
@@ -137,7 +138,7 @@ def resolve(
     if mask is not None and seq_info is not None and seq_info.segments.is_tree:
         raise UnsupportedError("an attention mask cannot follow shared prefixes: switch them off")
     if mask is not None and mask.ndim == 2:
-        slices, mask = _of_padding(mask, q, config, seq_info), None
+        slices, mask = _slices_of_padded_rows(mask, q, config, seq_info), None
     elif isinstance(given, SeqInfo):
         check_totals(given, q.shape[0] * q.shape[1], k.shape[0] * k.shape[1])
         slices = Slices(given)
@@ -155,7 +156,7 @@ def resolve(
 def kernel_config(
     q: Tensor, k: Tensor, slices: Slices | None, config: AttentionConfig
 ) -> AttentionConfig:
-    """Without the chunks, which have become slices, or a window that hides nothing."""
+    """The config for a kernel: no chunks, which are slices by now, and no needless window."""
     window, info = config.sliding_window, seq_info_of(slices)
     if window is not None:
         longest = (info.max_seqlen_q, info.max_seqlen_k) if info else (q.shape[1], k.shape[1])
@@ -165,7 +166,7 @@ def kernel_config(
     return replace(config, sliding_window=window, chunk_size=None)
 
 
-def gathered(
+def on_gathered_tokens(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -187,7 +188,7 @@ def _row(rows: Tensor, index: Tensor | None) -> Tensor:
     return (tokens if index is None else tokens.index_select(0, index.to(rows.device)))[None]
 
 
-def _of_padding(
+def _slices_of_padded_rows(
     mask: Tensor, q: Tensor, config: AttentionConfig, seq_info: SeqInfo | None
 ) -> Slices | None:
     numbers, queries = boundaries.read_mask(mask), q.shape[1]

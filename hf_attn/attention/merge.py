@@ -107,7 +107,7 @@ def forward(
     if parts and parts[0].q_index is None:
         (out, lse), others = run(parts[0]), parts[1:]
     else:
-        (out, lse), others = nothing_seen(q, v), parts
+        (out, lse), others = _result_without_keys(q, v), parts
     for part in others:
         out, at = out.to(lse.dtype), slice(None) if part.q_index is None else part.q_index
         out[at], lse[at] = combine(take(out, at), take(lse, at), *run(part))
@@ -158,7 +158,7 @@ def backward(
     return dq, dk, dv, sinks_grad
 
 
-def nothing_seen(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _result_without_keys(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp before any key. The latter is finite, to keep NaN away."""
     exact = torch.promote_types(q.dtype, torch.float32)
     lse = q.new_full(q.shape[:-1], torch.finfo(exact).min, dtype=exact)

@@ -100,7 +100,7 @@ class _OpArguments(NamedTuple):
 
     def plan(self) -> tuple[merge.Passes, list[merge.Part], AttentionConfig]:
         inputs = self.q, self.k, self.v
-        return eager.in_parts(*inputs, self.config, self.seq_info, self.sinks, self.training)
+        return eager.plan_parts(*inputs, self.config, self.seq_info, self.sinks, self.training)
 
     def run_with_autograd(self) -> tuple[Tensor, list[Tensor]]:
         """The output, and the leaves that it was computed from."""

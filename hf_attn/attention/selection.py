@@ -94,6 +94,7 @@ def on_best_kernel(
 
 
 def _constant(condition: bool) -> bool:
+    """A plain bool, also where torch.compile has made the condition symbolic."""
     return True if condition else False  # noqa: SIM210
 
 
@@ -104,6 +105,7 @@ def _constant_choice(requested: str, **facts: Any) -> tuple[str, int]:
 
 @cache
 def choose(requested: str, **facts: Any) -> tuple[str, int]:
+    """The backend and the index of its kernel, for the `Call` that has these facts."""
     if requested != "auto" and requested not in BACKENDS:
         raise InputError(f"HF_ATTN_BACKEND is {requested!r}: use auto or one of {tuple(BACKENDS)}")
     call = Call(capability=calls.capability(facts["device"]), **facts)

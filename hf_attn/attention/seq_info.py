@@ -69,7 +69,7 @@ class SeqInfo:
                 f"each segment needs a query and a key length, got {len(queries)} lengths "
                 f"{preview(queries)} and {len(keys)} kv_lengths {preview(keys)}"
             )
-        return cls(queries, keys)._beside(lengths)
+        return cls(queries, keys)._on_device_of(lengths)
 
     @classmethod
     def from_position_ids(cls, position_ids: Tensor) -> "SeqInfo":
@@ -79,14 +79,14 @@ class SeqInfo:
         """
         positions = boundaries.read_positions(position_ids)
         lengths = boundaries.segment_lengths(np.ones_like(positions[0]), positions)
-        return cls.from_lengths(lengths)._beside(position_ids)
+        return cls.from_lengths(lengths)._on_device_of(position_ids)
 
     @classmethod
     def from_attention_mask(cls, attention_mask: Tensor) -> "SeqInfo":
         """The real tokens of each row, without the padding. `[1, 1, 2, 2, 0]` is two segments."""
         rows = boundaries.read_mask(attention_mask)
         lengths = [n for row in rows for n in boundaries.segment_lengths(row[None]).tolist() or [0]]
-        return cls.from_lengths(lengths)._beside(attention_mask)
+        return cls.from_lengths(lengths)._on_device_of(attention_mask)
 
     @classmethod
     def from_cu_seqlens(cls, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None) -> "SeqInfo":
@@ -94,7 +94,7 @@ class SeqInfo:
         queries = _differences(cu_seqlens_q, "cu_seqlens_q")
         same = cu_seqlens_k is None or cu_seqlens_k is cu_seqlens_q
         keys = None if same else _differences(cu_seqlens_k, "cu_seqlens_k")
-        return cls.from_lengths(queries, keys)._beside(cu_seqlens_q)
+        return cls.from_lengths(queries, keys)._on_device_of(cu_seqlens_q)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SeqInfo":
         """The same boundaries, with the cumulative lengths on `device`."""
@@ -102,13 +102,13 @@ class SeqInfo:
             return self
         # Only CUDA copies out of the host's tensors at once. Elsewhere they might be freed first.
         non_blocking = non_blocking and torch.device(device).type == "cuda"
-        return self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return self._with_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "SeqInfo":
         """The same boundaries in page-locked memory. A `DataLoader` calls this."""
-        return self._mapped(lambda tensor: tensor.pin_memory())
+        return self._with_tensors(lambda tensor: tensor.pin_memory())
 
-    def _mapped(self, move: Callable[[Tensor], Tensor]) -> "SeqInfo":
+    def _with_tensors(self, move: Callable[[Tensor], Tensor]) -> "SeqInfo":
         moved = object.__new__(SeqInfo)
         vars(moved).update(
             vars(self),
@@ -117,7 +117,7 @@ class SeqInfo:
         )
         return moved
 
-    def _beside(self, source: object) -> "SeqInfo":
+    def _on_device_of(self, source: object) -> "SeqInfo":
         return self.to(source.device) if isinstance(source, Tensor) else self
 
     _filler = property(lambda self: self.segments.filler)  # TEMP-ALIAS

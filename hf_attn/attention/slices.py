@@ -99,6 +99,7 @@ class Slices:
         return local and (self.has_gaps or self._evicted is not None)
 
     def suits_kernels(self, config: AttentionConfig, device: torch.device) -> bool:
+        """Whether any kernel can run these slices as they are."""
         whole = self.seq_info.segments.is_regular and config.chunk_size is None
         return whole and self.seq_info.cu_seqlens_q.device == device
 
@@ -177,6 +178,7 @@ def seq_info_of(slices: Slices | None) -> SeqInfo | None:
 
 
 def check_totals(seq_info: SeqInfo, queries: int, keys: int) -> None:
+    """Refuse boundaries that cover another number of tokens than the input has."""
     covered = seq_info.segments.totals
     if covered != (queries, keys):
         raise InputError(

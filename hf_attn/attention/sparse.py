@@ -30,7 +30,7 @@ def attend(
     sinks: Tensor | None,
 ) -> Tensor:
     """Attention over one packed row [1, length, heads, dim], whose keys `indices` point into."""
-    ordinary = _choose_all(indices[0], seq_info, config)
+    ordinary = _chooses_all_it_sees(indices[0], seq_info, config)
     if ordinary.all():
         return on_best_kernel(q, k, v, seq_info, config, sinks)
     select(q, k, v, seq_info, config, sinks, masked=True)  # refuses a backend that takes no mask
@@ -39,7 +39,7 @@ def attend(
 
     outputs: dict[int, Tensor] = {}
     if ordinary.any():
-        together = _only(seq_info, ordinary, q.device)
+        together = _kept_segments(seq_info, ordinary, q.device)
         q, k, v = (torch.cat([*compress(x, ordinary)], dim=1) for x in (queries, keys, values))
         results = on_best_kernel(q, k, v, together, config, sinks).split(together.lengths, dim=1)
         outputs.update(zip(np.flatnonzero(ordinary).tolist(), results, strict=True))
@@ -64,7 +64,7 @@ def packed_indices(indices: Tensor, slices: Slices, keys: int) -> Tensor:
     return (indices if slices.q_index is None else indices[slices.q_index.to(device)])[None]
 
 
-def _choose_all(indices: Tensor, seq_info: SeqInfo, config: AttentionConfig) -> Bools:
+def _chooses_all_it_sees(indices: Tensor, seq_info: SeqInfo, config: AttentionConfig) -> Bools:
     """For each segment, whether all its queries have chosen every key that they see.
 
     Only a segment with at most k keys is looked at. If there is one, the host waits for the device.
@@ -95,9 +95,9 @@ def _choose_all(indices: Tensor, seq_info: SeqInfo, config: AttentionConfig) -> 
     return ordinary
 
 
-def _only(seq_info: SeqInfo, kept: Bools, device: torch.device) -> SeqInfo:
-    def work_out() -> SeqInfo:
+def _kept_segments(seq_info: SeqInfo, kept: Bools, device: torch.device) -> SeqInfo:
+    def compute() -> SeqInfo:
         lengths = (tuple(compress(x, kept)) for x in (seq_info.lengths, seq_info.kv_lengths))
         return SeqInfo(next(lengths), next(lengths)).to(device, non_blocking=True)
 
-    return seq_info.segments.cached(("only", kept.tobytes(), device), work_out)
+    return seq_info.segments.cached(("only", kept.tobytes(), device), compute)

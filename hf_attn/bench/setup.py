@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -18,7 +20,6 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from hf_attn.data.load import iter_samples
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 
@@ -27,7 +28,9 @@ SHAPES = {  # vocabulary, width, MLP width, layers, query heads, KV heads
     "smollm2-135m": (49152, 576, 1536, 30, 9, 3),
     "llama-1b": (128256, 2048, 8192, 16, 32, 8),
 }
-Sample = dict[str, Any]
+Row = dict[str, Any]  # one tokenised sample
+# How far the losses and gradient norms of two contenders may differ, as a share.
+LOSS_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2, torch.float16: 5e-2}
 
 
 @dataclass(kw_only=True)
@@ -50,6 +53,7 @@ class Setup:
         return {name: value for name, value in vars(self).items() if name != "base"}
 
     def scaled(self, size: int) -> int:
+        """A generated size, times `--scale`."""
         return max(1, round(size * self.scale))
 
     @property
@@ -73,6 +77,7 @@ class Setup:
 
     @cached_property
     def base(self) -> Any:
+        """The frozen model, which all contenders share."""
         if self.model not in SHAPES:
             try:
                 model: Any = AutoModelForCausalLM.from_pretrained(self.model, dtype=self.dtype)
@@ -98,17 +103,19 @@ class Setup:
         return AutoTokenizer.from_pretrained(SMOLLM if self.model in SHAPES else self.model)
 
     @cached_property
-    def rows(self) -> list[Sample]:
+    def rows(self) -> list[Row]:
         """All of `data` up to `max_length`, or generated chats with a common system prompt."""
         if self.data is None:
             rng = random.Random(0)
             lengths = [min(int(rng.lognormvariate(4.6, 0.7)) + 2, 1400) for _ in range(4096)]
-            system = self.tokens(24, rng)
+            system = self.random_ids(24, rng)
             rows = [
-                sample(system + self.tokens(n // 2, rng), self.tokens(n - n // 2, rng))
+                make_row(system + self.random_ids(n // 2, rng), self.random_ids(n - n // 2, rng))
                 for n in lengths
             ]
         else:
+            from hf_attn.data.load import iter_samples  # Only a file needs the data libraries.
+
             kept = [self.group_column] if self.group_column else []
             rows = list(iter_samples(self.data, self.tokenizer, keep_columns=kept))
         rows = [
@@ -119,8 +126,8 @@ class Setup:
         return rows
 
     @cached_property
-    def typical(self) -> list[Sample]:
-        """Of many draws of `samples`, the one most like all rows in length, padding and targets."""
+    def typical_rows(self) -> list[Row]:
+        """A draw of `samples` rows that is like all rows in length, padding and targets."""
         rng, column = random.Random(0), self.group_column
         units = [
             list(x) for _, x in groupby(self.rows, lambda x: x[column] if column else object())
@@ -131,7 +138,8 @@ class Setup:
         best = draws[np.linalg.norm(profiles / profiles.mean(axis=0) - 1, axis=1).argmin()]
         return [{key: x[key] for key in ("input_ids", "labels", column) if key} for x in best]
 
-    def _profile(self, draw: list[Sample]) -> list[float]:
+    def _profile(self, draw: list[Row]) -> list[float]:
+        """What a draw costs: its tokens, padded tokens, attention and targets."""
         lengths = np.array([len(x["labels"]) for x in draw])
         longest = [
             lengths[n : n + self.batch_size].max() for n in range(0, len(draw), self.batch_size)
@@ -139,13 +147,23 @@ class Setup:
         ignored = sum(x["labels"].count(IGNORE_INDEX) for x in draw)
         return [lengths.sum(), sum(longest), (lengths**2).sum() ** 0.5, lengths.sum() - ignored]
 
-    def tokens(self, count: int, rng: random.Random) -> list[int]:
+    def random_ids(self, count: int, rng: random.Random) -> list[int]:
         return rng.choices(range(3, self.config.vocab_size), k=count)
 
 
-def sample(prompt: list[int], answer: list[int]) -> Sample:
+def make_row(prompt: list[int], answer: list[int]) -> Row:
+    """A tokenised sample whose targets are the answer."""
     return {"input_ids": prompt + answer, "labels": [IGNORE_INDEX] * len(prompt) + answer}
 
 
-def count_tokens(samples: list[Sample]) -> int:
+def count_tokens(samples: list[Row]) -> int:
     return sum(len(x["input_ids"]) for x in samples)
+
+
+def padded_batch(samples: list[Row]) -> dict[str, Tensor]:
+    ids, labels = ([torch.tensor(x[key]) for x in samples] for key in ("input_ids", "labels"))
+    return {
+        "input_ids": pad_sequence(ids, True),
+        "labels": pad_sequence(labels, True, IGNORE_INDEX),
+        "attention_mask": pad_sequence([torch.ones_like(x) for x in ids], True),
+    }

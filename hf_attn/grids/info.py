@@ -1,19 +1,18 @@
 """`GridInfo`: the shapes and windows of a pack of token grids."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hf_attn.attention.seq_info import INT32_MAX
-from hf_attn.grids.windows import Axis, Grid, size
+from hf_attn.grids._layout import Axis, Grid, GridLayout
 
 PerAxis = int | Sequence[int | None] | None
 Setting = PerAxis | Sequence[PerAxis]
-T = TypeVar("T")
 
 
 class GridInfo:
@@ -26,15 +25,10 @@ class GridInfo:
     """
 
     # Neither a tuple nor a dataclass: Trainer and FSDP take those apart and rebuild them.
-    _grids: tuple[Grid, ...]
-    _table: Tensor  # the same, [samples, axes, 5] on the CPU: compiled code passes only tensors on
-    _tokens: int
-    _memo: dict[Hashable, Any]
+    layout: GridLayout  # for hf_attn's own modules
 
     def __init__(self, grids: tuple[Grid, ...]):
-        table = torch.tensor(grids, dtype=torch.int64, device="cpu")
-        torch._dynamo.maybe_mark_dynamic(table, 0)
-        vars(self).update(_grids=grids, _table=table, _tokens=sum(map(size, grids)), _memo={})
+        vars(self).update(layout=GridLayout(grids))
 
     @classmethod
     @torch.compiler.disable(reason="Build the GridInfo beforehand, outside torch.compile.")
@@ -74,23 +68,16 @@ class GridInfo:
             )
         )
 
-    def _once(self, key: Hashable, work_out: Callable[[], T]) -> T:
-        """Keep what follows from these grids, so that later layers need not redo it."""
-        if key not in self._memo:
-            with torch.inference_mode(False):  # a later training forward may save these tensors
-                self._memo[key] = work_out()
-        result: T = self._memo[key]
-        return result
-
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"GridInfo is immutable: build a new one instead of setting {name}")
 
     def __reduce__(self) -> tuple[object, ...]:
-        return GridInfo, (self._grids,)
+        return GridInfo, (self.layout.grids,)
 
     def __repr__(self) -> str:
-        shapes = [str(tuple(axis.length for axis in grid)) for grid in self._grids[:8]]
-        return f"GridInfo(shapes=[{', '.join(shapes)}{', ...' * (len(self._grids) > 8)}])"
+        grids = self.layout.grids
+        shapes = [str(tuple(axis.length for axis in grid)) for grid in grids[:8]]
+        return f"GridInfo(shapes=[{', '.join(shapes)}{', ...' * (len(grids) > 8)}])"
 
 
 def _plain(value: object) -> Any:

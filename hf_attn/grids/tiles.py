@@ -1,12 +1,14 @@
-"""Local windows on any device: SDPA on small tiles, each with only the keys within its reach.
+"""Local windows in tiles: cutting a grid into small boxes, and running those on SDPA.
 
-Tensors are [tokens, heads, dim]. Tiles run a batch at a time and backward redoes each batch, so
-nothing but the inputs is kept.
+A tile gets only the keys within its reach. Tiles run a batch at a time and backward redoes each
+batch, so nothing but the inputs is kept. Tensors are [tokens, heads, dim].
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,19 +16,94 @@ import torch
 from torch import Tensor
 
 from hf_attn.attention.backends.sdpa_blocks import attend_masked
-from hf_attn.attention.boundaries import upload
+from hf_attn.attention.boundaries import Bools, Ints, upload
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.grids import windows
-from hf_attn.grids.windows import Grid
+from hf_attn.grids._layout import Axis, Grid, reach, size
 
+# Fetching a key for a tile, and adding its gradient back, costs about this many scores.
+KEY_COST = 16
 MOST_QUERIES = 256  # in one tile
 # Elements of gathered keys and masks in one batch. A CPU wants them in its cache; an accelerator
 # wants few launches.
 CPU_BATCH, ACCELERATOR_BATCH = 2**20, 2**26
 
 
+class Tiles(NamedTuple):
+    """N boxes of Q queries, each with the box of K keys that its windows cover.
+
+    A box that is too small for its row repeats its last entries along each axis.
+    """
+
+    queries: Ints  # [N, Q], as places in the pack
+    real: Bools  # [N, Q], false for the repeats
+    keys: Ints  # [N, K]
+    reach: list[Ints]  # for each axis [N, side, 2]: a query's first and last key in the box
+    key_sides: tuple[int, ...]
+
+
+def cheapest_sides(grid: Grid, sides: Sequence[Iterable[int]], volumes: range) -> tuple[int, ...]:
+    """Of the tiles with these sides and one of these volumes, the one that makes least work."""
+
+    def work(tile: tuple[int, ...]) -> int:
+        keys = math.prod(map(_keys_fetched, grid, tile))
+        return keys * (math.prod(tile) + KEY_COST)
+
+    return min((tile for tile in product(*sides) if math.prod(tile) in volumes), key=work)
+
+
+def cut(grid: Grid, sides: tuple[int, ...], start: int) -> Tiles:
+    """The tiles of a grid whose first token is at `start` in the pack."""
+    origin = np.zeros((1, 1), np.int64)
+    tiles = Tiles(origin, origin == 0, origin, [], ())
+    for axis, side in zip(grid, sides, strict=True):
+        line = _cut_axis(axis, side)
+        tiles = Tiles(
+            queries=_outer(np.add, tiles.queries * axis.length, line.queries),
+            real=_outer(np.logical_and, tiles.real, line.real).astype(bool),
+            keys=_outer(np.add, tiles.keys * axis.length, line.keys),
+            reach=[
+                *(earlier.repeat(len(line.keys), axis=0) for earlier in tiles.reach),
+                np.tile(line.reach[0], (len(tiles.keys), 1, 1)),
+            ],
+            key_sides=tiles.key_sides + line.key_sides,
+        )
+    return tiles._replace(queries=tiles.queries + start, keys=tiles.keys + start)
+
+
+def _outer(join: np.ufunc, outer: Ints | Bools, inner: Ints | Bools) -> Ints:
+    """[N, A] and [M, B] give [N * M, A * B]."""
+    joined: Ints = join(outer[:, None, :, None], inner[None, :, None, :])
+    return joined.reshape(len(outer) * len(inner), -1)
+
+
+@lru_cache(maxsize=4096)
+def _keys_fetched(axis: Axis, side: int) -> int:
+    first, last = reach(axis, _queries(axis, side)[0])
+    return len(first) * (int((last[:, -1] - first[:, 0]).max()) + 1)
+
+
+def _queries(axis: Axis, side: int) -> tuple[Ints, Bools]:
+    """[tiles, side] coordinates, and which are not repeats. No tile spans two dilation groups."""
+    step, coordinates = axis.dilation, np.arange(axis.length)
+    starts = coordinates[coordinates // step % side == 0, None]
+    wanted = starts + step * np.arange(side)
+    queries = np.minimum(wanted, axis.length - 1 - (axis.length - 1 - starts) % step)
+    return queries, queries == wanted
+
+
+def _cut_axis(axis: Axis, side: int) -> Tiles:
+    """The tiles of one axis, as if it were the whole grid."""
+    queries, real = _queries(axis, side)
+    first, last = reach(axis, queries)
+    low, high = first[:, :1], last[:, -1:]
+    key_side = int((high - low).max()) + 1
+    indices = np.minimum(low + np.arange(key_side), high)
+    keys = queries[:, :1] % axis.dilation + axis.dilation * indices
+    return Tiles(queries, real, keys, [np.stack([first - low, last - low], axis=-1)], (key_side,))
+
+
 class Group(NamedTuple):
-    """`windows.Tiles` on the device, for all the samples whose tiles have one shape."""
+    """`Tiles` on the device, for all the samples whose tiles have one shape."""
 
     queries: Tensor
     real: Tensor
@@ -36,21 +113,23 @@ class Group(NamedTuple):
 
 
 def plan(grids: Sequence[Grid], device: torch.device) -> list[Group]:
+    """The tiles of a pack of grids, grouped by shape."""
     alike, start = defaultdict(list), 0
     for grid in grids:
         sides = _sides(grid)
-        tiles = windows.cut(grid, sides, start)
+        tiles = cut(grid, sides, start)
         alike[sides, tiles.key_sides].append((tiles.queries, tiles.real, tiles.keys, *tiles.reach))
-        start += windows.size(grid)
+        start += size(grid)
     groups = []
     for (_, key_sides), members in alike.items():
         columns = (upload(np.concatenate(x), device) for x in zip(*members, strict=True))
-        queries, real, keys, *reach = columns
-        groups.append(Group(queries, real, keys, reach, key_sides))
+        queries, real, keys, *ends = columns
+        groups.append(Group(queries, real, keys, ends, key_sides))
     return groups
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, groups: list[Group], config: AttentionConfig) -> Tensor:
+    """Local attention over the tiles that `plan` gave."""
     out: Tensor = _Tiled.apply(q, k, v, groups, config)
     return out
 
@@ -61,25 +140,25 @@ def _sides(grid: Grid) -> tuple[int, ...]:
         sorted({min(unit << n, axis.longest_group) for unit in (1, axis.stride) for n in range(9)})
         for axis in grid
     ]
-    return windows.cheapest_sides(grid, options, range(1, MOST_QUERIES + 1))
+    return cheapest_sides(grid, options, range(1, MOST_QUERIES + 1))
 
 
 def _batches(groups: list[Group], k: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
     """Queries [N, Q], which of them are real [N, Q, 1, 1], keys [N, K] and a mask [N, 1, Q, K]."""
     budget = CPU_BATCH if k.device.type == "cpu" else ACCELERATOR_BATCH
-    for queries, real, keys, reach, key_sides in groups:
+    for queries, real, keys, reaches, key_sides in groups:
         step = max(1, budget // (keys.shape[1] * (k.shape[1] * k.shape[2] + queries.shape[1])))
         step = min(step, 2**15)  # CUDA launches take at most 65,535 rows.
         for start in range(0, len(queries), step):
             at = slice(start, start + step)
-            mask = _mask([ends[at] for ends in reach], key_sides, k.dtype)
+            mask = _mask([ends[at] for ends in reaches], key_sides, k.dtype)
             yield queries[at], real[at, :, None, None], keys[at], mask
 
 
-def _mask(reach: list[Tensor], key_sides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _mask(reaches: list[Tensor], key_sides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """The sum of one additive mask for each axis."""
-    mask = reach[0].new_zeros((len(reach[0]), 1, 1), dtype=dtype)
-    for ends, side in zip(reach, key_sides, strict=True):
+    mask = reaches[0].new_zeros((len(reaches[0]), 1, 1), dtype=dtype)
+    for ends, side in zip(reaches, key_sides, strict=True):
         key = torch.arange(side, device=ends.device)
         hidden = (key < ends[..., :1]) | (key > ends[..., 1:])
         line = mask.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)

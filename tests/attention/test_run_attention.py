@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from hf_attn import AttentionConfig, AttentionContext, SeqInfo, run_attention
-from hf_attn.attention.backends import sdpa_blocks, sdpa_tiles
+from hf_attn.attention.backends import sdpa, sdpa_blocks
 from hf_attn.checks.conformance import Case, run_case
 from hf_attn.checks.reference import reference_attention
 from tests.helpers import assert_same, tensor_sizes
@@ -47,10 +47,10 @@ def test_random_calls_match_the_float64_reference(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(sdpa_blocks, "BLOCK", rng.choice([3, 8, 256]))
     monkeypatch.setattr(sdpa_blocks, "_fuses_gqa", lambda *_: seed % 3 > 0)  # as on some GPUs
-    monkeypatch.setattr(sdpa_tiles, "has_fused_passes", lambda q: seed % 4 > 0)
-    monkeypatch.setattr(sdpa_tiles, "MOST_KEYS", rng.choice([7, 8192]))
-    monkeypatch.setattr(sdpa_tiles, "STAIRCASE_KEYS", rng.choice([10, 1280]))
-    monkeypatch.setattr(sdpa_tiles, "LOWEST_STEP", rng.choice([2, 64]))
+    monkeypatch.setattr(sdpa, "has_fused_passes", lambda q: seed % 4 > 0)
+    monkeypatch.setattr(sdpa, "MOST_KEYS", rng.choice([7, 8192]))
+    monkeypatch.setattr(sdpa, "STAIRCASE_KEYS", rng.choice([10, 1280]))
+    monkeypatch.setattr(sdpa, "LOWEST_STEP", rng.choice([2, 64]))
     longest, rows = rng.choice([3, 30, 90]), rng.random() < 0.3
     lengths = tuple(rng.randint(0, longest) for _ in range(rng.randint(1, 9)))
     config = AttentionConfig(

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_attn import AttentionConfig, AttentionContext, SeqInfo, run_attention
 from hf_attn.attention import trees
-from hf_attn.attention.backends import sdpa_tiles
+from hf_attn.attention.backends import sdpa
 from hf_attn.attention.seq_info import tree_seq_info
 from hf_attn.checks.conformance import Case, run_case
 from hf_attn.errors import InputError, UnsupportedError
@@ -58,8 +58,8 @@ def test_random_trees_match_each_sample_alone(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(trees, "WORTHWHILE_COPIES", rng.choice([-1, 0, 2]))
     monkeypatch.setattr(trees, "MOST_KEYS", rng.choice([0, 1, 2]))
-    monkeypatch.setattr(sdpa_tiles, "STAIRCASE_KEYS", rng.choice([4, 1280]))
-    monkeypatch.setattr(sdpa_tiles, "has_fused_passes", lambda q: seed % 4 > 0)
+    monkeypatch.setattr(sdpa, "STAIRCASE_KEYS", rng.choice([4, 1280]))
+    monkeypatch.setattr(sdpa, "has_fused_passes", lambda q: seed % 4 > 0)
     assert run_case(random_case(rng), "auto", CPU, torch.float64) < 1e-10
 
 

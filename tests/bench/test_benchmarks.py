@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from hf_attn import SeqInfo, run_attention
-from hf_attn.bench import attention, loading, measure, training
-from hf_attn.bench.rivals import gpu_rivals
+from hf_attn.bench import data_loading, measure, operators, training_speed
 from hf_attn.cli.main import main
 from tests.helpers import assert_same
 
@@ -26,8 +25,10 @@ def bench(model_folder, capsys):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    for module in (measure, loading):
-        monkeypatch.setattr(module, "apart", lambda function, *arguments: function(*arguments))
+    for module in (measure, data_loading):
+        monkeypatch.setattr(
+            module, "in_fresh_process", lambda function, *arguments: function(*arguments)
+        )
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", None)  # which `loading` moves
 
 
@@ -51,14 +52,19 @@ def test_the_other_benchmarks_run(bench, in_process, tmp_path):
 
 def test_peak_memory_is_that_of_a_fresh_process():
     ballast = torch.ones(2**28)  # 1 GiB
-    assert 0 < measure.apart(measure.peak_memory, "cpu") < ballast.nbytes
+    assert 0 < measure.in_fresh_process(measure.peak_memory, "cpu") < ballast.nbytes
 
 
 def test_a_contender_that_computes_something_else_stops_the_race(bench, monkeypatch):
-    monkeypatch.setattr(attention, "run_attention", lambda q, k, v, context: run_attention(q, k, v))
+    monkeypatch.setattr(operators, "run_attention", lambda q, k, v, context: run_attention(q, k, v))
     with pytest.raises(SystemExit, match="differs from SDPA"):
         bench("attention")
-    monkeypatch.setattr(training, "IGNORE_INDEX", 0)  # so that the padded ones learn their padding
+    stock = training_speed.padded_batch
+
+    def learning_its_padding(rows):
+        return (batch := stock(rows)) | {"labels": batch["labels"].clamp(min=0)}
+
+    monkeypatch.setattr(training_speed, "padded_batch", learning_its_padding)
     with pytest.raises(SystemExit, match="has a loss of"):
         bench("training")
 
@@ -67,5 +73,5 @@ def test_a_contender_that_computes_something_else_stops_the_race(bench, monkeypa
 def test_direct_kernel_calls_compute_the_same(name, gpu):
     gpu()
     q, k, v = (torch.randn(1, heads, 9, 16).half() for heads in (4, 2, 2))
-    rival = gpu_rivals(q, k, v, SeqInfo.from_lengths([9]), torch.zeros(9))[name]
+    rival = operators.direct_gpu_kernels(q, k, v, SeqInfo.from_lengths([9]), torch.zeros(9))[name]
     assert_same(rival(), run_attention(q.float(), k.float(), v.float()), 4e-3)

@@ -14,14 +14,15 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from hf_attn import GridInfo, neighborhood_attention
-from hf_attn.bench import grids as benchmark
+from hf_attn.bench import operators
 from hf_attn.bench.setup import Setup
 from hf_attn.checks.grids import GridPack, dense_masks, masked_sdpa
-from hf_attn.grids import attention, tiles, windows
+from hf_attn.grids import neighborhood, tiles
+from hf_attn.grids._layout import Axis
 from tests.helpers import assert_same, tensor_sizes
 from tests.stand_ins import SIDE
-from tools.gpu_check import grids as checks
-from tools.gpu_check.grids import PACKS
+from tools.gpu_check import kernel_checks as checks
+from tools.gpu_check.kernel_checks import GRID_PACKS
 
 CPU = torch.device("cpu")
 
@@ -71,7 +72,7 @@ def natten(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:return_lse is deprecated")
-@pytest.mark.parametrize("pack", [*PACKS.values(), *(random_pack(n, 2) for n in range(24))])
+@pytest.mark.parametrize("pack", [*GRID_PACKS.values(), *(random_pack(n, 2) for n in range(24))])
 def test_a_pack_equals_natten_on_each_sample(pack, natten):
     q, k, v = (x.detach() for x in tensors(pack))
     run, expected = getattr(natten, f"na{len(pack.causal)}d"), []
@@ -95,7 +96,7 @@ def test_outputs_and_gradients_equal_masked_sdpa(seed, monkeypatch):
 
 def test_the_gpu_check_passes_and_can_fail(monkeypatch):
     checks.grids_match_the_reference(CPU)
-    monkeypatch.setattr(attention, "_kind", lambda grid: "whole")
+    monkeypatch.setattr(neighborhood, "_kind", lambda grid: "whole")
     with pytest.raises(AssertionError, match="wrong on sequences"):
         checks.grids_match_the_reference(CPU)
 
@@ -115,13 +116,13 @@ def test_the_gpu_check_passes_and_can_fail(monkeypatch):
     ],
 )
 def test_whole_grid_windows_take_the_varlen_path(shapes, settings, expected, monkeypatch):
-    seen, run = [], attention.run_attention
+    seen, run = [], neighborhood.run_attention
 
     def spy(*inputs, config, context):
         seen.append((config.causal, context.seq_info.lengths))
         return run(*inputs, config=config, context=context)
 
-    monkeypatch.setattr(attention, "run_attention", spy)
+    monkeypatch.setattr(neighborhood, "run_attention", spy)
     info = GridInfo.from_shapes(shapes, **settings)
     neighborhood_attention(*[torch.randn(1, 1, sum(map(math.prod, shapes)), 8)] * 3, info)
     assert seen == expected
@@ -137,7 +138,7 @@ def test_grids_run_over_the_rows_of_a_batch():
 
 
 def test_one_plan_serves_inference_later_layers_and_checkpointed_backward(monkeypatch):
-    pack, plans, plan = PACKS["images"], [], tiles.plan
+    pack, plans, plan = GRID_PACKS["images"], [], tiles.plan
     monkeypatch.setattr(tiles, "plan", lambda *args: plans.append(args) or plan(*args))
     inputs, info = tensors(pack), pickle.loads(pickle.dumps(GridInfo.from_shapes(*pack)))
     with torch.inference_mode():
@@ -148,7 +149,7 @@ def test_one_plan_serves_inference_later_layers_and_checkpointed_backward(monkey
 
 
 def test_autocast_chooses_the_dtype():
-    inputs = tensors(pack := PACKS["images"])
+    inputs = tensors(pack := GRID_PACKS["images"])
     with torch.autocast("cpu", torch.bfloat16):
         out = neighborhood_attention(*inputs, GridInfo.from_shapes(*pack))
     assert out.dtype == torch.bfloat16
@@ -156,7 +157,7 @@ def test_autocast_chooses_the_dtype():
 
 
 def test_a_sample_of_nans_leaves_the_others_alone():
-    inputs, info = tensors(PACKS["images"]), GridInfo.from_shapes(*PACKS["images"])
+    inputs, info = tensors(GRID_PACKS["images"]), GridInfo.from_shapes(*GRID_PACKS["images"])
     spoiled = [x.index_fill(2, torch.arange(21 * 35), torch.nan) for x in inputs]
     ours, clean = (neighborhood_attention(*x, info)[:, 21 * 35 :] for x in (spoiled, inputs))
     assert torch.equal(ours, clean)
@@ -194,7 +195,7 @@ def test_work_and_memory_grow_with_the_tokens(small, large, window):
 def test_planning_a_wide_window_lists_no_keys_for_each_query():
     info = GridInfo.from_shapes([(20_000,)], 4096)
     tracemalloc.start()
-    tiles.plan(info._grids, CPU)
+    tiles.plan(info.layout.grids, CPU)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20_000 * 4096 / 4  # bytes, where such a list would take 8 an entry
@@ -202,16 +203,16 @@ def test_planning_a_wide_window_lists_no_keys_for_each_query():
 
 def test_settings_have_several_spellings():
     shapes = [(6, 8), (4, 5)]
-    expected = GridInfo.from_shapes(shapes, [(3, 8), (3, 5)], (2, 2), (1, 1), (True, True))._grids
+    expected = GridInfo.from_shapes(shapes, [(3, 8), (3, 5)], (2, 2), (1, 1), (True, True))
     for arguments in (
         (shapes, (3, -1), 2, None, True),
         (torch.tensor(shapes), (3, None), [2, (2, 2)], [None, None], [True, True]),
         ([torch.Size(shapes[0]), np.array(shapes[1])], (np.int64(3), -1), ((2, 2),) * 2, 1, True),
     ):
-        assert GridInfo.from_shapes(*arguments)._grids == expected
-    assert GridInfo.from_shapes([(5,), (7,)], [3, -1])._grids == (
-        (windows.Axis(5, 3, 1, 1, False),),
-        (windows.Axis(7, 7, 1, 1, False),),
+        assert GridInfo.from_shapes(*arguments).layout.grids == expected.layout.grids
+    assert GridInfo.from_shapes([(5,), (7,)], [3, -1]).layout.grids == (
+        (Axis(5, 3, 1, 1, False),),
+        (Axis(7, 7, 1, 1, False),),
     )
 
 
@@ -262,12 +263,12 @@ def test_bad_calls_are_refused():
 
 
 def test_the_benchmark_compares_results_before_timing(monkeypatch):
-    monkeypatch.setattr(benchmark, "SHAPES", [(8, 9), (7, 7)])
-    (table,) = benchmark.run(Setup(rounds=1, memory=False))
+    monkeypatch.setattr(operators, "GRIDS", [(8, 9), (7, 7)])
+    (table,) = operators.bench_grids(Setup(rounds=1, memory=False))
     assert len(table.rows) == 3
-    monkeypatch.setattr(attention, "_kind", lambda grid: "whole")
+    monkeypatch.setattr(neighborhood, "_kind", lambda grid: "whole")
     with pytest.raises(SystemExit, match="differs from masked SDPA"):
-        next(benchmark.run(Setup()))
+        next(operators.bench_grids(Setup()))
 
 
 def test_the_text_path_does_not_import_the_grids():

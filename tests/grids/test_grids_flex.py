@@ -12,11 +12,12 @@ import torch
 from torch.nn.attention import flex_attention
 
 from hf_attn import GridInfo, neighborhood_attention
+from hf_attn.attention.backends.flex import BLOCK
 from hf_attn.checks.conformance import TOLERANCES
 from hf_attn.checks.grids import dense_masks
-from hf_attn.grids import flex
+from hf_attn.grids import flex_tiles
 from tests.grids.test_grids import CPU, random_pack
-from tools.gpu_check.grids import PACKS, worst_error
+from tools.gpu_check.kernel_checks import GRID_PACKS, worst_grid_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
@@ -32,8 +33,8 @@ def graphs(monkeypatch):
 
     real = torch.compile
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(flex, "_has_kernels", lambda device: True)
-    monkeypatch.setattr(flex, "_compiled", cache(flex._compiled.__wrapped__))
+    monkeypatch.setattr(flex_tiles, "_has_kernels", lambda device: True)
+    monkeypatch.setattr(flex_tiles, "_compiled", cache(flex_tiles._compiled.__wrapped__))
     monkeypatch.setattr(torch, "compile", lambda f, **kw: real(f, **{"backend": backend, **kw}))
     torch._dynamo.reset()
     # The unfused form uses vmap, which fails inside an op while this check watches.
@@ -50,23 +51,23 @@ def listed(counts, columns):
 
 
 @pytest.mark.parametrize(
-    "pack", [*PACKS.values(), *(random_pack(n, longest=(500, 26, 9)) for n in range(30))]
+    "pack", [*GRID_PACKS.values(), *(random_pack(n, longest=(500, 26, 9)) for n in range(30))]
 )
 def test_the_rule_is_the_mask_and_the_lists_hold_just_the_blocks_that_it_touches(pack):
-    tokens, slots, mask = flex.plan(GridInfo.from_shapes(*pack)._grids, CPU)
+    tokens, slots, mask = flex_tiles.plan(GridInfo.from_shapes(*pack).layout.grids, CPU)
     assert torch.equal(tokens[slots], torch.arange(len(slots)))
     every = torch.arange(len(tokens))
     rule = mask.mask_mod(0, 0, every[:, None], every)
     expected = torch.zeros_like(rule)
     expected[slots[:, None], slots] = torch.block_diag(*dense_masks(pack, CPU))
     assert torch.equal(rule, expected)
-    touched = rule.view(-1, flex.BLOCK, len(tokens) // flex.BLOCK, flex.BLOCK).any(dim=(1, 3))
+    touched = rule.view(-1, BLOCK, len(tokens) // BLOCK, BLOCK).any(dim=(1, 3))
     assert torch.equal(listed(mask.kv_num_blocks, mask.kv_indices), touched)
     assert torch.equal(listed(mask.q_num_blocks, mask.q_indices), touched.T)
 
 
 def test_the_lists_stay_narrow_on_a_large_grid():
-    mask = flex.plan(GridInfo.from_shapes([(256, 512)], 7)._grids, CPU).block_mask
+    mask = flex_tiles.plan(GridInfo.from_shapes([(256, 512)], 7).layout.grids, CPU).block_mask
     assert mask.kv_num_blocks.max() == 9
     assert mask.kv_indices.shape == mask.q_indices.shape == (1, 1, 1024, 32)
 
@@ -76,7 +77,8 @@ def test_outputs_and_gradients_equal_masked_sdpa(name, compiled, graphs):
     attend = neighborhood_attention
     if compiled:
         attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
-    assert worst_error(PACKS[name], attend, CPU, torch.float32, 16) < TOLERANCES[torch.float32]
+    error = worst_grid_error(GRID_PACKS[name], attend, CPU, torch.float32, 16)
+    assert error < TOLERANCES[torch.float32]
     assert graphs and all("flex_attention" in graph.code for graph in graphs)
 
 
@@ -86,7 +88,7 @@ def test_packs_of_a_similar_size_share_a_kernel_and_keep_their_own_windows(graph
         info = GridInfo.from_shapes(shapes, window)
         out = neighborhood_attention(q, q, q, info, 0.1)
         with monkeypatch.context() as tiled:
-            tiled.setattr(flex, "_has_kernels", lambda device: False)
+            tiled.setattr(flex_tiles, "_has_kernels", lambda device: False)
             torch.testing.assert_close(out, neighborhood_attention(q, q, q, info, 0.1))
     assert len(graphs) == 1
 
@@ -97,5 +99,5 @@ def test_packs_of_a_similar_size_share_a_kernel_and_keep_their_own_windows(graph
 )
 def test_tiles_run_what_flex_cannot_or_may_not(dim, dtype, backend, graphs, monkeypatch):
     monkeypatch.setenv("HF_ATTN_BACKEND", backend)
-    assert worst_error(PACKS["clips"], neighborhood_attention, CPU, dtype, dim) < 2e-5
+    assert worst_grid_error(GRID_PACKS["clips"], neighborhood_attention, CPU, dtype, dim) < 2e-5
     assert not graphs

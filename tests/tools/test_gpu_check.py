@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hf_attn.attention.backends import torch_varlen
-from tools.gpu_check import kernels, models, training
+from tools.gpu_check import kernel_checks, model_checks, trainer_checks
 from tools.gpu_check.__main__ import CHECKS, main
 
 CPU = torch.device("cpu")
@@ -32,13 +32,13 @@ def test_checks_that_the_total_time_leaves_no_room_for_are_reported(tmp_path):
     assert [result["status"] for result in report.values()] == ["TIMED OUT", "not run"]
 
 
-def test_the_checks_load_and_train_without_datasets_or_trl():
+def test_the_checks_load_and_train_with_only_the_packages_that_the_docs_name():
     script = f"""
 import pkgutil, sys, torch
-sys.modules.update(datasets=None, trl=None)
+sys.modules.update(datasets=None, trl=None, ftfy=None, pyarrow=None, pandas=None, matplotlib=None)
 for check in {list(CHECKS)}:
     pkgutil.resolve_name(check)
-print(pkgutil.resolve_name("{training.__name__}:one_rank_follows_eager")(torch.device("cpu")))
+print(pkgutil.resolve_name("{trainer_checks.__name__}:one_rank_follows_eager")(torch.device("cpu")))
 """
     root = Path(__file__).parents[2]
     assert "gloo" in subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
@@ -46,17 +46,17 @@ print(pkgutil.resolve_name("{training.__name__}:one_rank_follows_eager")(torch.d
 
 def test_the_gpu_training_checks_pass_on_stand_ins_and_can_fail(gpu, monkeypatch):
     gpu((8, 0))
-    models.patched_training_follows_eager(CPU)
+    model_checks.patched_training_follows_eager(CPU)
     monkeypatch.setenv("HF_ATTN_BACKEND", "torch_varlen")
-    models.bf16_training_follows_eager(CPU, steps=2)
-    models.compiled_model_matches(CPU)
+    model_checks.bf16_training_follows_eager(CPU, steps=2)
+    model_checks.compiled_model_matches(CPU)
     monkeypatch.setattr(torch_varlen, "flash_window", lambda config: None)
     with pytest.raises(AssertionError, match="twice as far"):
-        models.bf16_training_follows_eager(CPU)
+        model_checks.bf16_training_follows_eager(CPU)
 
 
 def test_the_dropout_check_passes_sdpa_and_fails_a_kernel_that_drops_nothing(gpu):
-    kernels.dropout_is_replayed_in_backward(CPU)
+    kernel_checks.dropout_is_replayed_in_backward(CPU)
     gpu((8, 0))
     with pytest.raises(AssertionError, match="dropout is wrong in flash-attn 2"):
-        kernels.dropout_is_replayed_in_backward(CPU)
+        kernel_checks.dropout_is_replayed_in_backward(CPU)

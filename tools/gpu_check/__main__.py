@@ -18,23 +18,23 @@ import torch
 # Each check's time limit in seconds, the most informative first. Those that the total leaves no
 # time for are reported as not run, and can be run by name.
 CHECKS = {
-    "tools.gpu_check.training:lora_learns_and_resumes": 45,
-    "tools.gpu_check.kernels:kernels_match_the_reference": 120,
-    "tools.gpu_check.models:patched_training_follows_eager": 30,
-    "tools.gpu_check.speed:training_speed": 120,
-    "tools.gpu_check.training:a_step_never_waits": 30,
-    "tools.gpu_check.training:compiled_layers_match": 120,
-    "tools.gpu_check.training:a_step_is_redone_when_memory_runs_out": 45,
-    "tools.gpu_check.training:checkpointing_follows_eager": 30,
-    "tools.gpu_check.training:one_rank_follows_eager": 45,
-    "tools.gpu_check.speed:the_roofline_models_error": 45,
-    "tools.gpu_check.long_sample:a_long_sample_fits": 90,
-    "tools.gpu_check.kernels:dropout_is_replayed_in_backward": 30,
-    "tools.gpu_check.models:bf16_training_follows_eager": 30,
-    "tools.gpu_check.models:compiled_model_matches": 60,
-    "tools.gpu_check.speed:compiled_training_speed": 180,
-    "tools.gpu_check.grids:grids_match_the_reference": 120,
-    "tools.gpu_check.speed:kernel_benchmarks": 120,
+    "tools.gpu_check.trainer_checks:lora_learns_and_resumes": 45,
+    "tools.gpu_check.kernel_checks:kernels_match_the_reference": 120,
+    "tools.gpu_check.model_checks:patched_training_follows_eager": 30,
+    "tools.gpu_check.speed_checks:training_speed": 120,
+    "tools.gpu_check.trainer_checks:a_step_never_waits": 30,
+    "tools.gpu_check.trainer_checks:compiled_layers_match": 120,
+    "tools.gpu_check.trainer_checks:a_step_is_redone_when_memory_runs_out": 45,
+    "tools.gpu_check.trainer_checks:checkpointing_follows_eager": 30,
+    "tools.gpu_check.trainer_checks:one_rank_follows_eager": 45,
+    "tools.gpu_check.speed_checks:the_roofline_models_error": 45,
+    "tools.gpu_check.model_checks:a_long_sample_fits": 90,
+    "tools.gpu_check.kernel_checks:dropout_is_replayed_in_backward": 30,
+    "tools.gpu_check.model_checks:bf16_training_follows_eager": 30,
+    "tools.gpu_check.model_checks:compiled_model_matches": 60,
+    "tools.gpu_check.speed_checks:compiled_training_speed": 180,
+    "tools.gpu_check.kernel_checks:grids_match_the_reference": 120,
+    "tools.gpu_check.speed_checks:kernel_benchmarks": 120,
 }
 TOTAL_SECONDS = 470  # which leaves this process time to start within 8 minutes
 OUTPUT_KEPT = 6000  # characters
@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None, checks: Mapping[str, float] = CHECKS
     results = {name: CheckResult() for name in options.names or by_name}
     for name in results:
         if (limit := min(checks[by_name[name]], deadline - time.monotonic())) > 0:
-            results[name] = _run_apart(by_name[name], options.device, limit)
+            results[name] = _run_in_own_process(by_name[name], options.device, limit)
         print(f"{results[name].status:9} {results[name].seconds:4.0f} s  {name}", flush=True)
         # After each check, so that a report exists however this process ends.
         report = {name: asdict(result) for name, result in results.items()}
@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None, checks: Mapping[str, float] = CHECKS
     return int(bool(counts.keys() - {"passed", "not run"}))
 
 
-def _run_apart(check: str, device: str, limit: float) -> CheckResult:
+def _run_in_own_process(check: str, device: str, limit: float) -> CheckResult:
     """A CUDA error spoils its whole process, and a hang would take all the time that is left."""
     # transformers would otherwise look for kernels on the Hub.
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
@@ -85,7 +85,7 @@ def _run_apart(check: str, device: str, limit: float) -> CheckResult:
     with TemporaryDirectory() as folder, open(Path(folder, "output"), "w+") as output:
         figures = Path(folder, "figures.json")
         process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "tools.gpu_check.one", check, device, figures],
+            [sys.executable, "-u", "-m", "tools.gpu_check.run_one", check, device, figures],
             cwd=Path(__file__).parents[2],
             env=environment,
             stdout=output,

@@ -1,17 +1,31 @@
-"""The backend that runs everywhere: torch's fused kernel, one batch of equal segments at a time."""
+"""The `sdpa` backend, which runs everywhere.
+
+A pack is cut into batches of equal segments. Each goes to SDPA under autograd (see `sdpa_blocks`),
+or to this backend's own two passes, which take a tile of the scores at a time. On a CPU a tile runs
+on torch's fused kernel, which gives its log-sum-exp. Elsewhere, and for a softcap or dropout, the
+tile's scores are written out.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hf_attn.attention import merge
-from hf_attn.attention.backends import sdpa_blocks, sdpa_tiles
-from hf_attn.attention.backends.sdpa_blocks import dropout_generator
+from hf_attn.attention.backends import sdpa_blocks
+from hf_attn.attention.backends.sdpa_blocks import (
+    dropout_generator,
+    from_groups,
+    needs_scores,
+    scores_of,
+    to_groups,
+)
 from hf_attn.attention.boundaries import upload
 from hf_attn.attention.call import Kernel
 from hf_attn.attention.config import AttentionConfig
@@ -20,6 +34,12 @@ from hf_attn.attention.seq_info import SeqInfo
 # Batching costs a copy of q, k, v and the output. Above this mean length, that outweighs the calls
 # that it saves.
 BATCH_BELOW = 64
+
+MOST_KEYS = 8192  # in a tile whose scores are written out
+# The fused kernel skips hidden scores only in steps of 512 keys, so it computes most of a short
+# causal square. Up to this many keys, a staircase of narrow tiles is faster, by up to a quarter.
+STAIRCASE_KEYS = 1280
+LOWEST_STEP, MOST_STEPS = 64, 8  # the queries in a step, and the steps of a staircase
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +71,13 @@ def _attend(
 
 def _is_faster_in_tiles(q: Tensor, seq_info: SeqInfo | None, config: AttentionConfig) -> bool:
     """Whether a call goes to the backend's own passes, and not to SDPA under autograd."""
-    needs_scores, fused = sdpa_blocks.needs_scores(config), sdpa_tiles.has_fused_passes(q)
+    writes_scores, fused = needs_scores(config), has_fused_passes(q)
     if seq_info is None:
-        return q.shape[1] > sdpa_blocks.BLOCK and (fused or needs_scores)
+        return q.shape[1] > sdpa_blocks.BLOCK and (fused or writes_scores)
     # Autograd keeps the sorted copies of short segments, which the passes would sort again.
     is_sorted = _batches_of(seq_info, q.device).q_order is not None
     short = is_sorted and seq_info.max_seqlen_k <= sdpa_blocks.BLOCK
-    return needs_scores or (fused and not short)
+    return writes_scores or (fused and not short)
 
 
 def _forward(
@@ -69,7 +89,7 @@ def _forward(
     by_query = [_sorted(q, batches.q_order), out, lse]
     by_key = [_sorted(x, batches.kv_order) for x in (k, v)]
     for q_rows, out_rows, lse_rows, k_rows, v_rows in _rows(batches, by_query, by_key):
-        sdpa_tiles.forward(q_rows, k_rows, v_rows, out_rows, lse_rows, config, generator)
+        _forward_in_tiles(q_rows, k_rows, v_rows, out_rows, lse_rows, config, generator)
     return _unsorted(out, batches.q_order), _unsorted(lse, batches.q_order)
 
 
@@ -89,7 +109,7 @@ def _backward(
     by_query = [*(_sorted(x, q_order) for x in (grad, q, out, lse)), grads[0]]
     by_key = [*(_sorted(x, kv_order) for x in (k, v)), *grads[1:]]
     for grad, q, out, lse, dq, k, v, dk, dv in _rows(batches, by_query, by_key):
-        sdpa_tiles.backward(grad, q, k, v, out, lse, (dq, dk, dv), config, generator)
+        _backward_in_tiles(grad, q, k, v, out, lse, (dq, dk, dv), config, generator)
     dq, dk, dv = grads
     return _unsorted(dq, q_order), _unsorted(dk, kv_order), _unsorted(dv, kv_order)
 
@@ -158,6 +178,211 @@ class _Reorder(torch.autograd.Function):
 
 
 _reorder: Callable[..., Tensor] = _Reorder.apply
+
+
+class Tile(NamedTuple):
+    """The keys that a block of queries reads in one go."""
+
+    keys: slice
+    mask: Tensor | None = None  # [queries, keys], to be added to the scores
+    causal: bool = False  # for a square tile on the fused kernel
+
+
+def has_fused_passes(q: Tensor) -> bool:
+    """Whether the fused kernel of this device can be called for its log-sum-exp."""
+    return q.is_cpu
+
+
+def _forward_in_tiles(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    config: AttentionConfig,
+    generator: torch.Generator | None,
+) -> None:
+    """Fill in the output and the log-sum-exp, for rows [B, length, ...] of equal length."""
+    fused = has_fused_passes(q) and not needs_scores(config)
+    run = _fused_forward if fused else partial(_plain_forward, generator=generator)
+    for rows, tiles in _tiles(q, k, config, fused):
+        results = (run(q[:, rows], k[:, x.keys], v[:, x.keys], x, config) for x in tiles)
+        own_out, own_lse = next(results)
+        for more in results:
+            own_out, own_lse = merge.combine(own_out.to(lse.dtype), own_lse, *more)
+        out[:, rows], lse[:, rows] = own_out, own_lse
+
+
+def _backward_in_tiles(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grads: Sequence[Tensor],
+    config: AttentionConfig,
+    generator: torch.Generator | None,
+) -> None:
+    """Fill in the gradients of q, k and v. `out` and `lse` may cover further keys."""
+    fused = has_fused_passes(q) and not needs_scores(config)
+    run = _fused_backward if fused else partial(_plain_backward, generator=generator)
+    k_total = v_total = None
+    for rows, tiles in _tiles(q, k, config, fused):
+        q_total = None
+        for tile in tiles:
+            inputs = q[:, rows], k[:, tile.keys], v[:, tile.keys], out[:, rows], lse[:, rows]
+            dq, dk, dv = run(grad[:, rows], *inputs, tile, config)
+            q_total = dq if q_total is None else q_total.to(lse.dtype).add_(dq)
+            k_total = _with_added(k_total, tile.keys, dk, k.shape[1], lse.dtype)
+            v_total = _with_added(v_total, tile.keys, dv, k.shape[1], lse.dtype)
+        assert q_total is not None
+        grads[0][:, rows] = q_total
+    assert k_total is not None and v_total is not None
+    grads[1].copy_(k_total)
+    grads[2].copy_(v_total)
+
+
+def _with_added(
+    total: Tensor | None, at: slice, grad: Tensor, keys: int, exact: torch.dtype
+) -> Tensor:
+    """The sum so far of a gradient over all keys, with a tile's share added."""
+    if total is None and grad.shape[1] == keys:
+        return grad
+    shape = (len(grad), keys, *grad.shape[2:])
+    total = grad.new_zeros(shape, dtype=exact) if total is None else total.to(exact)
+    total[:, at].add_(grad)
+    return total
+
+
+def _tiles(
+    q: Tensor, k: Tensor, config: AttentionConfig, fused: bool
+) -> Iterator[tuple[slice, list[Tile]]]:
+    """Each block of queries, and the tiles that hold all the keys that it sees."""
+    queries, keys = q.shape[1], k.shape[1]
+    every, past = slice(0, queries), keys - queries
+    dtype = q.dtype if fused else torch.promote_types(q.dtype, torch.float32)
+    if not sdpa_blocks.window_hides_keys(queries, keys, config):
+        if fused and (queries == 1 or not config.causal):
+            yield every, [Tile(slice(0, keys))]
+            return
+        if fused and keys <= STAIRCASE_KEYS and (past or queries > 1.5 * LOWEST_STEP):
+            steps = min(MOST_STEPS, max(1, round(queries / LOWEST_STEP)))
+            highest = max(2 * LOWEST_STEP, STAIRCASE_KEYS // MOST_STEPS + 1)
+            corner = _causal_corner(highest, STAIRCASE_KEYS, dtype)
+            for stop, start in pairwise(queries * n // steps for n in range(steps, -1, -1)):
+                mask = corner[start - stop :, -(past + stop) :]
+                yield slice(start, stop), [Tile(slice(0, past + stop), mask)]
+            return
+        if fused:  # The kernel's own causal mask is right only on a square.
+            square = Tile(slice(past, keys), causal=True)
+            yield every, [Tile(slice(0, past)), square] if past else [square]
+            return
+    # Scores that are written out should stay in a CPU's cache.
+    height = LOWEST_STEP if q.is_cpu and not fused else sdpa_blocks.BLOCK
+    width = keys if fused else MOST_KEYS
+    for rows, seen, visible in sdpa_blocks.blocks(queries, keys, config, q.device, height):
+        masks = _additive(visible[0, 0], dtype).split(width, dim=1)
+        pairs = zip(range(seen.start, seen.stop, width), masks, strict=True)
+        yield rows, [Tile(slice(start, start + mask.shape[1]), mask) for start, mask in pairs]
+
+
+@cache
+def _causal_corner(rows: int, keys: int, dtype: torch.dtype) -> Tensor:
+    """The last rows of a causal mask. Each step's mask is a bottom-right corner of it."""
+    everything = torch.ones(rows, keys, dtype=torch.bool, device="cpu")
+    return _additive(everything.tril(keys - rows), dtype)
+
+
+def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def _fused_forward(
+    q: Tensor, k: Tensor, v: Tensor, tile: Tile, config: AttentionConfig
+) -> tuple[Tensor, Tensor]:
+    # This op checks nothing: it must get no empty tensor, and no stride in the last dimension.
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        *(x.transpose(1, 2) for x in (q, k, v)),
+        is_causal=tile.causal,
+        attn_mask=tile.mask,
+        scale=config.scale,
+    )
+    return out.transpose(1, 2), lse.transpose(1, 2)
+
+
+def _fused_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    tile: Tile,
+    config: AttentionConfig,
+) -> list[Tensor]:
+    grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        *(x.transpose(1, 2) for x in (grad, q, k, v, out, lse)),
+        dropout_p=0.0,
+        is_causal=tile.causal,
+        attn_mask=tile.mask,
+        scale=config.scale,
+    )
+    return [x.transpose(1, 2) for x in grads]
+
+
+def _plain_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tile: Tile,
+    config: AttentionConfig,
+    generator: torch.Generator | None,
+) -> tuple[Tensor, Tensor]:
+    assert tile.mask is not None
+    scores = scores_of(q, k, config).add_(tile.mask)
+    # A query may see no key of this tile. Its output is then 0, whatever weight the merge gives it.
+    highest = scores.amax(dim=-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
+    weights = scores.sub_(highest).exp_()
+    total = weights.sum(dim=-1, keepdim=True).clamp_(min=1)
+    if config.dropout:
+        weights *= sdpa_blocks.dropout_factors(weights, config, generator)
+    out = sdpa_blocks.weighted_values(weights, v) / total.transpose(1, 2)
+    return out, (highest + total.log()).squeeze(-1).transpose(1, 2)
+
+
+def _plain_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    tile: Tile,
+    config: AttentionConfig,
+    generator: torch.Generator | None,
+) -> list[Tensor]:
+    assert tile.mask is not None
+    exact, heads, kv_heads = lse.dtype, q.shape[2], k.shape[2]
+    grad, scores = grad.to(exact), scores_of(q, k, config)
+    weights = (scores - lse.transpose(1, 2)[..., None]).add_(tile.mask).exp_()
+    grouped_grad = to_groups(grad, kv_heads)
+    weights_grad = (grouped_grad @ v.permute(0, 2, 3, 1).to(exact)).view_as(weights)
+    kept = weights
+    if config.dropout:
+        factors = sdpa_blocks.dropout_factors(weights, config, generator)
+        kept, weights_grad = weights * factors, weights_grad.mul_(factors)
+    mean = (grad * out).sum(dim=-1, keepdim=True).transpose(1, 2)
+    scores_grad = weights_grad.sub_(mean).mul_(weights).mul_(merge.scale_of(config, q))
+    if config.softcap is not None:
+        scores_grad *= 1 - scores.div_(config.softcap).square_()
+    kept, scores_grad = (x.reshape(len(q), kv_heads, -1, k.shape[1]) for x in (kept, scores_grad))
+    return [
+        from_groups(scores_grad @ k.transpose(1, 2).to(exact), heads),
+        (scores_grad.mT @ to_groups(q, kv_heads).to(exact)).transpose(1, 2),
+        (kept.mT @ grouped_grad).transpose(1, 2),
+    ]
+
 
 PASSES = merge.Passes(forward=_forward, backward=_backward, pads_heads=True)
 KERNELS = (

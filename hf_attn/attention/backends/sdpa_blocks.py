@@ -1,5 +1,6 @@
-"""The `sdpa` backend under autograd: whole rows, blocks of queries, or a given mask.
+"""SDPA under autograd: on whole rows, on blocks of queries, or under a given mask.
 
+The `sdpa` backend, top-k attention, grids and decoding all end here.
 Tensors are [B, length, heads, dim] unless stated.
 """
 

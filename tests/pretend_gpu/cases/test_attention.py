@@ -40,10 +40,7 @@ def test_a_shared_prompt_takes_two_flash_calls_and_memory_for_its_distinct_token
     few, many = record(group(8)), record(group(64))
     assert few.launch_counts == many.launch_counts and not many.waits
     assert many.launch_counts["_flash_attention_forward"] == 2
-    assert (
-        many.peak_bytes / group(64).segments.totals[0]
-        < 1.5 * few.peak_bytes / group(8).segments.totals[0]
-    )
+    assert many.peak_bytes / sum(group(64).lengths) < 1.5 * few.peak_bytes / sum(group(8).lengths)
 
 
 @pytest.mark.parametrize("card", [H100, T4])

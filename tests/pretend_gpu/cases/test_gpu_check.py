@@ -10,7 +10,7 @@ from hf_attn import PackedTrainer
 from hf_attn.checks.conformance import CASES, TOLERANCES, run_case
 from tests.pretend_gpu.device import GPU
 from tools import workloads
-from tools.gpu_check import long_sample, speed, training
+from tools.gpu_check import model_checks, speed_checks, trainer_checks
 from tools.roofline import modelled_seconds
 
 CUDA = torch.device("cuda")
@@ -22,11 +22,11 @@ SMALL = workloads.ModelShape(
 @pytest.mark.parametrize(
     ("check", "sizes"),
     [
-        (training.lora_learns_and_resumes, {"steps": 4}),
-        (training.checkpointing_follows_eager, {}),
-        (training.a_step_is_redone_when_memory_runs_out, {"samples": 8}),
-        (training.a_step_never_waits, {}),
-        (long_sample.a_long_sample_fits, {"shape": SMALL, "tokens": 128}),
+        (trainer_checks.lora_learns_and_resumes, {"steps": 4}),
+        (trainer_checks.checkpointing_follows_eager, {}),
+        (trainer_checks.a_step_is_redone_when_memory_runs_out, {"samples": 8}),
+        (trainer_checks.a_step_never_waits, {}),
+        (model_checks.a_long_sample_fits, {"shape": SMALL, "tokens": 128}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -38,19 +38,19 @@ def test_a_check_passes_and_its_figures_can_be_reported(check, sizes):
 def test_the_check_of_compiled_layers_passes(monkeypatch):
     """Without Inductor's planning, which the modelled table's tests cover and which is slow."""
     monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", lambda graph, *_, **__: graph)
-    assert training.compiled_layers_match(CUDA)["graphs"] >= 1
+    assert trainer_checks.compiled_layers_match(CUDA)["graphs"] >= 1
 
 
 def test_the_speed_check_races_the_trainers(model_folder):
     sizes = {"samples": 2, "max_length": 45, "max_tokens": 512, "rounds": 1}
-    figures = speed.training_speed(CUDA, model=model_folder, **sizes)
+    figures = speed_checks.training_speed(CUDA, model=model_folder, **sizes)
     assert len(figures["tokens a second"]) == 3
 
 
 def test_a_real_gpu_would_be_modelled_as_the_pretend_one_is():
     with GPU.without_computing():
         forward = workloads.lora_layers(workloads.LLAMA_1B, 1, 2048)
-        with speed.LaunchCounter() as counter, GPU.recording() as recording:
+        with speed_checks.LaunchCounter() as counter, GPU.recording() as recording:
             workloads.backward_from(forward())
     expected = modelled_seconds(recording.launches)
     assert modelled_seconds(counter.launches) == pytest.approx(expected, rel=0.02)
@@ -70,4 +70,4 @@ def test_the_check_for_waits_can_fail(monkeypatch):
     step = PackedTrainer.training_step
     monkeypatch.setattr(PackedTrainer, "training_step", lambda *x: (loss := step(*x)) * loss.item())
     with pytest.raises(AssertionError, match=f"waits for the device at {__file__}"):
-        training.a_step_never_waits(CUDA)
+        trainer_checks.a_step_never_waits(CUDA)

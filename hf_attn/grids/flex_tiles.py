@@ -19,12 +19,12 @@ from hf_attn.attention.backends.flex import BLOCK, MOST_GRAPHS, listed_blocks
 from hf_attn.attention.boundaries import Bools, Ints, upload
 from hf_attn.attention.call import HALF
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.grids import windows
-from hf_attn.grids.windows import Grid
+from hf_attn.grids._layout import Grid, reach, size
+from hf_attn.grids.tiles import cheapest_sides, cut
 
 
 class BlockPlan(NamedTuple):
-    """A *slot* is a place in the reordered pack, which has padding."""
+    """The order of a pack's tokens in blocks. A *slot* is a place in that order, or padding."""
 
     tokens: Tensor  # [slots]: the token in each slot
     slots: Tensor  # [tokens]: the slot of each token
@@ -32,8 +32,9 @@ class BlockPlan(NamedTuple):
 
 
 def supports(q: Tensor, v: Tensor) -> bool:
+    """Whether flex attention has a kernel for these tensors."""
     sizes = q.shape[-1], v.shape[-1]
-    fits = q.dtype in (*HALF, torch.float32) and all(16 <= size <= 128 for size in sizes)
+    fits = q.dtype in (*HALF, torch.float32) and all(16 <= dim <= 128 for dim in sizes)
     return fits and _has_kernels(q.device)
 
 
@@ -63,12 +64,13 @@ def _kernel(q: Tensor, k: Tensor, v: Tensor, block_mask: BlockMask, scale: float
 
 
 def plan(grids: Sequence[Grid], device: torch.device) -> BlockPlan:
-    *starts, total = accumulate(map(windows.size, grids), initial=0)
+    """Lay the grids' tiles out in blocks, and list the pairs of blocks that see each other."""
+    *starts, total = accumulate(map(size, grids), initial=0)
     # Tile volumes are powers of two, so with the largest first no tile straddles two blocks.
     samples = sorted(zip(grids, starts, strict=True), key=lambda x: -math.prod(_sides(x[0])))
     slots, tokens, bounds, pairs, used = np.empty(total, np.int64), [], [], [], 0
     for grid, start in samples:
-        tiles = windows.cut(grid, _sides(grid), start)
+        tiles = cut(grid, _sides(grid), start)
         own = used + np.arange(tiles.queries.size).reshape(tiles.queries.shape)
         slots[tiles.queries[tiles.real]] = own[tiles.real]
         tokens.append(tiles.queries.ravel())
@@ -91,7 +93,7 @@ def _sides(grid: Grid) -> tuple[int, ...]:
     exponents = [(min(axis.longest_group, BLOCK) - 1).bit_length() for axis in grid]
     volume = min(2 ** sum(exponents), BLOCK)
     options = [[2**n for n in range(most + 1)] for most in exponents]
-    return windows.cheapest_sides(grid, options, range(volume, volume + 1))
+    return cheapest_sides(grid, options, range(volume, volume + 1))
 
 
 _NOWHERE = np.array([[-1], [1], [0]])  # the bounds of padding, which neither sees nor is seen
@@ -108,7 +110,7 @@ def _bounds(grid: Grid, tokens: Ints, real: Bools, start: int) -> Ints:
         index, group = np.divmod(coordinate, axis.dilation)
         shortest, longer = divmod(axis.length, axis.dilation)
         before = start + group * shortest + np.minimum(group, longer)
-        bounds.append(before + np.stack([index, *windows.reach(axis, coordinate)]))
+        bounds.append(before + np.stack([index, *reach(axis, coordinate)]))
     return np.where(real, np.stack(bounds), _NOWHERE)
 
 

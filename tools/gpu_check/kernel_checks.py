@@ -1,18 +1,28 @@
-"""Compares `neighborhood_attention` with its float64 reference, on each path that a GPU takes."""
+"""Checks of the attention kernels by themselves, on packs and on grids."""
 
 import math
 from collections.abc import Callable
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from hf_attn import GridInfo, neighborhood_attention
-from hf_attn.checks.conformance import TOLERANCES
+from hf_attn import (
+    AttentionConfig,
+    AttentionContext,
+    GridInfo,
+    SeqInfo,
+    neighborhood_attention,
+    run_attention,
+)
+from hf_attn.attention.selection import BACKENDS
+from hf_attn.checks.conformance import TOLERANCES, only_kernel
 from hf_attn.checks.grids import GridPack, dense_masks, masked_sdpa
 from hf_attn.checks.reference import relative_error
+from hf_attn.cli import doctor
 from tools.gpu_check.small_model import half_precision
 
-PACKS = {
+GRID_PACKS = {
     "sequences": GridPack([(300,), (45,)], [(32,), (45,)], [(3,), (1,)], [(2,), (1,)], (True,)),
     "images": GridPack(
         shapes=[(21, 35), (6, 5), (9, 4), (16, 16)],
@@ -31,6 +41,33 @@ PACKS = {
 }
 
 
+def kernels_match_the_reference(device: torch.device) -> None:
+    """Its output also names the GPU and the libraries' versions."""
+    if doctor.main([]):
+        raise AssertionError("a kernel is wrong: see the table above")
+
+
+def dropout_is_replayed_in_backward(device: torch.device) -> None:
+    """One-hot values show the weights that forward kept. The values' gradient must use the same."""
+    context = AttentionContext(seq_info=SeqInfo.from_lengths([24, 40]).to(device))
+    q = torch.zeros(1, 1, 64, 64, device=device, dtype=torch.float16)
+    for backend, kernels in list(BACKENDS.items()):
+        config = AttentionConfig(backend=backend, causal=False, dropout=0.25)
+        for kernel, boundaries in product(kernels, (context, None)):
+            v = torch.eye(64).to(q)[None, None].requires_grad_()
+            with only_kernel(backend, kernel):
+                try:
+                    weights = run_attention(q, q, v, config=config, context=boundaries)[0, :, 0]
+                except ValueError:  # It declines.
+                    continue
+            (grad,) = torch.autograd.grad(weights, v, upstream := torch.randn_like(weights))
+            kept = weights[:24, :24].count_nonzero().item() / 24**2
+            error = relative_error(grad[0, 0], weights.float().T @ upstream.float())
+            print(f"{backend}, {kernel.name}: kept {kept:.2f}, gradient off by {error:.1e}")
+            if not (0.65 < kept < 0.85 and error < TOLERANCES[torch.float16]):
+                raise AssertionError(f"dropout is wrong in {kernel.name}")
+
+
 def grids_match_the_reference(device: torch.device) -> None:
     """On a GPU, heads of 64 take flex attention, which compiles, and heads of 8 take SDPA tiles."""
     half = half_precision(device)
@@ -46,14 +83,14 @@ def grids_match_the_reference(device: torch.device) -> None:
         attend: Callable[..., Tensor] = neighborhood_attention
         if compiled:
             attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
-        error = worst_error(PACKS[name], attend, device, dtype, dim)
+        error = worst_grid_error(GRID_PACKS[name], attend, device, dtype, dim)
         case = f"{name}, {dtype}, heads of {dim}{', compiled' * compiled}"
         print(f"{case}: off by {error:.1e}", flush=True)
         if not error < TOLERANCES[dtype]:
             raise AssertionError(f"neighborhood_attention is wrong on {case}")
 
 
-def worst_error(
+def worst_grid_error(
     pack: GridPack,
     attend: Callable[..., Tensor],
     device: torch.device,

@@ -12,10 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers.utils.import_utils import is_flash_attn_2_available
 
-from hf_attn.bench.measure import now
+from hf_attn.bench.measure import device_time
 from hf_attn.bench.setup import Setup, count_tokens
-from hf_attn.bench.trainers import Build, packed, race_trainers
-from hf_attn.bench.training import stock_trainer
+from hf_attn.bench.training_speed import (
+    TrainerFactory,
+    packed_trainer,
+    race_trainers,
+    stock_trainer,
+)
 from hf_attn.cli import bench
 from tools import workloads
 from tools.gpu_check import Figures
@@ -29,17 +33,17 @@ def training_speed(device: torch.device, *, compiled: bool = False, **sizes: Any
     """LoRA against a flattening Trainer. The targets on an H100 are 1.4 times, and 45% of peak."""
     usual = Setup(model="llama-1b", samples=480, batch_size=96, max_tokens=16384, rounds=2)
     setup = replace(usual, device=device, memory=False, **sizes)
-    samples = [{key: x[key] for key in ("input_ids", "labels")} for x in setup.typical]
+    samples = [{key: x[key] for key in ("input_ids", "labels")} for x in setup.typical_rows]
     # SDPA pays for a mask over the whole pack, so it may do best with smaller ones.
     flash = is_flash_attn_2_available()
     rivals = [("flash_attention_2", 96)] if flash else [("sdpa", 16), ("sdpa", 48)]
-    builders: dict[str, Build] = {
+    builders: dict[str, TrainerFactory] = {
         f"Trainer, {size} samples flattened on {kernel}": partial(
             stock_trainer, samples, size=size, flatten=kernel
         )
         for kernel, size in rivals
     }
-    builders["hf_attn"] = partial(packed, samples, torch_compile=compiled)
+    builders["hf_attn"] = partial(packed_trainer, samples, torch_compile=compiled)
     table = race_trainers("training", setup, builders, len(samples), count_tokens(samples))
     print(table)
     rates = {name: row["tokens/s"] for name, row in table.rows.items()}
@@ -74,9 +78,9 @@ def the_roofline_models_error(device: torch.device) -> Figures:
 def _measured_and_modelled(forward: Forward) -> Figures:
     seconds = []
     for _ in range(5):
-        started = now()
+        started = device_time()
         workloads.backward_from(forward())
-        seconds.append(now() - started)
+        seconds.append(device_time() - started)
     with LaunchCounter() as counter:
         workloads.backward_from(forward())
     measured, modelled = statistics.median(seconds[1:]), modelled_seconds(counter.launches)

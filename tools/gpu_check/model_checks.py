@@ -1,9 +1,13 @@
-"""Checks of a small model that is called directly, with the flag or the patch."""
+"""Checks of a model that is called without a trainer, with the flag or the patch."""
 
 import torch
+from torch import Tensor
 
 from hf_attn import patch
+from hf_attn.bench.measure import device_time
 from hf_attn.checks.reference import relative_error
+from hf_attn.models.parts import model_parts
+from hf_attn.patches.long_samples import offload_above
 from tools.gpu_check import Figures
 from tools.gpu_check.small_model import (
     FP32_TOLERANCE,
@@ -17,6 +21,9 @@ from tools.gpu_check.small_model import (
     random_samples,
     require_close,
 )
+from tools.workloads import LLAMA_8B, ModelShape, lora_model
+
+LONG_SAMPLE_LAYERS = 4  # Offloaded, a token takes as much device memory at any depth.
 
 
 def bf16_training_follows_eager(device: torch.device, steps: int = 10) -> Figures:
@@ -70,3 +77,32 @@ def compiled_model_matches(device: torch.device) -> None:
     ]
     if not (error := relative_error(*results)) < 3e-2:
         raise AssertionError(f"compiled gradients are off by {error:.1e}")
+
+
+def a_long_sample_fits(
+    device: torch.device, shape: ModelShape = LLAMA_8B, tokens: int = 131_072
+) -> Figures:
+    """Offloading changes no gradient, although its copies overlap the computation."""
+    model = lora_model(shape, LONG_SAMPLE_LAYERS)
+    model_parts(model)[0].gradient_checkpointing_enable({"use_reentrant": False})
+    ids = torch.randint(1, shape.vocabulary, (tokens,), generator=torch.Generator().manual_seed(0))
+
+    def step(length: int) -> tuple[Tensor, int, float]:
+        """The gradient, the peak of memory and the time."""
+        torch.cuda.reset_peak_memory_stats()
+        started = device_time()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(**packed_batch([ids[:length]], device), use_cache=False).loss
+        result = gradient(model, loss).cpu()
+        return result, torch.cuda.max_memory_allocated(), device_time() - started
+
+    expected, plain_peak, plain_seconds = step(tokens // 2)
+    offload_above(model, 1)
+    _, whole_peak, _ = step(tokens)  # first, so that it is the one to pay for pinning memory
+    result, half_peak, seconds = step(tokens // 2)
+    return {
+        "gradient error": require_close("the offloaded gradient", result, expected, HALF_TOLERANCE),
+        "KiB for each added token": (whole_peak - half_peak) / (tokens // 2) / 1024,
+        "peak memory, over that without offloading": half_peak / plain_peak,
+        "time, over that without offloading": seconds / plain_seconds,
+    }

@@ -1,4 +1,4 @@
-"""Runs one check, and writes its figures: python -m tools.gpu_check.one MODULE:NAME DEVICE FILE"""
+"""Runs one check, and writes its figures. Its arguments are MODULE:NAME, DEVICE and FILE."""
 
 import json
 import pkgutil

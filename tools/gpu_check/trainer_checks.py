@@ -108,13 +108,13 @@ def compiled_layers_match(device: torch.device) -> Figures:
         "learning_rate": 1e-2,
         "share_prefixes": True,
     }
-    expected = _step(load_model("sdpa", device, lora=True), samples, **settings)[0]
+    expected = train_steps(load_model("sdpa", device, lora=True), samples, **settings)[0]
     model, graphs = load_model("sdpa", device, lora=True), []
     model.register_forward_hook(lambda *_: graphs.append(counters["stats"]["unique_graphs"]))
     counters.clear()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*uncompiled")
-        result = _step(model, samples, torch_compile=True, **settings)[0]
+        result = train_steps(model, samples, torch_compile=True, **settings)[0]
     if not 0 < graphs[0] == graphs[-1]:
         raise AssertionError(f"only the first step should compile, but the graphs number {graphs}")
     error = require_close("the compiled steps' result", result, expected, HALF_TOLERANCE)
@@ -141,13 +141,13 @@ def a_step_is_redone_when_memory_runs_out(device: torch.device, samples: int = 2
     """The step runs once freely, and then with half of the memory that its forward took."""
     rows = random_samples(0, [200] * samples)
     models = [patch(load_model("sdpa", device, lora=True)) for _ in range(2)]
-    expected = _step(models[0], rows, max_tokens=200 * samples)[0]
+    expected = train_steps(models[0], rows, max_tokens=200 * samples)[0]
     torch.cuda.empty_cache()
     peak, resting = torch.cuda.max_memory_allocated(), torch.cuda.memory_reserved()
     total = torch.cuda.get_device_properties(device).total_memory
     torch.cuda.set_per_process_memory_fraction((resting + peak) / 2 / total)
     with observe(models[1]) as forwards:
-        result = _step(models[1], rows, max_tokens=200 * samples)[0]
+        result = train_steps(models[1], rows, max_tokens=200 * samples)[0]
     sizes = [forward.num_real_tokens for forward in forwards]
     if sizes[-1] == 200 * samples:
         raise AssertionError("memory did not run out, so nothing was redone")
@@ -162,11 +162,11 @@ def _checked_step(
     eager = load_model("eager", device, lora=True)
     expected = gradient(eager, loss_alone(eager, samples))
     model = load_model("sdpa", device, lora=True)
-    result, trainer = _step(model, samples, share_prefixes=True, **settings)
+    result, trainer = train_steps(model, samples, share_prefixes=True, **settings)
     return require_close("the step's gradient", result, expected, FP32_TOLERANCE), trainer
 
 
-def _step(
+def train_steps(
     model: nn.Module, samples: Sequence[Tensor], **settings: object
 ) -> tuple[Tensor, PackedTrainer]:
     """Trains, by default for one step, and gives how far the weights have fallen."""

@@ -1,4 +1,4 @@
-"""Loading data: a first load against the tokenizer alone, a start from the cache, and scaling."""
+"""The benchmark of loading data."""
 
 import json
 import random
@@ -14,9 +14,8 @@ import datasets
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from hf_attn.bench.measure import Work, apart, race
+from hf_attn.bench.measure import Table, Work, in_fresh_process, race
 from hf_attn.bench.setup import Setup
-from hf_attn.bench.table import Table
 from hf_attn.data.load import iter_samples, load_samples
 from hf_attn.data.messages import Message
 from hf_attn.data.samples import BATCH_ROWS
@@ -30,7 +29,8 @@ WORDS = "the a of model token sample pack rank step loss learns reads writes 7 4
 STEP = StepSize(tokens=4096, samples=1)
 
 
-def run(setup: Setup) -> Iterator[Table]:
+def bench_loading(setup: Setup) -> Iterator[Table]:
+    """A first load against the tokenizer alone, a start from the cache, and how work scales."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.jsonl")
         yield _by_size(setup, path)
@@ -48,7 +48,7 @@ def _by_size(setup: Setup, path: Path) -> Table:
     for rows in map(setup.scaled, (10**5, 10**6)):
         exchanges = _conversations(rows, 1)
         _save(path, ({"prompt": q["content"], "completion": a["content"]} for q, a in exchanges))
-        table.add(f"{rows:,} rows", apart(_load_and_start, path, setup.tokenizer))
+        table.add(f"{rows:,} rows", in_fresh_process(_load_and_start, path, setup.tokenizer))
     return table
 
 
@@ -92,7 +92,7 @@ def _against_the_tokenizer(setup: Setup, path: Path, turns: int) -> Table:
 
 
 def _scaling(setup: Setup, path: Path) -> Table:
-    """Each case takes a size, prepares its data and returns the work."""
+    """Whether ten times the size costs ten times as much. A case prepares work of one size."""
 
     def one_record(turn: list[Message], turns: int) -> Work:
         _save(path, [{"messages": [{"role": "user", "content": "Go."}, *turn * turns]}])
