@@ -288,6 +288,7 @@ def install(monkeypatch, capability):
     for name, module in libraries().modules.items():
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(sys, "path", [*sys.path, str(SIDE / "kernels"), str(SIDE / "flash-attn-4")])
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # No test may download a kernel.
     monkeypatch.setattr(call, "capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)

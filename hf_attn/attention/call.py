@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hf_attn.attention import merge
-from hf_attn.attention.boundaries import positions_within, upload
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.seq_info import SeqInfo
 
@@ -97,6 +95,11 @@ def needs_gpu(call: Call, oldest: tuple[int, int]) -> str | None:
     return None
 
 
+def has_small_shared_memory(capability: tuple[int, int] | None) -> bool:
+    """Whether a GPU from Ampere on gives a block only 99 KiB, as all consumer cards do."""
+    return capability is not None and ((8, 6) <= capability < (9, 0) or capability[0] == 12)
+
+
 def varlen_arguments(seq_info: SeqInfo) -> tuple[Tensor, Tensor, int, int]:
     """What every varlen kernel takes: both cumulative lengths, and the longest of each."""
     return seq_info.cu_seqlens_q, seq_info.cu_seqlens_k, *seq_info.segments.longest
@@ -117,28 +120,3 @@ def repeat_heads(states: Tensor, heads: int) -> Tensor:
 def sum_heads(grad: Tensor, kv_heads: int) -> Tensor:
     """The gradient [S, Hkv, D] of what `repeat_heads` was given, from that of its result."""
     return grad.view(len(grad), kv_heads, -1, grad.shape[-1]).sum(dim=2)
-
-
-def unpad_lse(padded: Tensor, seq_info: SeqInfo) -> Tensor:
-    """The log-sum-exp [T, H], from the memory-efficient kernel's [segments, H, longest]."""
-    segment, position = _places(seq_info, padded.device)
-    return padded[segment, :, position]
-
-
-def pad_lse(lse: Tensor, seq_info: SeqInfo) -> Tensor:
-    """The inverse of `unpad_lse`. As that kernel does, it pads to a multiple of 32, with inf."""
-    shape = len(seq_info.lengths), lse.shape[1], -(-seq_info.max_seqlen_q // 32) * 32
-    padded, (segment, position) = lse.new_full(shape, torch.inf), _places(seq_info, lse.device)
-    padded[segment, :, position] = lse
-    return padded
-
-
-def _places(seq_info: SeqInfo, device: torch.device) -> Tensor:
-    """[2, T]: each query's segment, and its position there."""
-
-    def compute() -> Tensor:
-        lengths = np.array(seq_info.lengths)
-        segments = np.repeat(np.arange(len(lengths)), lengths)
-        return upload(np.stack([segments, positions_within(lengths)]), device)
-
-    return seq_info.segments.cached(("places", device), compute)

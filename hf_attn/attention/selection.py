@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from hf_attn.attention import call as calls
@@ -91,6 +92,17 @@ def on_best_kernel(
 ) -> Tensor:
     """`Kernel.attend` on the kernel that `select` chooses."""
     return select(q, k, v, seq_info, config, sinks)[1].attend(q, k, v, seq_info, config, sinks)
+
+
+def agree_on_kernels(device: torch.device) -> None:
+    """Have all ranks use the same flash kernels, although a download may fail on only some.
+
+    All ranks must call it together, before their first forward.
+    """
+    capability = calls.capability(device)
+    if capability is not None and dist.is_initialized() and dist.get_world_size() > 1:
+        flash.agree_on_builds(capability)
+        choose.cache_clear()
 
 
 def _constant(condition: bool) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils._triton import has_triton
 
-from hf_attn.attention.backends.flex import BLOCK, MOST_GRAPHS, listed_blocks
+from hf_attn.attention.backends.flex import BLOCK, compiler_settings, listed_blocks
 from hf_attn.attention.boundaries import Bools, Ints, upload
 from hf_attn.attention.call import HALF
 from hf_attn.attention.config import AttentionConfig
@@ -46,8 +46,7 @@ def _has_kernels(device: torch.device) -> bool:
 def attend(q: Tensor, k: Tensor, v: Tensor, plan: BlockPlan, config: AttentionConfig) -> Tensor:
     """Tensors are [tokens, heads, dim]."""
     q, k, v = (x.index_select(0, plan.tokens)[None].transpose(1, 2) for x in (q, k, v))
-    # Each size, head count, dtype and mode is a graph, and the default allows only eight.
-    with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
+    with compiler_settings():
         out: Tensor = _compiled()(q, k, v, plan.block_mask, config.scale)
     return out.transpose(1, 2).squeeze(0).index_select(0, plan.slots)
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_attn.attention.backends.flex import or_on_sdpa
 from hf_attn.attention.boundaries import upload
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, checked_inputs, run_attention
@@ -106,11 +107,18 @@ def _attend_part(
             config=replace(config, causal=kind == "causal"),
             context=AttentionContext(seq_info=seq_info),
         ).squeeze(0)
-    if flex_tiles.supports(q, v) and requested_backend("auto") != "sdpa":
+
+    def on_flex() -> Tensor:
         plan = layout.cached(("flex", device), lambda: flex_tiles.plan(grids, device))
         return flex_tiles.attend(q, k, v, plan, config)
-    groups = layout.cached(("tiles", device), lambda: tiles.plan(grids, device))
-    return tiles.attend(q, k, v, groups, config)
+
+    def on_sdpa() -> Tensor:
+        groups = layout.cached(("tiles", device), lambda: tiles.plan(grids, device))
+        return tiles.attend(q, k, v, groups, config)
+
+    if flex_tiles.supports(q, v) and requested_backend("auto") != "sdpa":
+        return or_on_sdpa(on_flex, on_sdpa)()
+    return on_sdpa()
 
 
 def _kind(grid: Grid) -> Kind:

@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention
 
@@ -18,7 +20,7 @@ from hf_attn import (
     select_attention_backend,
 )
 from hf_attn.attention import selection
-from hf_attn.attention.backends import flash, flex, torch_varlen
+from hf_attn.attention.backends import flash, flex, memory_efficient, torch_varlen
 from hf_attn.attention.config import BACKEND_NAMES
 from hf_attn.checks.conformance import CASES, TOLERANCES, Case, only_kernel, run_case
 from hf_attn.cli.main import main
@@ -34,7 +36,12 @@ from tests.helpers import (
 )
 
 CPU = torch.device("cpu")
-KERNELS = {f"{b}: {k.name}": (b, k) for b, kernels in selection.BACKENDS.items() for k in kernels}
+KERNELS = {
+    f"{backend}: {kernel.name}": (backend, kernel)
+    for backend, kernels in selection.BACKENDS.items()
+    for kernel in kernels
+    if "Hub" not in kernel.name  # See test_hub_kernels.py.
+}
 PACK = AttentionContext(seq_info=SeqInfo.from_lengths([3, 5]))
 SINKS = AttentionContext(seq_info=PACK.seq_info, sinks=torch.zeros(4))
 SAMPLES = random_samples([7, 1, 12])
@@ -101,6 +108,32 @@ def test_the_suite_catches_the_efficient_ops_own_backward(gpu, monkeypatch):
     assert run_case(CASES["packed, window"], "torch_varlen", CPU, torch.float32) > 0.1
 
 
+@pytest.mark.parametrize(
+    "label", ["torch_varlen: torch memory-efficient", "xformers: xformers cutlass"]
+)
+@pytest.mark.parametrize("seed", range(4))
+def test_the_memory_efficient_kernel_pads_no_pack_to_its_longest_sample(
+    seed, label, gpu, monkeypatch
+):
+    gpu((7, 5))
+    rng, padded, stock = random.Random(seed), [], stand_ins.efficient_arguments
+
+    def spy(q, k, v, cu_q, cu_k, max_q, max_k, *rest):
+        padded.append((len(cu_q) - 1) * max(max_q, max_k))
+        return stock(q, k, v, cu_q, cu_k, max_q, max_k, *rest)
+
+    monkeypatch.setattr(stand_ins, "efficient_arguments", spy)
+    monkeypatch.setattr(memory_efficient, "SMALL_CALL", 0)
+    lengths = [rng.randint(1, 4) for _ in range(24)]
+    lengths.insert(rng.randint(0, 24), 200)
+    kv_lengths = [n + rng.randint(0, 3) * (seed % 2) for n in lengths]
+    case = Case(lengths=tuple(lengths), kv_lengths=tuple(kv_lengths), sinks=seed > 1)
+    backend, kernel = KERNELS[label]
+    with only_kernel(backend, kernel):
+        assert run_case(case, backend, CPU, torch.float32) < TOLERANCES[torch.float32]
+    assert 2 < len(padded) < 10 and max(padded) <= 4 * sum(kv_lengths)
+
+
 def test_the_config_knows_every_backend():
     assert tuple(selection.BACKENDS) == BACKEND_NAMES
 
@@ -125,8 +158,14 @@ def test_the_config_knows_every_backend():
         ((8, 0), {"dim": 512}, {}, "torch memory-efficient"),
         ((7, 5), {}, {"sliding_window": 2}, "torch memory-efficient"),
         ((7, 0), {"dtype": torch.bfloat16}, {}, "sdpa"),
-        ((8, 6), {"dim": 256}, {"backend": "torch_varlen"}, "torch memory-efficient"),
-        ((8, 6), {"dim": 256, "grad": False}, {"backend": "torch_varlen"}, "torch flash"),
+        ((10, 0), {"dim": 256}, {"dropout": 0.1}, "flash-attn 2"),
+        ((12, 0), {"dim": 256}, {"dropout": 0.1}, "sdpa"),
+        ((8, 6), {"dim": 256}, {"backend": "torch_varlen"}, "torch flash"),
+        ((12, 0), {"dim": 232}, {"backend": "torch_varlen"}, "torch flash"),
+        ((8, 9), {"dim": 224}, {"backend": "torch_varlen"}, "torch memory-efficient"),
+        ((12, 1), {"dim": 200}, {"backend": "torch_varlen"}, "torch memory-efficient"),
+        ((8, 6), {"dim": 224, "grad": False}, {"backend": "torch_varlen"}, "torch flash"),
+        ((10, 0), {"dim": 224}, {"backend": "torch_varlen", "dropout": 0.1}, "torch flash"),
     ],
 )
 def test_the_best_kernel_that_can_run_a_call_gets_it(capability, tensors, settings, expected, gpu):
@@ -251,11 +290,14 @@ def test_flex_runs_inside_compiled_code(compile_flex):
     assert not flex._failures
 
 
-def test_softcap_moves_to_sdpa_with_a_warning_if_flex_fails_to_compile(compile_flex):
+@pytest.mark.parametrize("failing", ["fw_compiler", "bw_compiler"])
+def test_softcap_moves_to_sdpa_with_a_warning_if_flex_fails_to_compile(failing, compile_flex):
     def fail(graph, inputs):
         raise OSError("no C compiler")
 
-    compile_flex(fail)
+    compile_flex(
+        aot_autograd(**{"fw_compiler": boxed_nop, "bw_compiler": boxed_nop, failing: fail})
+    )
     with pytest.warns(UserWarning, match="(?s)runs on sdpa.*no C compiler") as caught:
         for name in ("packed, softcap and scale", "sinks and softcap"):
             assert run_case(CASES[name], "auto", CPU, torch.float32) < TOLERANCES[torch.float32]

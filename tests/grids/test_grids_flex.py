@@ -12,6 +12,7 @@ import torch
 from torch.nn.attention import flex_attention
 
 from hf_attn import GridInfo, neighborhood_attention
+from hf_attn.attention.backends import flex
 from hf_attn.attention.backends.flex import BLOCK
 from hf_attn.checks.conformance import TOLERANCES
 from hf_attn.checks.grids import dense_masks
@@ -101,3 +102,18 @@ def test_tiles_run_what_flex_cannot_or_may_not(dim, dtype, backend, graphs, monk
     monkeypatch.setenv("HF_ATTN_BACKEND", backend)
     assert worst_grid_error(GRID_PACKS["clips"], neighborhood_attention, CPU, dtype, dim) < 2e-5
     assert not graphs
+
+
+def test_tiles_take_over_with_a_warning_if_flex_fails_to_compile(graphs, monkeypatch):
+    def fail(graph, inputs):
+        raise OSError("no C compiler")
+
+    monkeypatch.setattr(flex, "_failures", [])
+    monkeypatch.setattr(
+        flex_tiles, "_compiled", lambda: torch.compile(flex_tiles._kernel, backend=fail)
+    )
+    with pytest.warns(UserWarning, match="(?s)runs on sdpa.*no C compiler"):
+        error = worst_grid_error(
+            GRID_PACKS["clips"], neighborhood_attention, CPU, torch.float32, 16
+        )
+    assert error < TOLERANCES[torch.float32]

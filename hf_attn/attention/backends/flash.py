@@ -1,18 +1,28 @@
-"""`flash_varlen` and `flash_dense`, over flash-attn 4, 3 and 2."""
+"""`flash_varlen` and `flash_dense`, over flash-attn 4, 3 and 2, installed or from the Hub."""
 
 import importlib.metadata
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from hf_attn.attention.backends.libraries import load
-from hf_attn.attention.call import HALF, Call, Kernel, flash_window, needs_gpu, varlen_arguments
+from hf_attn.attention.backends import libraries
+from hf_attn.attention.call import (
+    HALF,
+    Call,
+    Kernel,
+    flash_window,
+    has_small_shared_memory,
+    needs_gpu,
+    varlen_arguments,
+)
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.merge import Gradients, Passes, scale_of
 from hf_attn.attention.seq_info import SeqInfo
@@ -28,34 +38,112 @@ PASSES = {  # The functions below the public ones. Only they take a log-sum-exp 
     3: ("_flash_attn_forward", "_flash_attn_backward"),
     2: ("_flash_attn_varlen_forward", "_flash_attn_varlen_backward"),
 }
-_loaded: dict[int, ModuleType] = {}  # filled by selection, so that compiled code imports nothing
+PUBLIC_OPTIONS = ("softmax_scale", "causal", "window_size", "softcap", "deterministic")
 
 
-def _library(version: int) -> ModuleType | str:
-    module, fix = SOURCES[version]
-    # flash-attn 2.8 ships an old `flash_attn.cute`, and version 4 alone also makes a `flash_attn`.
-    if version == 4 and not _installed("flash-attn-4"):
-        return f"is not installed ({fix})"
-    if version == 2 and _installed("flash-attn-4") and not _installed("flash-attn"):
-        return f"is not installed ({fix})"
-    return load(module, fix)
+@dataclass(frozen=True)
+class Build:
+    """One version of flash-attn, from one place."""
+
+    name: str
+    version: int
+    repository: str | None = None  # on the Hugging Face Hub; None for an installed package
 
 
-def _installed(distribution: str) -> bool:
-    return any(True for _ in importlib.metadata.distributions(name=distribution))
+BUILDS = (  # Best first. Where both 3 and 4 run, on Hopper, 3 is the one tuned for it.
+    Build("flash-attn 3", 3),
+    Build("flash-attn 4", 4),
+    Build("flash-attn 3, Hub", 3, "kernels-community/flash-attn3"),
+    Build("flash-attn 4, Hub", 4, "kernels-community/flash-attn4"),
+    Build("flash-attn 2", 2),
+    Build("flash-attn 2, Hub", 2, "kernels-community/flash-attn2"),
+)
+# Both by a build's name. Selection fills the first, so that compiled code imports nothing.
+_loaded: dict[str, ModuleType] = {}
+_ruled_out: dict[str, str] = {}  # by `agree_on_builds`, with the reason
 
 
-def _import_problem(version: int) -> str | None:
-    library = _library(version)
-    if isinstance(library, str):
-        return library
-    _loaded[version] = library
+def why_unusable(build: Build, capability: tuple[int, int]) -> str | None:
+    """Why a build cannot be used on such a GPU at all. If it suits the GPU, this loads it."""
+    return _card_problem(build, capability) or _load_problem(build)
+
+
+def agree_on_builds(capability: tuple[int, int]) -> None:
+    """Rule out on every rank the builds that some rank cannot use. All ranks must call it."""
+    found = False
+    for build in BUILDS:
+        if found and build.repository:  # It would be one more download, for a rare call.
+            _ruled_out[build.name] = "is not loaded, since all ranks have a better flash kernel"
+            continue
+        problems: list[str | None] = [None] * dist.get_world_size()
+        dist.all_gather_object(problems, why_unusable(build, capability))
+        failures = [(rank, problem) for rank, problem in enumerate(problems) if problem]
+        if failures:
+            rank, problem = failures[0]
+            _ruled_out.setdefault(build.name, f"is ruled out, since on rank {rank} it {problem}")
+        found = found or not failures
+
+
+def _card_problem(build: Build, capability: tuple[int, int]) -> str | None:
+    if build.version == 3 and capability != (9, 0):
+        return "needs a Hopper GPU (compute capability 9.0)"
+    if build.version == 4 and capability[0] not in (9, 10, 11):
+        return "needs a Hopper or data-centre Blackwell GPU"
+    if capability < (8, 0):
+        return "needs compute capability 8.0 or more"
     return None
 
 
-def _unsupported(version: int, dense: bool, call: Call) -> str | None:
-    if reason := needs_gpu(call, (8, 0) if version == 2 else (9, 0)) or _import_problem(version):
-        return reason
+def _import_problem(build: Build) -> str | None:
+    """What can be told on any machine, and without a download."""
+    return libraries.why_hub_is_off() if build.repository else _load_problem(build)
+
+
+def _load_problem(build: Build) -> str | None:
+    """Load a build, or say why it cannot be."""
+    if build.name in _ruled_out:
+        return _ruled_out[build.name]
+    if build.repository is None:
+        library = _installed_library(build.version)
+    else:
+        library = libraries.why_hub_is_off() or libraries.load_from_hub(build.repository)
+    if isinstance(library, str):
+        return library
+    for name, needed in (("flash_attn_func", ()), ("flash_attn_varlen_func", BOUNDS)):
+        taken = _parameters(getattr(library, name, None))
+        if missing := [option for option in (*needed, *PUBLIC_OPTIONS) if option not in taken]:
+            return f"is a release with no {name} that takes {', '.join(missing)}"
+    _loaded[build.name] = library
+    return None
+
+
+def _installed_library(version: int) -> ModuleType | str:
+    module, fix = SOURCES[version]
+    # flash-attn 2.8 ships an old `flash_attn.cute`, and version 4 alone also makes a `flash_attn`.
+    if version == 4 and not _is_installed("flash-attn-4"):
+        return f"is not installed ({fix})"
+    if version == 2 and _is_installed("flash-attn-4") and not _is_installed("flash-attn"):
+        return f"is not installed ({fix})"
+    return libraries.load(module, fix)
+
+
+def _is_installed(distribution: str) -> bool:
+    return any(True for _ in importlib.metadata.distributions(name=distribution))
+
+
+def _unsupported(build: Build, dense: bool, call: Call) -> str | None:
+    """The build is loaded last, so that nothing is downloaded for a call that it cannot run."""
+    return (
+        needs_gpu(call, (8, 0))
+        or _card_problem(build, call.capability or (0, 0))
+        or _limits_of_all(build.version, dense, call)
+        or {2: _limits_of_2, 3: _limits_of_3, 4: _limits_of_4}[build.version](call)
+        or _load_problem(build)
+        or _limits_of_release(build, call)
+    )
+
+
+def _limits_of_all(version: int, dense: bool, call: Call) -> str | None:
     if dense and call.packed:
         return "runs only batches without packing or padding (flash_varlen runs those)"
     if call.dtype not in HALF:
@@ -63,25 +151,21 @@ def _unsupported(version: int, dense: bool, call: Call) -> str | None:
     # Version 2 pads other sizes by itself, but only in its public functions.
     if call.padded_dim > 256 or ((version > 2 or call.merged) and call.padded_dim % 8):
         return f"needs a head size that is a multiple of 8, up to 256, got {call.padded_dim}"
-    if call.merged and (missing := _missing_arguments(version)):
-        return f"gives no log-sum-exp in this release (its passes lack {', '.join(missing)})"
     if call.window and call.surplus_queries:
         return "cannot place a window when there are more queries than keys"
-    return {2: _limits_of_2, 3: _limits_of_3, 4: _limits_of_4}[version](call)
+    return None
 
 
 def _limits_of_2(call: Call) -> str | None:
     if call.dropout and call.softcap:
         return "cannot combine dropout with softcap"
-    big_gpu = call.capability in ((8, 0), (9, 0))
-    if call.backward and call.dropout and call.padded_dim > 192 and not big_gpu:
-        return "trains head sizes above 192 with dropout only on A100 and H100"
+    large_heads = call.padded_dim > 192 and has_small_shared_memory(call.capability)
+    if call.backward and call.dropout and large_heads:
+        return "cannot train head sizes above 192 with dropout on this GPU"
     return None
 
 
 def _limits_of_3(call: Call) -> str | None:
-    if call.capability != (9, 0):
-        return "needs a Hopper GPU (compute capability 9.0)"
     if call.dropout:
         return "has no dropout"
     if call.backward and call.deterministic and call.padded_dim > 192:
@@ -90,23 +174,27 @@ def _limits_of_3(call: Call) -> str | None:
 
 
 def _limits_of_4(call: Call) -> str | None:
-    hopper = call.capability == (9, 0)
-    if not hopper and (call.capability or (0, 0))[0] not in (10, 11):
-        return "needs a Hopper or data-centre Blackwell GPU"
     if call.dropout:
         return "has no dropout"
-    if not hopper and call.padded_dim > 128:
+    if call.capability != (9, 0) and call.padded_dim > 128:
         return f"needs a head size up to 128 on Blackwell, got {call.padded_dim}"
-    # Early releases take these options and then leave them out of the backward pass. Those whose
-    # backward pass knows of sinks have both.
-    early = "learnable_sink" not in _parameters(_passes(4)[1])
+    return None
+
+
+def _limits_of_release(build: Build, call: Call) -> str | None:
+    """What shows only in the loaded functions."""
+    if call.merged and (missing := _missing_arguments(build)):
+        return f"gives no log-sum-exp in this release (its passes lack {', '.join(missing)})"
+    # Early releases of 4 take these options and then leave them out of the backward pass. Those
+    # whose backward pass knows of sinks have both.
+    early = build.version == 4 and "learnable_sink" not in _parameters(_passes(build)[1])
     if early and call.backward and (call.softcap or call.deterministic):
         return "is too old to train with softcap or determinism (upgrade flash-attn-4)"
     return None
 
 
 def _attend(
-    version: int,
+    build: Build,
     dense: bool,
     q: Tensor,
     k: Tensor,
@@ -126,26 +214,26 @@ def _attend(
     if config.dropout:
         options["dropout_p"] = config.dropout
     if dense:
-        result = _loaded[version].flash_attn_func(q, k, v, **options)
+        result = _loaded[build.name].flash_attn_func(q, k, v, **options)
     else:
         bounds = _row_bounds(q, k) if seq_info is None else varlen_arguments(seq_info)
         options.update(zip(BOUNDS, bounds, strict=True))
         tokens = (x.flatten(0, 1) for x in (q, k, v))
-        result = _loaded[version].flash_attn_varlen_func(*tokens, **options)
+        result = _loaded[build.name].flash_attn_varlen_func(*tokens, **options)
     out: Tensor = result[0] if isinstance(result, tuple) else result
     return out.reshape(q.shape)
 
 
 def _forward(
-    version: int, q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo, config: AttentionConfig
+    build: Build, q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo, config: AttentionConfig
 ) -> tuple[Tensor, Tensor]:
-    options = {"return_lse": True} if version == 4 else {}
-    out, lse, *_ = _run_pass(_passes(version)[0], (q, k, v), seq_info, config, **options)
+    options = {"return_lse": True} if build.version == 4 else {}
+    out, lse, *_ = _run_pass(_passes(build)[0], (q, k, v), seq_info, config, **options)
     return out, lse.T
 
 
 def _backward(
-    version: int,
+    build: Build,
     grad: Tensor,
     q: Tensor,
     k: Tensor,
@@ -156,10 +244,11 @@ def _backward(
     config: AttentionConfig,
 ) -> Gradients:
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+    # Version 4 takes the output before its gradient, and the others take it after.
+    tensors = (q, k, v, out, grad) if build.version == 4 else (grad, q, k, v, out)
     _run_pass(
-        _passes(version)[1],
-        # Version 4 takes the output before its gradient, and the others take it after.
-        (*((q, k, v, out, grad) if version == 4 else (grad, q, k, v, out)), lse.T.contiguous()),
+        _passes(build)[1],
+        (*tensors, lse.T.contiguous()),
         seq_info,
         config,
         dq=dq,
@@ -195,23 +284,23 @@ def _run_pass(
     return function(*tensors, **{**unused, **options})
 
 
-def _passes(version: int) -> list[Any]:
+def _passes(build: Build) -> list[Any]:
     """The forward and the backward pass, or None for one that this release does not have."""
-    module = sys.modules[_loaded[version].flash_attn_func.__module__]
-    return [getattr(module, name, None) for name in PASSES[version]]
+    module = sys.modules[_loaded[build.name].flash_attn_func.__module__]
+    return [getattr(module, name, None) for name in PASSES[build.version]]
 
 
 @cache
 def _parameters(function: Callable[..., object] | None) -> Mapping[str, inspect.Parameter]:
-    """The parameters of a pass, which may be wrapped as a custom op."""
+    """The parameters of a library's function, which may be wrapped as a custom op."""
     if function is None:
         return {}
     return inspect.signature(getattr(function, "_init_fn", function)).parameters
 
 
-def _missing_arguments(version: int) -> list[str]:
+def _missing_arguments(build: Build) -> list[str]:
     """The arguments that `_forward` and `_backward` pass, and this release does not take."""
-    forward, backward = map(_parameters, _passes(version))
+    forward, backward = map(_parameters, _passes(build))
     both = (*BOUNDS, "softmax_scale", "softcap")
     missing = [name for name in both if name not in forward or name not in backward]
     return missing + [name for name in ("dq", "deterministic") if name not in backward]
@@ -225,18 +314,18 @@ def _row_bounds(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, int, int]:
 def _kernels(dense: bool) -> tuple[Kernel, ...]:
     return tuple(
         Kernel(
-            name=f"flash-attn {version}",
-            unsupported=partial(_unsupported, version, dense),
-            differentiable=partial(_attend, version, dense),
+            name=build.name,
+            unsupported=partial(_unsupported, build, dense),
+            differentiable=partial(_attend, build, dense),
             passes=Passes(
-                forward=partial(_forward, version),
-                backward=partial(_backward, version),
+                forward=partial(_forward, build),
+                backward=partial(_backward, build),
                 pads_heads=True,
             ),
-            import_problem=partial(_import_problem, version),
-            traceable=version == 2,
+            import_problem=partial(_import_problem, build),
+            traceable=build.version == 2 and build.repository is None,
         )
-        for version in (3, 4, 2)  # where both run, on Hopper, 3 is the one tuned for it
+        for build in BUILDS
     )
 
 

@@ -5,18 +5,21 @@ padding are in no list, and the kernel skips them.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from torch import Tensor
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.utils._triton import has_triton
 
+from hf_attn.attention import call as calls
 from hf_attn.attention.backends import sdpa
 from hf_attn.attention.boundaries import Ints, positions_within, upload
 from hf_attn.attention.call import HALF, Call, Kernel, needs_gpu
@@ -27,6 +30,8 @@ from hf_attn.attention.seq_info import SeqInfo
 BLOCK = 128  # the size that all of flex attention's own kernel settings divide
 FEWEST_BLOCKS = 8  # in a padded pack
 MOST_GRAPHS = 256  # Each size, head count, dtype and mode is a graph. The default allows eight.
+# For heads above 128 on a card with little shared memory, where torch's own choice does not fit.
+SMALL_BACKWARD_BLOCKS = {"BLOCK_M1": 32, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 32}
 P = ParamSpec("P")
 R = TypeVar("R")
 _failures: list[str] = []  # Once compiling has failed, it is not tried again.
@@ -70,8 +75,10 @@ def _forward(
         F.pad(x, (0, 0, 0, 0, 0, length - len(x)))[None].transpose(1, 2)
         for x, length in ((q, queries), (k, keys), (v, keys))
     )
-    with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
-        out, lse = _compiled()(*padded, block_mask, config.scale, config.softcap)
+    is_tight = q.shape[-1] > 128 and calls.has_small_shared_memory(calls.capability(q.device))
+    options = SMALL_BACKWARD_BLOCKS if is_tight else None
+    with compiler_settings():
+        out, lse = _compiled()(*padded, block_mask, config.scale, config.softcap, options)
     return out.squeeze(0).transpose(0, 1)[: len(q)], lse.squeeze(0).T[: len(q)]
 
 
@@ -97,6 +104,19 @@ def _backward(
     return dq, dk, dv
 
 
+@contextmanager
+def compiler_settings() -> Iterator[None]:
+    """For a call of compiled flex attention.
+
+    Backward is compiled together with forward, so that its failure too reaches `or_on_sdpa`.
+    """
+    with (
+        torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield
+
+
 @cache
 def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
     """Uncompiled, flex attention builds all scores. `fullgraph` makes that an error."""
@@ -104,14 +124,23 @@ def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
 
 
 def _capped(
-    q: Tensor, k: Tensor, v: Tensor, block_mask: BlockMask, scale: float | None, softcap: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_mask: BlockMask,
+    scale: float | None,
+    softcap: float,
+    kernel_options: Any,
 ) -> tuple[Tensor, Tensor]:
     def cap(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return torch.tanh(score / softcap) * softcap
 
     grouped = q.shape[1] != k.shape[1]
     out, more = flex_attention(
-        q, k, v, cap, block_mask, scale, enable_gqa=grouped, return_aux=AuxRequest(lse=True)
+        *(q, k, v, cap, block_mask, scale),
+        enable_gqa=grouped,
+        kernel_options=kernel_options,
+        return_aux=AuxRequest(lse=True),
     )
     assert more.lse is not None
     return out, more.lse
@@ -183,18 +212,18 @@ def _lists(
     return upload(counts.astype(np.int32), device)[None, None], upload(table, device)[None, None]
 
 
-def _or_on_sdpa(ours: Callable[P, R], on_sdpa: Callable[P, R]) -> Callable[P, R]:
-    """Whether this machine can compile the kernel shows only when it is first called."""
+def or_on_sdpa(on_flex: Callable[P, R], on_sdpa: Callable[P, R]) -> Callable[P, R]:
+    """`on_flex`, or `on_sdpa` if this machine cannot compile it, which only a call can show."""
 
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         if not _failures:
             try:
-                return ours(*args, **kwargs)
+                return on_flex(*args, **kwargs)
             except BackendCompilerFailed as failure:
                 _failures.append(str(failure))
                 warnings.warn(
-                    "Flex attention failed to compile, so softcapped attention runs on sdpa, which "
-                    f"is much slower. flash-attn has a softcap too. The cause: {failure}",
+                    "Flex attention failed to compile, so its work runs on sdpa, which is much "
+                    f"slower. For a softcap, flash-attn would do too. The cause: {failure}",
                     stacklevel=1,
                 )
         return on_sdpa(*args, **kwargs)
@@ -206,10 +235,10 @@ KERNELS = (
     Kernel(
         name="flex attention",
         unsupported=_unsupported,
-        differentiable=_or_on_sdpa(_attend, sdpa.KERNELS[0].differentiable),
+        differentiable=or_on_sdpa(_attend, sdpa.KERNELS[0].differentiable),
         passes=Passes(
-            forward=_or_on_sdpa(_forward, sdpa.PASSES.forward),
-            backward=_or_on_sdpa(_backward, sdpa.PASSES.backward),
+            forward=or_on_sdpa(_forward, sdpa.PASSES.forward),
+            backward=or_on_sdpa(_backward, sdpa.PASSES.backward),
             pads_heads=True,
         ),
         import_problem=_import_problem,

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_attn.attention.backends.memory_efficient import pad_lse, unpad_lse, with_bounded_padding
 from hf_attn.attention.call import (
     HALF,
     Call,
     Kernel,
     flash_window,
+    has_small_shared_memory,
     needs_gpu,
-    pad_lse,
     repeat_heads,
     sum_heads,
-    unpad_lse,
     varlen_arguments,
 )
 from hf_attn.attention.config import AttentionConfig
@@ -43,8 +43,12 @@ def _flash_unsupported(call: Call) -> str | None:
         return f"needs fp16 or bf16, got {call.dtype}"
     if call.padded_dim > 256 or call.padded_dim % 8:
         return f"needs a head size that is a multiple of 8, up to 256, got {call.padded_dim}"
-    if call.backward and call.padded_dim > 192 and call.capability not in ((8, 0), (9, 0)):
-        return f"trains head sizes above 192 only on A100 and H100, got {call.padded_dim}"
+    # torch's own rule. With dropout, the launcher would silently start no backward kernel.
+    if call.backward and call.padded_dim > 192 and has_small_shared_memory(call.capability):
+        if call.padded_dim <= 224:
+            return f"cannot train head sizes from 193 to 224 on this GPU, got {call.padded_dim}"
+        if call.dropout:
+            return "cannot train head sizes above 192 with dropout on this GPU"
     if call.window and call.surplus_queries:
         return "cannot place a window when there are more queries than keys"
     return None
@@ -208,10 +212,12 @@ KERNELS = (
         passes=Passes(forward=_flash_forward, backward=_flash_backward, pads_heads=True),
         traceable=True,
     ),
-    Kernel(
-        name="torch memory-efficient",
-        unsupported=_efficient_unsupported,
-        differentiable=_efficient,
-        passes=Passes(forward=_efficient_forward, backward=_efficient_backward),
+    with_bounded_padding(
+        Kernel(
+            name="torch memory-efficient",
+            unsupported=_efficient_unsupported,
+            differentiable=_efficient,
+            passes=Passes(forward=_efficient_forward, backward=_efficient_backward),
+        )
     ),
 )

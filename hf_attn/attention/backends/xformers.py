@@ -8,15 +8,8 @@ import torch
 from torch import Tensor
 
 from hf_attn.attention.backends.libraries import load
-from hf_attn.attention.call import (
-    Call,
-    Kernel,
-    needs_gpu,
-    pad_lse,
-    repeat_heads,
-    sum_heads,
-    unpad_lse,
-)
+from hf_attn.attention.backends.memory_efficient import pad_lse, unpad_lse, with_bounded_padding
+from hf_attn.attention.call import Call, Kernel, needs_gpu, repeat_heads, sum_heads
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.merge import Gradients, Passes
 from hf_attn.attention.seq_info import SeqInfo
@@ -148,8 +141,8 @@ def _backward(
     return dq[0], sum_heads(dk[0], kv_heads), sum_heads(dv[0], kv_heads)
 
 
-KERNELS = tuple(
-    Kernel(
+def _kernel(family: str) -> Kernel:
+    return Kernel(
         name=f"xformers {family}",
         unsupported=partial(_unsupported, family),
         differentiable=partial(_attend, family),
@@ -160,5 +153,6 @@ KERNELS = tuple(
         ),
         import_problem=_import_problem,
     )
-    for family in ("flash", "cutlass")
-)
+
+
+KERNELS = (_kernel("flash"), with_bounded_padding(_kernel("cutlass")))
