@@ -15,9 +15,8 @@ if not _only_asks_for_help():  # `hf-attn --help` should not wait for torch and 
     from hf_attn.attention.mode import ForwardMode
     from hf_attn.attention.seq_info import SeqInfo
     from hf_attn.errors import UnsupportedError
-    from hf_attn.integration.attention import register as _register
-    from hf_attn.integration.forward_context import ForwardContext
-    from hf_attn.integration.observe import observe
+    from hf_attn.integration.attention_function import register as _register
+    from hf_attn.integration.observe import ForwardContext, observe
     from hf_attn.packing.collator import PackingCollator
     from hf_attn.parallel.metadata import DPMetadata
     from hf_attn.patches.apply import patch, unpatch

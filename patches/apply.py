@@ -1,20 +1,33 @@
 """`patch` and `unpatch`."""
 
 import copy
+import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from torch import nn
-from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+import torch
+from torch import Tensor, nn
+from transformers import (
+    ContinuousBatchingConfig,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
+from hf_attn.errors import UnsupportedError
 from hf_attn.integration import hooks
-from hf_attn.integration.forward_context import NAME
-from hf_attn.integration.state import STATE, PatchOptions, patch_options, state_of
+from hf_attn.integration.entry import STATE, patch_options, state_of
+from hf_attn.integration.layout import NAME
+from hf_attn.integration.unpadding import PatchOptions
+from hf_attn.layers.offload import HostOffload
+from hf_attn.layers.products import compute_dtype
+from hf_attn.layers.recompute import TILE_TOKENS
 from hf_attn.models.capabilities import capabilities
 from hf_attn.models.parts import model_parts, text_backbones
-from hf_attn.patches import continuous_batching, layers, long_samples, loss, mechanism, recurrent
+from hf_attn.patches import forwards, lean_layers, memory, recurrent
+from hf_attn.patches.fused_loss import causal_lm_forward
 
 STOCK_ATTENTION = "_hf_attn_stock_attention"
 Model = TypeVar("Model", bound=nn.Module)
@@ -56,15 +69,15 @@ def patch(
     state_of(decoder).options = PatchOptions(
         unpad=unpad, fused_loss=fused_loss, share_prefixes=share_prefixes
     )
-    layers.rewrite(decoder)
+    forwards.replace(decoder, "forward", _decoder_forward)
+    lean_layers.rewrite(decoder)
     for layer in recurrent_layers:
         recurrent.hook(layer)
     if generates and root is not decoder:
-        if not (repatched and mechanism.has_foreign_forward(root)):  # which calls ours already
-            mechanism.replace(root, "forward", loss.forward)
+        if not (repatched and forwards.has_foreign_forward(root)):  # which calls ours already
+            forwards.replace(root, "forward", causal_lm_forward)
         if hasattr(root, "init_continuous_batching"):
-            start = continuous_batching.init_continuous_batching
-            mechanism.replace(root, "init_continuous_batching", start)
+            forwards.replace(root, "init_continuous_batching", _init_continuous_batching)
     return model
 
 
@@ -77,9 +90,9 @@ def unpatch(model: Model) -> Model:
     ('hf_attn', 'sdpa')
     """
     for module in model.modules():
-        mechanism.restore(module)
+        forwards.restore(module)
         recurrent.unhook(module)
-        vars(module).pop(long_samples.LIMIT, None)
+        vars(module).pop(lean_layers.LIMIT, None)
         if STATE in vars(module):
             state_of(module).options = None
         if STOCK_ATTENTION in vars(module):
@@ -121,6 +134,59 @@ def _set_attention(decoder: nn.Module, name: str) -> None:
         config = vars(module).get("config")
         if isinstance(config, PreTrainedConfig) and config._attn_implementation != name:
             config._attn_implementation = name
+
+
+def _decoder_forward(
+    decoder: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """In a long forward, checkpointed layers' inputs wait for backward in host memory."""
+    if not decoder.training or torch.compiler.is_compiling():
+        return original(*args, **kwargs)
+    # Since `patch`, peft may have added layers and Liger may have overwritten forwards. Hub kernels
+    # do that at each switch between training and evaluation. Ours go back on top of theirs.
+    lean_layers.rewrite(decoder)
+    given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    tokens = next((x for x in given if x is not None), None)
+    if tokens is None or not _needs_offloading(decoder, tokens):
+        return original(*args, **kwargs)
+    with HostOffload(torch.Size([*tokens.shape[:2], decoder.config.hidden_size])):
+        return original(*args, **kwargs)
+
+
+def _needs_offloading(decoder: Any, tokens: Tensor) -> bool:
+    """The first large forward on a GPU sets the limit, as only then are the weights in place."""
+    unset = lean_layers.LIMIT not in vars(decoder)
+    if unset and tokens.shape[:2].numel() > TILE_TOKENS and memory.is_checkpointed(decoder):
+        weight = decoder.get_input_embeddings().weight
+        if weight.is_cuda:
+            fitting = memory.tokens_without_offloading(decoder, compute_dtype(weight))
+            lean_layers.offload_above(decoder, max(fitting, TILE_TOKENS))
+    return lean_layers.is_long(decoder, tokens)
+
+
+def _init_continuous_batching(
+    model: PreTrainedModel, original: Callable[..., object], /, *args: object, **kwargs: Any
+) -> object:
+    """`generate_batch` has a fixed list of names, so its manager is built under one of those.
+
+    It reads the name again when it starts.
+    """
+    kwargs = inspect.signature(original).bind(*args, **kwargs).arguments
+    config = model.config.get_text_config()
+    if config._attn_implementation != NAME:
+        return original(**kwargs)
+    options = copy.copy(kwargs.get("continuous_batching_config") or ContinuousBatchingConfig())
+    # The lengths are read on the host at each step, which a CUDA graph would not repeat.
+    if options.use_cuda_graph not in (None, False, (False, False)):
+        raise UnsupportedError(
+            "hf_attn cannot run inside continuous batching's CUDA graphs: set use_cuda_graph=False"
+        )
+    options.use_cuda_graph = False
+    model.config._attn_implementation = "paged|eager"
+    try:
+        return original(**{**kwargs, "continuous_batching_config": options})
+    finally:
+        model.config._attn_implementation = NAME
 
 
 def _warn(message: str) -> None:

@@ -11,14 +11,19 @@ from torch import Tensor, nn
 from hf_attn.attention.boundaries import upload
 from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.integration import hooks, reading
-from hf_attn.integration.forward_context import NAME, Arguments, ForwardContext, continued
-from hf_attn.integration.state import STATE
+from hf_attn.integration.entry import STATE
+from hf_attn.integration.layout import NAME, Arguments, request_in
 from hf_attn.loss.chunked import IGNORE_INDEX, token_losses
 from hf_attn.models.capabilities import why_row_wise
 from hf_attn.models.parts import model_parts
 from hf_attn.packing.prefix_tree import PrefixTree
-from hf_attn.patches.loss import TargetScorer, can_fuse, drop_targets_of_padding, shifted_labels
-from hf_attn.patches.mechanism import has_foreign_forward
+from hf_attn.patches.forwards import has_foreign_forward
+from hf_attn.patches.fused_loss import (
+    TargetScorer,
+    can_fuse,
+    drop_targets_of_padding,
+    shifted_labels,
+)
 
 
 def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
@@ -51,13 +56,14 @@ def sequence_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     torch.Size([2])
     """
     logprobs = _by_position(model, batch)
-    places, lengths = _samples(batch, logprobs.shape)
+    places, lengths = _samples(batch)
     sample = upload(np.repeat(np.arange(len(lengths)), lengths), logprobs.device)
     values = logprobs.flatten() if places is None else logprobs.flatten()[places]
     sums = logprobs.new_zeros(len(lengths)).index_add(0, sample, values)
-    if (remote := continued(batch)._remote) is not None:
+    if (remote := request_in(batch).remote) is not None:
         return remote.sum_slices(sums)
-    return sums[:-1] if getattr(batch.get("seq_info"), "_filler", 0) else sums
+    seq_info = batch.get("seq_info")
+    return sums[:-1] if seq_info is not None and seq_info.segments.filler else sums
 
 
 def _by_position(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
@@ -98,10 +104,10 @@ def _by_position(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
 
 def _drop_first_labels(arguments: Arguments) -> None:
     """In a pack, a sample's first label would be predicted from the sample before it."""
-    labels = arguments["labels"]
-    if arguments.get("shift_labels") is not None or continued(arguments)._knows_targets_of(labels):
+    labels, known = arguments["labels"], request_in(arguments).targets
+    if arguments.get("shift_labels") is not None or (known is not None and known.are_of(labels)):
         return
-    places, lengths = _samples(arguments, labels.shape)
+    places, lengths = _samples(arguments)
     counts = np.array(lengths)
     starts = upload((counts.cumsum() - counts)[counts > 0], labels.device)
     starts = starts if places is None else places[starts]
@@ -109,28 +115,20 @@ def _drop_first_labels(arguments: Arguments) -> None:
 
 
 def _is_packed(arguments: Arguments) -> bool:
-    if arguments.get("seq_info") is not None or isinstance(
-        arguments.get("position_ids"), PrefixTree
-    ):
+    has_tree = isinstance(arguments.get("position_ids"), PrefixTree)
+    if has_tree or arguments.get("seq_info") is not None:
         return True
-    return _read(arguments, arguments["labels"].shape)._is_packed
+    return reading.read_layout(arguments, arguments["labels"]).is_packed
 
 
-def _samples(batch: Mapping[str, Any], shape: torch.Size) -> tuple[Tensor | None, list[int]]:
+def _samples(batch: Mapping[str, Any]) -> tuple[Tensor | None, list[int]]:
     """The flattened positions that are in a sample (None for all), and each sample's count."""
     if isinstance(tree := batch.get("position_ids"), PrefixTree) and "seq_info" not in batch:
         return None, tree.sample_lengths.tolist()
-    seq_info = reading.explicit_boundaries(batch)
-    if seq_info is not None and sum(seq_info._given) == shape.numel():
-        return None, list(seq_info._given)
-    context = _read(dict(batch), shape)
-    if context._slices is None or not context._is_packed:
-        return None, [shape[1]] * shape[0]
-    return context._slices.q_index, list(context._slices.seq_info.lengths)
-
-
-def _read(arguments: Arguments, shape: torch.Size) -> ForwardContext:
-    context = ForwardContext()
-    context._shape = shape[0], shape[1]
-    reading.read_call(context, arguments, arguments["labels"].device)
-    return context
+    labels, seq_info = batch["labels"], reading.explicit_boundaries(batch)
+    if seq_info is not None and sum(seq_info.segments.sample_lengths) == labels.numel():
+        return None, list(seq_info.segments.sample_lengths)
+    layout = reading.read_layout(batch, labels)
+    if layout.slices is None or not layout.is_packed:
+        return None, [labels.shape[1]] * labels.shape[0]
+    return layout.slices.q_index, list(layout.slices.seq_info.lengths)

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from hf_attn.models.parts import model_parts
-from hf_attn.patches import mlp, norms
+from hf_attn.patches.lean_layers import is_mlp, is_norm
 
 ADAMW_BYTES = 12  # for each trained parameter: its gradient and two moments
 USABLE_SHARE = 0.8  # of the spare memory. The rest is for the loss and for fragmentation.
@@ -34,7 +34,7 @@ def bytes_per_token(model: nn.Module, saving: Saving, dtype: torch.dtype) -> int
     state = config.hidden_size * max(embeddings.weight.dtype.itemsize, size)  # one hidden state
     queries, keys = (size * width for width in _attention_widths(config))
     layers, parts = config.num_hidden_layers, list(decoder.modules())
-    lean = any(map(mlp.is_mlp, parts)) and not _experts_per_token(config)
+    lean = any(map(is_mlp, parts)) and not _experts_per_token(config)
 
     # What one layer keeps for backward.
     attention = 2 * queries + 2 * keys + (_norm_bytes(parts, state, queries, keys) // layers)
@@ -104,7 +104,7 @@ def _norm_bytes(parts: list[nn.Module], state: int, queries: int, keys: int) -> 
     for name, module in (child for part in parts for child in part.named_children()):
         if "Norm" in type(module).__name__:
             width = {"q_norm": queries, "k_norm": keys}.get(name, state)
-            total += width if norms.is_norm(module) else 3 * width
+            total += width if is_norm(module) else 3 * width
     return total
 
 

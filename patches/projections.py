@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hf_attn.layers.products import compute_dtype, has_hooks, linear_is_stock
 from hf_attn.layers.projection import Adapter, Projection, project
-from hf_attn.patches.stock import forward_of, origin
+from hf_attn.patches.forwards import forward_of, origin
 
 LINEAR = "torch.nn.modules.linear:Linear.forward"
 DROPOUT = "torch.nn.modules.dropout:Dropout.forward"

@@ -23,10 +23,9 @@ from hf_attn.attention.backends.libraries import load
 from hf_attn.attention.boundaries import Ints, upload
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.errors import UnsupportedError
-from hf_attn.integration.forward_context import CONTEXT, Arguments, ForwardContext
-from hf_attn.integration.state import Call
+from hf_attn.integration.layout import CONTEXT, Arguments, Call, layout_in
 from hf_attn.models.parts import is_stock
-from hf_attn.patches.mechanism import has_foreign_forward
+from hf_attn.patches.forwards import has_foreign_forward
 from hf_attn.patches.recurrent_state import BranchCache, RecurrentState
 
 HANDLES = "_hf_attn_recurrent_hooks"
@@ -135,26 +134,23 @@ def _first_call(layer: nn.Module, args: tuple[Tensor, ...], kwargs: Arguments) -
         return None
     hidden = args[0] if args else kwargs["hidden_states"]
     stock = _runs_stock_code(layer)  # Other code may ignore the boundaries, or detach the states.
-    if stock and not seq_info._is_tree and has_kernels(hidden):
+    if stock and not seq_info.segments.is_tree and has_kernels(hidden):
         ends = seq_info.cu_seqlens_q.to(hidden.device)
         sample = torch.repeat_interleave(ends.diff(), output_size=hidden.shape[1]).int()
         return (), {"hidden_states": hidden, "cu_seq_lens_q": ends, "seq_idx": sample[None]}
 
     traversal, together = Traversal(hidden, seq_info), has_kernels(hidden, (RULE,))
-    if stock and (seq_info._is_tree or together):
+    if stock and (seq_info.segments.is_tree or together):
         keyword = "cache" if "cache" in kwargs else "cache_params"
         traversal.calls = traversal.from_states(layer, keyword, together=together)
     else:
         traversal.calls = traversal.from_the_start()
-    carrier = ForwardContext()
-    carrier.memo["traversal"] = traversal
-    return (), {**next(traversal.calls), CONTEXT: carrier}
+    return (), {**next(traversal.calls), CONTEXT: traversal}
 
 
 @torch.compiler.disable
 def _other_calls(layer: nn.Module, args: object, kwargs: Arguments, output: Tensor) -> Tensor:
-    traversal = kwargs[CONTEXT].memo.pop("traversal", None) if CONTEXT in kwargs else None
-    if traversal is None:
+    if not isinstance(traversal := kwargs.get(CONTEXT), Traversal):
         return output
     traversal.latest = output
     for arguments in traversal.calls:
@@ -200,17 +196,17 @@ def _runs_stock_code(layer: nn.Module) -> bool:
 
 def _segments(kwargs: Arguments) -> SeqInfo | None:
     """The segments of the row that the entry has made. None if there is nothing to keep apart."""
-    context: ForwardContext | None = kwargs.get(CONTEXT)
-    if context is None or context._repacking is None:
+    layout = layout_in(kwargs)
+    if layout is None or layout.repacking is None:
         return None
-    seq_info = context._repacking.slices.seq_info
+    seq_info = layout.repacking.slices.seq_info
     return seq_info if len(seq_info.lengths) > 1 else None
 
 
 def _predecessors(seq_info: SeqInfo) -> Ints:
     """For each token of the row, the one before it in its sample, or -1."""
     lengths = np.array(seq_info.lengths)
-    parents = np.array(seq_info._parents or [-1] * len(lengths))
+    parents = np.array(seq_info.segments.parents or [-1] * len(lengths))
     previous = np.arange(lengths.sum()) - 1
     previous[(lengths.cumsum() - lengths)[lengths > 0]] = parents[lengths > 0]
     return previous

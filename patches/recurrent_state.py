@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_attn.attention.boundaries import upload
-from hf_attn.integration.forward_context import Arguments
+from hf_attn.integration.layout import Arguments
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,23 +1,29 @@
 """`patch_trainer`: the patch for a whole trainer of TRL or transformers."""
 
+import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from hf_attn.errors import InputError
-from hf_attn.integration.forward_context import CONTEXT, Arguments
+from hf_attn.integration.layout import Arguments, layout_in
 from hf_attn.models.parts import is_stock, model_parts
-from hf_attn.patches import grpo
 from hf_attn.patches.apply import patch
 
 if TYPE_CHECKING:  # Importing it takes seconds.
     from transformers import Trainer
+    from trl import GRPOTrainer
 
 AnyTrainer = TypeVar("AnyTrainer", bound="Trainer")
 SAVINGS = "_hf_attn_savings"
+Batch = dict[str, Any]  # a micro-batch as TRL makes it: tensors and lists, with an entry a row
+# These weigh a row the same in whichever micro-batch it is.
+ROW_WISE_LOSSES = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 
 
 def patch_trainer(trainer: AnyTrainer) -> AnyTrainer:
@@ -51,7 +57,7 @@ def patch_trainer(trainer: AnyTrainer) -> AnyTrainer:
         model_parts(model)[1].register_forward_pre_hook(savings.count, with_kwargs=True)
     vars(trainer)["log"] = partial(_log, trainer, trainer.log, savings)
     if any(cls.__name__ == "GRPOTrainer" for cls in type(trainer).__mro__):
-        grpo.regroup_rows(trainer)
+        _regroup_rows(trainer)
     return trainer
 
 
@@ -62,9 +68,10 @@ class Savings:
         self.tokens = 0
 
     def count(self, backbone: nn.Module, args: object, kwargs: Arguments) -> None:
-        if CONTEXT not in kwargs or torch.compiler.is_compiling():
+        if (layout := layout_in(kwargs)) is None or torch.compiler.is_compiling():
             return
-        if (repacking := kwargs[CONTEXT]._repacking) is not None and repacking.shape:
+        repacking = layout.repacking
+        if repacking is not None and repacking.shape and repacking.source is not None:
             rows, width = repacking.shape
             self.tokens += rows * width - repacking.source.numel()
 
@@ -81,3 +88,103 @@ def _log(
         own, savings.tokens = torch.tensor(savings.tokens, device=trainer.args.device), 0
         logs["tokens_saved"] = trainer.accelerator.reduce(own).item()
     log(logs, *args, **kwargs)
+
+
+def _regroup_rows(trainer: Any) -> None:
+    """Put a prompt's completions into one micro-batch of `GRPOTrainer`, where they can share it.
+
+    TRL shuffles the completions before it cuts them into micro-batches. Here rows move between the
+    micro-batches of one optimizer step alone, and only if that leaves the update the same.
+    """
+    if trainer.args.gradient_accumulation_steps == 1:
+        return
+    if reason := _why_order_matters(trainer):
+        _warn_of_order(reason)
+    else:
+        trainer._prepare_inputs = Regrouping(trainer)
+
+
+class Regrouping:
+    """A wrapper of `_prepare_inputs`, which generates and hands out the micro-batches."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self.prepare = trainer, trainer._prepare_inputs
+        self.step, self.place = -1, 0  # the optimizer step, and the micro-batch within it
+
+    def __call__(self, generation_batch: object) -> Batch:
+        trainer, before = self.trainer, self.trainer._buffered_inputs
+        inputs: Batch = self.prepare(generation_batch)
+        if not trainer.model.training:
+            return inputs
+        step = trainer.state.global_step
+        self.step, self.place = step, self.place + 1 if step == self.step else 0
+        batches = trainer._buffered_inputs
+        if batches is before:
+            return inputs
+        if any("pixel" in name for name in inputs):
+            _warn_of_order("token ids do not tell images apart")
+            return inputs
+        current = next(number for number, batch in enumerate(batches) if batch is inputs)
+        for numbers in self._in_the_same_steps(len(batches), current):
+            for number, batch in zip(
+                numbers, _by_prompt([batches[n] for n in numbers]), strict=True
+            ):
+                batches[number] = batch
+        regrouped: Batch = batches[current]
+        return regrouped
+
+    def _in_the_same_steps(self, count: int, current: int) -> list[list[int]]:
+        """Micro-batches that share an optimizer step in every pass over this generation."""
+        accumulation, together = self.trainer.args.gradient_accumulation_steps, defaultdict(list)
+        for number in range(count):
+            first = self.place + number - current
+            places = (first + n * count for n in range(self.trainer.num_iterations))
+            together[tuple(place // accumulation for place in places)].append(number)
+        return list(together.values())
+
+
+def _by_prompt(batches: list[Batch]) -> list[Batch]:
+    """The same rows in as many micro-batches, with equal prompts side by side."""
+    prompts = torch.cat([batch["prompt_ids"] for batch in batches]).tolist()
+    order = sorted(range(len(prompts)), key=prompts.__getitem__)
+    size, regrouped = len(order) // len(batches), [dict(batch) for batch in batches]
+    for name, value in batches[0].items():
+        if value is None or (isinstance(value, Tensor) and value.ndim == 0):
+            continue
+        parts = [batch[name] for batch in batches]
+        if isinstance(value, Tensor):
+            rows: Any = _joined(parts, fill=-1 if name == "sampling_mask" else 0)[order]
+        else:
+            flat = [row for part in parts for row in part]
+            rows = [flat[index] for index in order]
+        for number, batch in enumerate(regrouped):
+            batch[name] = rows[number * size : (number + 1) * size]
+    return regrouped
+
+
+def _joined(parts: list[Tensor], fill: int) -> Tensor:
+    """TRL has cut each micro-batch to its longest completion, so they are padded to one length."""
+    if parts[0].ndim == 1:
+        return torch.cat(parts)
+    width, inner = max(part.shape[1] for part in parts), (0, 0) * (parts[0].ndim - 2)
+    return torch.cat([F.pad(x, (*inner, 0, width - x.shape[1]), value=fill) for x in parts])
+
+
+def _why_order_matters(trainer: "GRPOTrainer") -> str | None:
+    if trainer.loss_type not in ROW_WISE_LOSSES:
+        return f'loss_type="{trainer.loss_type}" takes its mean within each micro-batch'
+    within_a_batch = {
+        "top_entropy_quantile": trainer.top_entropy_quantile < 1,
+        "the entropy bonus": getattr(trainer, "_entropy_bonus_enabled", False),
+        "the router loss": getattr(trainer, "aux_loss_enabled", False),
+    }
+    causes = (name for name, holds in within_a_batch.items() if holds)
+    return next((f"{name} is computed within each micro-batch" for name in causes), None)
+
+
+def _warn_of_order(reason: str) -> None:
+    warnings.warn(
+        f"hf_attn.patch_trainer keeps GRPO's order of rows, as {reason}. Prompts are shared only "
+        "where their completions happen to meet in a micro-batch.",
+        stacklevel=1,
+    )

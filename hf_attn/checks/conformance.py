@@ -28,7 +28,7 @@ class Case:
     sinks: bool = False
     backward: bool = True
     rows: bool = False  # one sample a row, padded on the left, and no SeqInfo
-    parents: tuple[int, ...] | None = None  # makes the segments a tree: see `SeqInfo._of_tree`
+    parents: tuple[int, ...] | None = None  # makes the segments a tree: see `tree_seq_info`
 
 
 def _cases() -> dict[str, Case]:
@@ -70,6 +70,8 @@ def _cases() -> dict[str, Case]:
         "smaller V heads": Case(head_dims=(64, 32)),
         "larger V heads": Case(head_dims=(32, 64)),
         "head size 128": Case(head_dims=(128, 128)),
+        "head size 256, softcap": Case(head_dims=(256, 256), config=configs["softcap and scale"]),
+        "one long sample among short ones": Case(lengths=(3, 200, *[2] * 30)),
         "sinks": Case(sinks=True, config=window),
         "sinks, more keys": Case(lengths=(2, 1, 30), kv_lengths=(5, 70, 41), sinks=True),
         "sinks, smaller V heads": Case(sinks=True, head_dims=(64, 32)),

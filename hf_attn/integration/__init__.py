@@ -1,1 +1,1 @@
-"""`attn_implementation="hf_attn"`: the registrations, and reading boundaries out of a call."""
+"""`attn_implementation="hf_attn"`: what is registered with transformers, and the entry."""

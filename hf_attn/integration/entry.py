@@ -1,32 +1,159 @@
-"""The entry: the pair of hooks around a text backbone.
+"""The entry: the hooks through which every call of a model passes, compiled or not.
 
-`enter` reads the call, refuses what cannot be exact, packs the batch if the model is patched, and
-makes the `ForwardContext`. `leave` gives the outputs back in the caller's shape. Compiled and
-uncompiled code both come this way.
+`enter_outer` runs on the models around a text backbone: a head, a composite or a `PeftModel`. Only
+they see what takes a row for a sample, and a composite may hand its backbone embeddings and
+finished masks in place of what the caller gave.
+
+`enter` runs on the backbone. It reads the call, packs the batch if the model is patched, refuses
+what cannot be exact, and passes a `BatchLayout` on. `leave` gives the outputs back in the caller's
+shape.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import Cache, PreTrainedModel
 from transformers.utils.generic import ModelOutput
 
 from hf_attn.attention.boundaries import BUILD_BEFOREHAND
 from hf_attn.errors import UnsupportedError
-from hf_attn.integration import guards, neftune, reading, unpadding
-from hf_attn.integration.forward_context import CONTEXT, NAME, Arguments, ForwardContext, continued
-from hf_attn.integration.mask import ContextCarrier
-from hf_attn.integration.state import Call, PatchOptions, state_of
-from hf_attn.integration.unavailable import Unavailable
-from hf_attn.models.capabilities import of_backbone
+from hf_attn.integration import neftune, positions, reading, refusals, unpadding
+from hf_attn.integration.layout import (
+    CONTEXT,
+    NAME,
+    Arguments,
+    BatchLayout,
+    Call,
+    OuterInputs,
+    layout_in,
+    request_in,
+)
+from hf_attn.integration.mask_function import LayoutCarrier
+from hf_attn.integration.refusals import Unavailable
+from hf_attn.integration.unpadding import PatchOptions
+from hf_attn.models.capabilities import neftune_embedding, of_backbone, why_row_wise
+from hf_attn.models.families import FAMILIES
+from hf_attn.packing.prefix_tree import PrefixTree
 
-# Their layers pass no keywords on, so the context goes with the mask.
+STATE = "_hf_attn_hooks"
+MEDIA = ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs")
+# Their layers pass no keywords on, so the layout goes with the mask.
 DROP_KEYWORDS = ("falcon", "nemotron", "stablelm")
 NO_POOLER = (
     "a pooler gives one result a row, not one a sample, so a packed batch has no pooler_output. "
-    f"Pool last_hidden_state by the samples' lengths. Or else: {guards.PAD_INSTEAD}"
+    f"Pool last_hidden_state by the samples' lengths. Or else: {refusals.PAD_INSTEAD}"
 )
+
+
+@dataclass(kw_only=True)
+class HookState:
+    """What a hooked model keeps. It lies in the module's attributes, so a copy has its own.
+
+    Attributes:
+        parameters: The names of the positional parameters of `forward`.
+        takes_keywords: Whether `forward` has `**kwargs`.
+        backbones: The text backbones inside this model. Empty if it is one itself.
+        options: On a backbone, those of `patch`. None if it only has the flag.
+    """
+
+    parameters: tuple[str, ...]
+    takes_keywords: bool
+    backbones: list[PreTrainedModel]
+    handles: list[RemovableHandle]
+    options: PatchOptions | None = None
+
+    def by_name(self, args: tuple[object, ...], kwargs: Arguments) -> Arguments:
+        return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+
+    def as_call(self, args: tuple[object, ...], arguments: Arguments) -> Call:
+        """The inverse of `by_name`, with as many positional arguments as `args` had."""
+        names = self.parameters[: len(args)]
+        kwargs = {name: value for name, value in arguments.items() if name not in names}
+        return (*(arguments.get(name) for name in names), *args[len(names) :]), kwargs
+
+
+def state_of(module: nn.Module) -> HookState:
+    state: HookState = getattr(module, STATE)
+    return state
+
+
+def patch_options(backbone: nn.Module) -> PatchOptions | None:
+    return state_of(backbone).options if STATE in vars(backbone) else None
+
+
+def enter_outer(model: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Call | None:
+    state = state_of(model)
+    backbone = state.backbones[-1]
+    if backbone.config._attn_implementation != NAME:
+        return None
+    arguments = state.by_name(args, kwargs)
+    # PEFT may call the model's `forward` directly, past that model's own hook.
+    inner = model if isinstance(model, PreTrainedModel) else model.get_base_model()  # type: ignore[operator]
+    by_row = why_row_wise(model) or why_row_wise(inner)
+    if arguments.get("start_positions") is not None:
+        by_row = "the loss for question answering takes one answer a row"
+    reason = f"{by_row}. {refusals.PAD_INSTEAD}" if by_row else refusals.why_not_replicated(model)
+    if reason:
+        if _holds_more_than_rows(arguments):
+            raise UnsupportedError(reason)
+        arguments.pop("seq_info", None)  # which would not count a prompt's virtual tokens
+    if arguments.get("seq_info") is not None and arguments.get("labels") is not None:
+        refusals.check_shifts_labels(inner, backbone)
+
+    prompted = getattr(model, "_is_prompt_learning", False)
+    keep_rows = model is not inner and bool(by_row) and not prompted
+    keep_rows = keep_rows or arguments.get("adapter_names") is not None
+    if state.takes_keywords and keep_rows:
+        arguments[CONTEXT] = request_in(arguments).replace(outer=OuterInputs(keep_rows=True))
+    if state.takes_keywords and model is inner and model.config is not backbone.config:
+        _note_composite_inputs(model, backbone, arguments)
+    return state.as_call(args, arguments)
+
+
+def _holds_more_than_rows(arguments: Arguments) -> bool:
+    """Whether a row holds several samples, or a sample and the collator's filler."""
+    if isinstance(arguments.get("position_ids"), PrefixTree):
+        return True
+    if (tokens := reading.tokens_of(arguments)) is None:
+        return False
+    layout, seq_info = _read(arguments, tokens), arguments.get("seq_info")
+    filled = seq_info is not None and seq_info.segments.filler > 0 and len(seq_info.lengths) > 1
+    return layout.is_packed or filled
+
+
+def _note_composite_inputs(
+    model: PreTrainedModel, backbone: PreTrainedModel, arguments: Arguments
+) -> None:
+    """Put into the request what the backbone would not see of the caller's arguments."""
+    request, mask = request_in(arguments), arguments.get("attention_mask")
+    has_media = any(arguments.get(name) is not None for name in MEDIA)
+    known = model.config.model_type in FAMILIES
+    # Equal ids are equal tokens only if nothing else goes into the embeddings.
+    by_ids = known and not has_media and arguments.get("inputs_embeds") is None
+    outer = OuterInputs(
+        mask=mask if isinstance(mask, Tensor) else None,
+        ids=arguments.get("input_ids") if by_ids else None,
+        has_media=has_media,
+        keep_rows=request.outer.keep_rows,
+    )
+    arguments[CONTEXT] = request.replace(outer=outer)
+    if known and patch_options(backbone) is not None:
+        unpadding.take_tree(arguments)
+    noisy = backbone.training and neftune_embedding(backbone) is not None
+    if noisy and (tokens := reading.tokens_of(arguments)) is not None:
+        neftune.scale_by_sample(backbone, _read(arguments, tokens))
+
+
+def _read(arguments: Arguments, tokens: Tensor) -> BatchLayout:
+    read = _read_on_host if reading.needs_host(arguments, tokens) else reading.read_layout
+    layout: BatchLayout = read(arguments, tokens)
+    return layout
+
+
+_read_on_host = torch.compiler.disable(reading.read_layout, reason=BUILD_BEFOREHAND)
 
 
 def enter(backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments) -> Call | None:
@@ -34,57 +161,58 @@ def enter(backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments
     if config._attn_implementation != NAME:
         return None
     arguments = state.by_name(args, kwargs)
-    context, tokens = continued(arguments), reading.tokens_of(arguments)
-    if context._idle_tower is not None:
-        arguments["inputs_embeds"] = context._idle_tower(arguments["inputs_embeds"])
-    if tokens is not None and not reading.is_paged(arguments):
-        context._shape = tokens.shape[0], tokens.shape[1]
-        unpadding.take_tree(context, arguments)
-        on_host = reading.reads_tensors(context, arguments)
-        on_host = on_host or unpadding.reads_tensors(state.options, context, arguments)
+    request, tokens = request_in(arguments), reading.tokens_of(arguments)
+    if request.idle_tower is not None:
+        arguments["inputs_embeds"] = request.idle_tower(arguments["inputs_embeds"])
+    if tokens is None or reading.is_paged(arguments):
+        layout = BatchLayout(request=request, memo={})
+    else:
+        unpadding.take_tree(arguments)
+        on_host = reading.needs_host(arguments, tokens)
+        on_host = on_host or unpadding.needs_host(state.options, arguments)
         prepare = _prepare_on_host if on_host else _prepare
-        arguments = prepare(backbone, state.options, context, arguments, tokens.device)
+        arguments, layout = prepare(backbone, arguments, tokens)
+        assert layout.shape is not None
         mask = arguments.get("attention_mask")
-        plain = mask is None or (isinstance(mask, torch.Tensor) and mask.ndim == 2)
+        plain = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
         if plain and config.model_type in DROP_KEYWORDS and not getattr(config, "alibi", False):
-            arguments["attention_mask"] = ContextCarrier(context, mask, tokens.shape[1])
+            arguments["attention_mask"] = LayoutCarrier(layout, mask, layout.shape[1])
     if state.takes_keywords:
-        arguments[CONTEXT] = context
-    elif context._is_packed:
-        guards.check_arrival(backbone, context)
+        arguments[CONTEXT] = layout
+    else:
+        arguments.pop(CONTEXT, None)
+        refusals.check_reached_attention(backbone, layout)
     return state.as_call(args, arguments)
 
 
 def _prepare(
-    backbone: PreTrainedModel,
-    options: PatchOptions | None,
-    context: ForwardContext,
-    arguments: Arguments,
-    device: torch.device,
-) -> Arguments:
-    """The arguments that the backbone is to run on."""
-    config, cls = backbone.config, type(backbone)
-    can = of_backbone(config, cls, patched=options is not None)
-    if context._tree is None:
-        reading.read_call(context, arguments, device)
-    if (reason := guards.why_not_replicated(backbone)) and context._is_packed:
+    backbone: PreTrainedModel, arguments: Arguments, tokens: Tensor
+) -> tuple[Arguments, BatchLayout]:
+    """The arguments that the backbone is to run on, and their layout."""
+    config, cls, state = backbone.config, type(backbone), state_of(backbone)
+    can = of_backbone(config, cls, patched=state.options is not None)
+    layout = reading.read_layout(arguments, tokens)
+    if (reason := refusals.why_not_replicated(backbone)) and layout.is_packed:
         raise UnsupportedError(reason)
-    guards.check_checkpointing(backbone)
-    _warn_of_filler(backbone, context, arguments)
-    if can.own_positions and arguments.get("seq_info") is not None and not context._is_packed:
-        arguments["position_ids"] = None  # The collator's count from 0, and this model's do not.
-    arguments = unpadding.repack(backbone, can, options, context, arguments, device)
-    if context._repacking is None and can.family is not None and can.family.recurrent:
+    refusals.check_checkpointing(backbone)
+    _warn_of_filler(backbone, layout, arguments)
+    if "position_ids" in state.parameters:
+        positions.fill_in(can, layout, arguments)
+    if can.rope in ("dynamic", "longrope"):
+        positions.prepare_rope(backbone, can, layout, arguments)
+    arguments, layout = unpadding.repack(backbone, can, state.options, layout, arguments, tokens)
+    if layout.repacking is None and can.family is not None and can.family.recurrent:
         can = of_backbone(config, cls, patched=False)  # Only a repacked row is kept apart.
     if can.may_pack_by_cu_seq_lens and arguments.get("cu_seq_lens_q") is not None:
         can = replace(can, why_not_pack=None)  # Attention checks what the indexer has chosen.
-    if not (getattr(config, "is_encoder_decoder", False) and not context._is_packed):
-        guards.check_call(can, context, arguments)
+    # In this order, compiled code does not ask, and keeps one graph for one sample and for many.
+    if not getattr(config, "is_encoder_decoder", False) or layout.is_packed:
+        refusals.check_call(can, layout, arguments)
     if arguments.get("input_ids") is not None:
-        neftune.scale_by_sample(backbone, context)
-    if "logits_to_keep" in state_of(backbone).parameters:
+        neftune.scale_by_sample(backbone, layout)
+    if "logits_to_keep" in state.parameters:
         arguments["logits_to_keep"] = None  # or Gemma 4's last layers would run on a few tokens
-    return arguments
+    return arguments, layout
 
 
 _prepare_on_host = torch.compiler.disable(_prepare, reason=BUILD_BEFOREHAND)
@@ -93,34 +221,30 @@ _prepare_on_host = torch.compiler.disable(_prepare, reason=BUILD_BEFOREHAND)
 def leave(
     backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments, output: Any
 ) -> object:
-    context: ForwardContext | None = kwargs.get(CONTEXT)
-    if context is None:
+    layout, score = layout_in(kwargs), request_in(kwargs).score
+    if layout is not None:
+        refusals.check_reached_attention(backbone, layout)
+    if layout is not None and layout.repacking is not None:
+        return unpadding.restore(backbone.config, layout, output)
+    if score is not None:  # also without the flag, for log-probabilities
+        score(output[0], None)
+    if layout is None:
         return None
-    ours = backbone.config._attn_implementation == NAME
-    if ours:
-        guards.check_arrival(backbone, context)
-    if context._repacking is not None:
-        return unpadding.restore(backbone.config, context, output)
-    if context._score is not None:
-        context._score(output[0], None)
-    if ours:
-        for value in output.values() if isinstance(output, ModelOutput) else output:
-            if isinstance(value, Cache):
-                guards.mark_cache(value, context)
-    if getattr(backbone, "pooler", None) is not None and context._is_packed:
+    for value in output.values() if isinstance(output, ModelOutput) else output:
+        if isinstance(value, Cache):
+            refusals.mark_cache(value, layout)
+    if getattr(backbone, "pooler", None) is not None and layout.is_packed:
         if isinstance(output, tuple):
             return output[0], Unavailable(NO_POOLER), *output[2:]
         output.pooler_output = Unavailable(NO_POOLER)
     return output
 
 
-def _warn_of_filler(
-    backbone: PreTrainedModel, context: ForwardContext, arguments: Arguments
-) -> None:
+def _warn_of_filler(backbone: PreTrainedModel, layout: BatchLayout, arguments: Arguments) -> None:
     routed = arguments.get("output_router_logits")
     routed = getattr(backbone.config, "output_router_logits", False) if routed is None else routed
-    info = context._slices and context._slices.seq_info
-    if routed and info and info._filler and info.cu_seqlens_q.shape[0] > 2:  # not an idle rank's
-        guards.warn(
+    info = layout.slices and layout.slices.seq_info
+    if routed and info and info.segments.filler and info.cu_seqlens_q.shape[0] > 2:  # not idle
+        refusals.warn(
             "The router loss counts the filler tokens of pad_to_multiple_of. Leave that unset."
         )

@@ -7,9 +7,9 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from hf_attn.errors import UnsupportedError
-from hf_attn.integration import entry, outer, top_k, towers
-from hf_attn.integration.forward_context import NAME
-from hf_attn.integration.state import STATE, HookState, state_of
+from hf_attn.integration import entry, indexers, towers
+from hf_attn.integration.entry import STATE, HookState, state_of
+from hf_attn.integration.layout import NAME
 from hf_attn.models.parts import text_backbones, why_never_called
 
 
@@ -33,7 +33,7 @@ def attach(model: nn.Module) -> None:
         if _is_model(module):
             _hook(module, text_backbones(module))
     for backbone in text_backbones(model):
-        state_of(backbone).handles += top_k.hook_indexers(backbone.config, backbone)
+        state_of(backbone).handles += indexers.hook(backbone.config, backbone)
 
 
 def detach(model: nn.Module) -> None:
@@ -57,7 +57,7 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
             backbones = [x for x in backbones if x is not parent] + inner
         _hook(parent, backbones)
         if backbones == [parent]:
-            state_of(parent).handles += top_k.hook_indexers(parent.config, child)
+            state_of(parent).handles += indexers.hook(parent.config, child)
     elif name == "base_model":
         _hook(parent, [x for x in text_backbones(child) if STATE in vars(x)])
 
@@ -75,7 +75,7 @@ def _hook(module: nn.Module, backbones: list[PreTrainedModel]) -> None:
         return
     parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
     if inner:
-        handles = [module.register_forward_pre_hook(outer.enter, with_kwargs=True)]
+        handles = [module.register_forward_pre_hook(entry.enter_outer, with_kwargs=True)]
     else:
         handles = [
             module.register_forward_pre_hook(entry.enter, with_kwargs=True),

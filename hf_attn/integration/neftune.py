@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_attn.attention.boundaries import upload
-from hf_attn.integration.forward_context import ForwardContext
+from hf_attn.integration.layout import BatchLayout
 from hf_attn.models.capabilities import neftune_embedding
 
 NoiseHook = Callable[[nn.Module, object, Tensor], Tensor]
@@ -28,18 +28,18 @@ class ScaledNoise:
         return output + noise * scale.to(noise)
 
 
-def scale_by_sample(backbone: nn.Module, context: ForwardContext) -> None:
-    """Call this before the tokens of `context` are embedded."""
+def scale_by_sample(backbone: nn.Module, layout: BatchLayout) -> None:
+    """Call this before the tokens of `layout` are embedded."""
     if backbone.training and (embedding := neftune_embedding(backbone)) is not None:
-        _set_scale(embedding, context)
+        _set_scale(embedding, layout)
 
 
 @torch.compiler.disable
-def _set_scale(embedding: nn.Module, context: ForwardContext) -> None:
+def _set_scale(embedding: nn.Module, layout: BatchLayout) -> None:
     scale = None
-    if (slices := context._slices) is not None and context._shape is not None:
-        lengths, width = np.array(slices.seq_info.lengths), context._shape[1]
-        of_sample = np.full((*context._shape, 1), width, np.float32)
+    if (slices := layout.slices) is not None and layout.shape is not None:
+        lengths, width = np.array(slices.seq_info.lengths), layout.shape[1]
+        of_sample = np.full((*layout.shape, 1), width, np.float32)
         of_sample.flat[slices.places()[0]] = lengths.repeat(lengths)
         scale = upload(np.sqrt(width / of_sample), slices.seq_info.cu_seqlens_q.device)
     hooks = embedding._forward_hooks

@@ -17,53 +17,56 @@ from hf_attn.attention.boundaries import Ints
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices, check_totals
 from hf_attn.errors import InputError
-from hf_attn.integration.forward_context import Arguments, ForwardContext
-from hf_attn.integration.mask import requests_in
+from hf_attn.integration.layout import BatchLayout, request_in
+from hf_attn.integration.mask_function import lazy_masks_in
 
-BOUNDARY_TENSORS = ("attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx")
+EXPLICIT_BOUNDARIES = ("seq_info", "cu_seq_lens_q", "seq_idx")
 
 
-def read_call(context: ForwardContext, arguments: Arguments, device: torch.device) -> None:
-    """Fill in the slices of the new tokens. `context._shape` says how many there are."""
-    assert context._shape is not None
-    rows, width = context._shape
-    mask, seq_info = padding_mask(context, arguments), explicit_boundaries(arguments)
+def read_layout(arguments: Mapping[str, Any], tokens: Tensor) -> BatchLayout:
+    """The layout of a call, whose new tokens have the rows, width and device of `tokens`."""
+    rows, width = tokens.shape[0], tokens.shape[1]
+    layout = BatchLayout(request=request_in(arguments), memo={}, shape=(rows, width))
+    if layout.request.tree is not None:  # Its slices come with it.
+        return layout
+    mask, seq_info = padding_mask(arguments), explicit_boundaries(arguments)
     if mask is not None and mask.ndim != 2:  # A caller's own mask overrules the positions.
-        return
+        return layout
     cache = cache_of(arguments)
-    if (seq_info is not None and not seq_info._square) or (cache is not None and width == 1):
+    more_keys = seq_info is not None and not seq_info.segments.is_square
+    if more_keys or (cache is not None and width == 1):
         # Which keys the cache holds shows only in each layer. Decoding must not wait for that.
-        context._has_past = True
-        context._slices = None if seq_info is None else Slices(seq_info)
-        return
+        return layout.replace(has_past=True, slices=None if seq_info is None else Slices(seq_info))
     past = 0 if cache is None else int(cache.get_seq_length())
-    context._has_past = past > 0
-    if seq_info is not None and torch.compiler.is_compiling():
-        if mask is None:
-            check_totals(seq_info, rows * width, rows * width)
-        context._slices, context._unread_mask = Slices(seq_info), mask
-    elif seq_info is not None and mask is None:
+    layout = layout.replace(has_past=past > 0)
+    if seq_info is not None and mask is None:
         check_totals(seq_info, rows * width, rows * width)
-        context._slices = Slices(seq_info, device=device)
-    elif mask is not None or arguments.get("position_ids") is not None:
-        numbers = sample_numbers(mask, rows, past + width)[:, past:]
-        if seq_info is None:
-            positions = _positions(arguments.get("position_ids"), rows, width)
-            seq_info = SeqInfo.from_lengths(boundaries.segment_lengths(numbers, positions))
-        if not numbers.all() or seq_info.lengths != (width,) * rows:
-            context._slices = Slices.of_rows(numbers > 0, numbers > 0, seq_info, device)
+        device = None if torch.compiler.is_compiling() else tokens.device
+        return layout.replace(slices=Slices(seq_info, device=device))
+    if seq_info is not None and torch.compiler.is_compiling():
+        return layout.replace(slices=Slices(seq_info), unread_mask=mask)
+    if mask is None and arguments.get("position_ids") is None:
+        return layout
+    numbers = sample_numbers(mask, rows, past + width)[:, past:]
+    if seq_info is None:
+        positions = _positions(arguments.get("position_ids"), rows, width)
+        seq_info = SeqInfo.from_lengths(boundaries.segment_lengths(numbers, positions))
+    if numbers.all() and seq_info.lengths == (width,) * rows:
+        return layout
+    return layout.replace(slices=Slices.of_rows(numbers > 0, numbers > 0, seq_info, tokens.device))
 
 
-def reads_tensors(context: ForwardContext, arguments: Arguments) -> bool:
-    """Whether `read_call` needs a tensor's values, which no compiled graph can give."""
-    decoding = cache_of(arguments) is not None and (context._shape or (0, 0))[1] == 1
-    if decoding or arguments.get("seq_info") is not None:
+def needs_host(arguments: Mapping[str, Any], tokens: Tensor) -> bool:
+    """Whether `read_layout` needs a tensor's values, which no compiled graph can give."""
+    decoding = cache_of(arguments) is not None and tokens.shape[1] == 1
+    if decoding or arguments.get("seq_info") is not None or request_in(arguments).tree is not None:
         return False
-    mask, *others = padding_mask(context, arguments), *map(arguments.get, BOUNDARY_TENSORS[1:])
-    return mask.ndim == 2 if mask is not None else any(x is not None for x in others)
+    if (mask := padding_mask(arguments)) is not None:
+        return mask.ndim == 2
+    return any(arguments.get(name) is not None for name in ("position_ids", *EXPLICIT_BOUNDARIES))
 
 
-def tokens_of(arguments: Arguments) -> Tensor | None:
+def tokens_of(arguments: Mapping[str, Any]) -> Tensor | None:
     """The ids [B, T] or the embeddings [B, T, width], if the call has either."""
     embedded, ids = arguments.get("inputs_embeds"), arguments.get("input_ids")
     if isinstance(embedded, Tensor) and embedded.ndim == 3:
@@ -72,29 +75,33 @@ def tokens_of(arguments: Arguments) -> Tensor | None:
 
 
 def cache_of(arguments: Mapping[str, Any]) -> Cache | None:
-    """transformers has renamed `past_key_values` to `cache`, and takes both."""
+    """The call's cache. transformers has renamed `past_key_values` to `cache`, and takes both."""
     for name in ("cache", "past_key_values"):
         if isinstance(cache := arguments.get(name), Cache):
             return cache
     return None
 
 
-def is_paged(arguments: Arguments) -> bool:
+def is_paged(arguments: Mapping[str, Any]) -> bool:
     """Whether this is continuous batching, where each layer's call brings its own key lengths."""
     return "read_index" in arguments or "block_table" in arguments
 
 
-def padding_mask(context: ForwardContext, arguments: Arguments) -> Tensor | None:
+def padding_mask(arguments: Mapping[str, Any]) -> Tensor | None:
     """The mask as the caller gave it, also where the backbone gets its masks ready-made."""
     mask = arguments.get("attention_mask")
     if mask is None or isinstance(mask, Tensor):
         return mask
-    if context._outer_mask is not None:
-        return context._outer_mask
-    if requests := requests_in(mask):
-        return requests[0].padding
+    if (outer := request_in(arguments).outer.mask) is not None:
+        return outer
+    if lazy := lazy_masks_in(mask):
+        return lazy[0].padding
     tensors = mask.values() if isinstance(mask, dict) else ()
     return next((each for each in tensors if isinstance(each, Tensor)), None)
+
+
+def has_explicit_boundaries(arguments: Mapping[str, Any]) -> bool:
+    return any(arguments.get(name) is not None for name in EXPLICIT_BOUNDARIES)
 
 
 def explicit_boundaries(arguments: Mapping[str, Any]) -> SeqInfo | None:

@@ -5,14 +5,13 @@ time. A hook tells each layer that there is one piece, and sends the real bounda
 """
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices
 from hf_attn.errors import UnsupportedError
-from hf_attn.integration.forward_context import CONTEXT, NAME, Arguments, ForwardContext
-from hf_attn.integration.state import Call
+from hf_attn.integration.layout import CONTEXT, NAME, Arguments, Call
 
 # Each model's folder in transformers.
 FOLDERS = (
@@ -22,14 +21,32 @@ FOLDERS = (
 SOURCES = frozenset(f"transformers.models.{name}.modeling_{name}" for name in FOLDERS)
 
 
+class TowerBoundaries:
+    """The boundaries that a tower's layers have read in one call, by their tensor's `id`."""
+
+    def __init__(self) -> None:
+        self.read: dict[int, tuple[Slices, Tensor]] = {}  # with the tensor, to keep its id taken
+
+
+class LayerBoundaries:
+    """The pieces of one layer's call, on their way to the attention function."""
+
+    def __init__(self, slices: Slices) -> None:
+        self.slices, self.received = slices, False
+
+
 def is_tower_attention(module: nn.Module) -> bool:
     cls = type(module)
     return cls.__module__ in SOURCES and cls.__name__.endswith("VisionAttention")
 
 
-def own_slices(context: ForwardContext | None) -> Slices | None:
-    """None if the call is for one piece: a context that the text's entry has read is not ours."""
-    return None if context is None or context._shape is not None else context._slices
+def receive_slices(kwargs: Arguments) -> Slices | None:
+    """The pieces of a tower's attention call. None if the call is for one piece."""
+    if not isinstance(sent := kwargs.get(CONTEXT), LayerBoundaries):
+        return None
+    if not torch.compiler.is_compiling():
+        sent.received = True
+    return sent.slices
 
 
 def hook_if_tower(parent: PreTrainedModel, name: str, child: nn.Module) -> None:
@@ -47,24 +64,27 @@ def _has_flag(module: nn.Module) -> bool:
 
 
 def _enter(tower: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Call | None:
-    return (args, {**kwargs, CONTEXT: ForwardContext()}) if _has_flag(tower) else None
+    return (args, {**kwargs, CONTEXT: TowerBoundaries()}) if _has_flag(tower) else None
 
 
 @torch.compiler.disable
 def _join_pieces(layer: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Call | None:
     if not _has_flag(layer) or (cuts := kwargs.get("cu_seqlens")) is None:
         return None
-    memo, context = kwargs.get(CONTEXT, ForwardContext()).memo, ForwardContext()
-    if id(cuts) not in memo:  # The entry holds the tensor, so that its id stays its own.
-        memo[id(cuts)] = Slices(SeqInfo.from_cu_seqlens(cuts)), cuts
-    context._slices = slices = memo[id(cuts)][0]
-    one_piece = torch.tensor([0, slices.seq_info._totals[0]], dtype=cuts.dtype, device="cpu")
-    return args, {**kwargs, "cu_seqlens": one_piece, CONTEXT: context}
+    tower = kwargs.get(CONTEXT)
+    read = tower.read if isinstance(tower, TowerBoundaries) else {}
+    if id(cuts) not in read:
+        read[id(cuts)] = Slices(SeqInfo.from_cu_seqlens(cuts)), cuts
+    slices = read[id(cuts)][0]
+    tokens = slices.seq_info.segments.totals[0]
+    one_piece = torch.tensor([0, tokens], dtype=cuts.dtype, device="cpu")
+    return args, {**kwargs, "cu_seqlens": one_piece, CONTEXT: LayerBoundaries(slices)}
 
 
 def _check_arrival(layer: nn.Module, args: object, kwargs: Arguments, output: object) -> None:
-    joined = own_slices(kwargs.get(CONTEXT)) is not None and not torch.compiler.is_compiling()
-    if joined and not kwargs[CONTEXT]._reached_attention:
+    sent = kwargs.get(CONTEXT)
+    joined = isinstance(sent, LayerBoundaries) and not torch.compiler.is_compiling()
+    if joined and not kwargs[CONTEXT].received:
         raise UnsupportedError(
             f"{type(layer).__name__} did not pass its keywords on to hf_attn, so its images would "
             'see each other. Load the model with attn_implementation={"text_config": "hf_attn", '

@@ -1,21 +1,22 @@
 """The patch's part of the entry: one row without padding or repeats in, the caller's shape out."""
 
+import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from hf_attn.attention import boundaries
 from hf_attn.attention.boundaries import Ints
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices
 from hf_attn.errors import InputError, UnsupportedError
-from hf_attn.integration import guards, reading
-from hf_attn.integration.forward_context import Arguments, ForwardContext
-from hf_attn.integration.mask import requests_in
-from hf_attn.integration.state import PatchOptions, state_of
+from hf_attn.integration import reading, refusals
+from hf_attn.integration.layout import CONTEXT, Arguments, BatchLayout, request_in
+from hf_attn.integration.mask_function import lazy_masks_in
 from hf_attn.models.capabilities import Capabilities, neftune_embedding
 from hf_attn.packing.prefix_tree import NEEDS_PATCH, PrefixTree
 from hf_attn.packing.repacking import Repacking
@@ -24,12 +25,21 @@ PER_TOKEN = (
     *("input_ids", "inputs_embeds", "token_type_ids"),
     *("per_layer_inputs", "visual_pos_masks", "ple_input_ids"),  # of Gemma 4, Qwen3-VL and Qwen4
 )
-# The context says what these said.
+# The layout says what these said.
 REPLACED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "seq_info")
 
 
-def take_tree(context: ForwardContext, arguments: Arguments) -> None:
-    """Move the collator's prefix tree, which stands in for `position_ids`, to the context."""
+@dataclass(frozen=True, kw_only=True)
+class PatchOptions:
+    """The arguments of `hf_attn.patch`."""
+
+    unpad: bool
+    fused_loss: bool
+    share_prefixes: bool
+
+
+def take_tree(arguments: Arguments) -> None:
+    """Move the collator's prefix tree, which stands in for `position_ids`, to the request."""
     if isinstance(tree := arguments.get("position_ids"), PrefixTree):
         tokens, positions = reading.tokens_of(arguments), tree.repacking.positions
         assert tokens is not None and positions is not None
@@ -38,72 +48,76 @@ def take_tree(context: ForwardContext, arguments: Arguments) -> None:
                 f"this batch is a tree of {positions.shape[1]} tokens: pass its input_ids as the "
                 f"collator made them, and no attention_mask. Got shape {tuple(tokens.shape)}."
             )
-        context._tree, arguments["position_ids"] = tree, positions.to(tokens.device)
+        arguments[CONTEXT] = request_in(arguments).replace(tree=tree)
+        arguments["position_ids"] = positions.to(tokens.device)
 
 
-def reads_tensors(
-    options: PatchOptions | None, context: ForwardContext, arguments: Arguments
-) -> bool:
+def needs_host(options: PatchOptions | None, arguments: Arguments) -> bool:
     """Whether `repack` may need a tensor's values, which no compiled graph can give."""
-    if options is None or context._tree is not None or reading.cache_of(arguments) is not None:
+    has_tree = request_in(arguments).tree is not None
+    if options is None or has_tree or reading.cache_of(arguments) is not None:
         return False
-    return options.share_prefixes or reading.padding_mask(context, arguments) is not None
+    return options.share_prefixes or reading.padding_mask(arguments) is not None
 
 
 def repack(
     backbone: PreTrainedModel,
     can: Capabilities,
     options: PatchOptions | None,
-    context: ForwardContext,
+    layout: BatchLayout,
     arguments: Arguments,
-    device: torch.device,
-) -> Arguments:
-    """The arguments for one packed row, or the same ones if that would save nothing."""
-    cached = reading.cache_of(arguments) is not None
-    if context._tree is not None and (options is None or can.family is None or cached):
-        raise UnsupportedError(NEEDS_PATCH)
-    if options is None or can.family is None or cached:
-        return arguments
+    tokens: Tensor,
+) -> tuple[Arguments, BatchLayout]:
+    """The arguments and layout of one packed row, or the same ones if that would save nothing."""
+    config, tree, device = backbone.config, layout.request.tree, tokens.device
+    if options is None or can.family is None or reading.cache_of(arguments) is not None:
+        if tree is not None:
+            raise UnsupportedError(NEEDS_PATCH)
+        return arguments, layout
     wants_cache = arguments.get("use_cache")
     if wants_cache is None:
-        wants_cache = not backbone.training and getattr(backbone.config, "use_cache", False)
+        wants_cache = not backbone.training and getattr(config, "use_cache", False)
     repacking: Repacking | None
-    if context._tree is not None:  # A pack's cache cannot be continued.
-        repacking, wants_cache = _of_tree(backbone, can, context._tree, device), False
+    if tree is not None:  # A pack's cache cannot be continued.
+        repacking, wants_cache = _of_tree(backbone, can, tree, device), False
     else:
-        repacking = _of_batch(backbone, can, options, context, arguments, device, wants_cache)
+        repacking = _of_batch(backbone, can, options, layout, arguments, device, wants_cache)
     if repacking is None:
-        return {**arguments, "use_cache": wants_cache}
+        return {**arguments, "use_cache": wants_cache}, layout
 
     packed = {name: value for name, value in arguments.items() if name not in REPLACED}
     for name in PER_TOKEN:
         if arguments.get(name) is not None:
             packed[name] = repacking.gather(arguments[name])
-    assert context._shape is not None
-    positions = _positions(repacking, arguments.get("position_ids"), context._shape, device)
+    assert layout.shape is not None
+    positions = _positions(repacking, arguments.get("position_ids"), layout.shape, device)
     keep_cache = wants_cache and not can.family.recurrent
     packed |= {"attention_mask": None, "position_ids": positions, "use_cache": keep_cache}
-    name = "cache" if "cache" in state_of(backbone).parameters else "past_key_values"
     if keep_cache:  # one that forgets nothing, since a sliding one would keep only the row's end
         packed.pop("past_key_values", None)
-        packed[name] = DynamicCache()
-    context._repacking, context._slices = repacking, repacking.slices
-    context._shape = 1, positions.shape[-1]
-    context._restore = {"return_dict": arguments.get("return_dict"), "cache": name}
-    return packed | {"return_dict": True}
+        packed[_cache_keyword(backbone)] = DynamicCache()
+    as_dict = (
+        config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
+    )
+    return packed | {"return_dict": True}, layout.replace(
+        shape=(1, positions.shape[-1]),
+        slices=repacking.slices,
+        repacking=repacking,
+        returns_tuple=not as_dict,
+    )
 
 
-def restore(config: PreTrainedConfig, context: ForwardContext, output: Any) -> object:
+def restore(config: PreTrainedConfig, layout: BatchLayout, output: Any) -> object:
     """The packed row's outputs in the caller's shape."""
-    repacking, asked = context._repacking, context._restore
-    assert repacking is not None and asked is not None
-    if context._score is not None and repacking.path is not None:
+    repacking, score = layout.repacking, layout.request.score
+    assert repacking is not None
+    if score is not None and layout.shares_prefixes:
         # Only the loss reads these, so a shared token need not be copied for each of its samples.
-        context._score(output.last_hidden_state, repacking.token_of_each_position())
+        score(output.last_hidden_state, repacking.token_of_each_position())
     else:
         output.last_hidden_state = repacking.scatter(output.last_hidden_state)
-        if context._score is not None:
-            context._score(output.last_hidden_state, None)
+        if score is not None:
+            score(output.last_hidden_state, None)
     if output.get("hidden_states") is not None:
         output.hidden_states = tuple(
             None if x is None else repacking.scatter(x) for x in output.hidden_states
@@ -113,10 +127,15 @@ def restore(config: PreTrainedConfig, context: ForwardContext, output: Any) -> o
             repacking.scatter(x.reshape(1, -1, x.shape[-1])).flatten(0, 1)
             for x in output.router_logits
         )
-    if (cache := output.get(asked["cache"])) is not None:
-        setattr(output, asked["cache"], _padded_cache(config, repacking, cache))
-    as_dict = config.return_dict if asked["return_dict"] is None else asked["return_dict"]
-    return output if as_dict else output.to_tuple()
+    for name in [name for name, value in output.items() if isinstance(value, Cache)]:
+        setattr(output, name, _padded_cache(config, repacking, output[name]))
+    return output.to_tuple() if layout.returns_tuple else output
+
+
+@torch.compiler.assume_constant_result
+def _cache_keyword(backbone: PreTrainedModel) -> str:
+    parameters = inspect.signature(type(backbone).forward).parameters
+    return "cache" if "cache" in parameters else "past_key_values"
 
 
 def _of_tree(
@@ -138,26 +157,26 @@ def _of_batch(
     backbone: PreTrainedModel,
     can: Capabilities,
     options: PatchOptions,
-    context: ForwardContext,
+    layout: BatchLayout,
     arguments: Arguments,
     device: torch.device,
     wants_cache: bool,
 ) -> Repacking | None:
-    assert can.family is not None and context._shape is not None
-    (rows, width), slices = context._shape, context._slices
-    needed = can.family.recurrent and context._is_packed
+    assert can.family is not None and layout.shape is not None
+    (rows, width), slices = layout.shape, layout.slices
+    needed = can.family.recurrent and layout.is_packed
     padded = slices is not None and slices.q_index is not None
     if needed and slices is not None and rows == 1 and not padded and not options.share_prefixes:
         return Repacking(slices)
-    shares = options.share_prefixes and context._remote is None
+    shares = options.share_prefixes and layout.request.remote is None
     if not (needed or shares or (options.unpad and padded)):
         return None
-    if not needed and not _is_exact(backbone.config, can, context, arguments, wants_cache):
+    if not needed and not _is_exact(backbone.config, can, layout, arguments, wants_cache):
         return None
     lengths = np.full(rows, width) if slices is None else np.array(slices.seq_info.lengths)
     real = np.arange(rows * width) if slices is None else slices.places()[0]
     if shares and _may_share(backbone, can):
-        tree = _tree(can, context, arguments, real, lengths[lengths > 0], wants_cache)
+        tree = _prefix_tree(can, layout, arguments, real, lengths[lengths > 0], wants_cache)
         if tree is not None and len(tree.source) < len(real):
             return Repacking(
                 tree.slices(device),
@@ -175,22 +194,22 @@ def _of_batch(
 def _is_exact(
     config: PreTrainedConfig,
     can: Capabilities,
-    context: ForwardContext,
+    layout: BatchLayout,
     arguments: Arguments,
     wants_cache: bool,
 ) -> bool:
     """Whether one packed row gives what the batch gives as it is."""
-    assert can.family is not None and context._shape is not None
-    slices, mask = context._slices, reading.padding_mask(context, arguments)
-    count = np.prod(context._shape) if slices is None else slices.seq_info._totals[0]
-    if can.why_not_unpad or context._keep_rows or context._has_past:
+    assert can.family is not None and layout.shape is not None
+    slices, mask = layout.slices, reading.padding_mask(arguments)
+    count = np.prod(layout.shape) if slices is None else slices.seq_info.segments.totals[0]
+    if can.why_not_unpad or layout.request.outer.keep_rows or layout.has_past:
         return False
     if not 0 < count <= can.max_row_tokens or arguments.get("return_shared_kv_states"):
         return False
-    if wants_cache and (can.family.recurrent or can.family.top_k or context._is_packed):
+    if wants_cache and (can.family.recurrent or can.family.top_k or layout.is_packed):
         return False
-    requests = requests_in(arguments.get("attention_mask"))
-    overlaid = any(x.rule(has_media=context._has_media) is None for x in requests)
+    masks = lazy_masks_in(arguments.get("attention_mask"))
+    overlaid = any(x.rule(has_media=layout.request.outer.has_media) is None for x in masks)
     if overlaid or (mask is not None and mask.ndim != 2):
         return False
     # Windows and recurrent state count the padding between tokens, and a pack would not.
@@ -203,31 +222,31 @@ def _may_share(backbone: PreTrainedModel, can: Capabilities) -> bool:
     if backbone.training and neftune_embedding(backbone) is not None:
         reason = "NEFTune scales a token's noise by the length of its sample"
     if reason:
-        guards.warn(f"hf_attn: prefixes are not shared, as {reason}.")
+        refusals.warn(f"hf_attn: prefixes are not shared, as {reason}.")
     return not reason
 
 
-def _tree(
+def _prefix_tree(
     can: Capabilities,
-    context: ForwardContext,
+    layout: BatchLayout,
     arguments: Arguments,
     real: Ints,
     lengths: Ints,
     wants_cache: bool,
 ) -> PrefixTree | None:
-    """None if the ids do not say what a token is."""
-    assert context._shape is not None
+    """The tree of the batch's real tokens. None if their ids do not tell them apart."""
+    assert layout.shape is not None
     ids, given = arguments.get("input_ids"), arguments.get("position_ids")
-    ids = context._outer_ids if ids is None else ids
+    ids = layout.request.outer.ids if ids is None else ids
     if ids is None or arguments.get("token_type_ids") is not None:
         return None
     if given is None:
-        positions = real % context._shape[1]
+        positions = real % layout.shape[1]
     else:
         axes = boundaries.read_positions(given)
         if (axes != axes[0]).any():
             return None
-        positions = np.broadcast_to(axes[0], context._shape).ravel()[real]
+        positions = np.broadcast_to(axes[0], layout.shape).ravel()[real]
     if can.relative_positions and not wants_cache:
         # Padding on the left must not hide that two rows begin alike.
         positions = positions - np.repeat(positions[lengths.cumsum() - lengths], lengths)

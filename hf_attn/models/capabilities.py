@@ -71,7 +71,7 @@ class Capabilities:
     why_not_fuse_loss: str | None
     may_pack_by_cu_seq_lens: bool
     max_row_tokens: float
-    rope: str
+    rope: str | None
     rope_limit: float
     relative_positions: bool
     own_positions: bool
@@ -132,7 +132,7 @@ def of_backbone(
     slicing = {
         "its recurrent layers carry a state along the sample": recurrent,
         "its top-k attention chooses among all of a sample's keys": has_top_k(config),
-        f"its {rope} RoPE follows the length of the forward pass": rope != "fixed",
+        f"its {rope} RoPE follows the length of the forward pass": rope_limit < math.inf,
         "it scales queries by their place in the row": by_place,
     }
     unsliceable = next((reason for reason, holds in slicing.items() if holds), None)
@@ -151,7 +151,7 @@ def of_backbone(
         max_row_tokens=config.floor_scale - 1 if by_place else math.inf,
         rope=rope,
         rope_limit=rope_limit,
-        relative_positions=bool(ropes) and not scaled and rope == "fixed",
+        relative_positions=rope == "fixed" and not scaled,
         own_positions=own_positions,
         minds_left_padding=own_positions or compresses or name in ("recurrent_gemma", "whisper"),
         minds_any_padding=name == "kolibri1_1",
@@ -256,13 +256,13 @@ def _why_not_pack(config: PreTrainedConfig, *, stateful: bool) -> str | None:
     return None
 
 
-def _length_dependent_rope(config: PreTrainedConfig) -> tuple[str, float]:
+def _length_dependent_rope(config: PreTrainedConfig) -> tuple[str | None, float]:
     for rope in _ropes(config):
         if rope.get("rope_type") == "longrope":
             return "longrope", rope["original_max_position_embeddings"]
         if rope.get("rope_type") == "dynamic":
             return "dynamic", config.max_position_embeddings
-    return "fixed", math.inf
+    return "fixed" if _ropes(config) else None, math.inf
 
 
 def _ropes(config: PreTrainedConfig) -> list[dict[str, Any]]:

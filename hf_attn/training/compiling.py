@@ -115,7 +115,7 @@ class LayerCompiler(TrainerCallback):
         """The number of a long sample's tiles varies, and so do the keys from other slices."""
         context = kwargs.get(CONTEXT)
         varies = (bool(args) and long_samples.is_long(module, args[0])) or (
-            context is not None and context._remote is not None
+            context is not None and context.request.remote is not None
         )
         if self._stopped or varies or not module.training:
             return module._call_impl(*args, **kwargs)

@@ -95,7 +95,7 @@ def keeping_boundaries(model: nn.Module, batch: ModelInputs) -> RemovableHandle:
     several = len(batch["seq_info"].lengths) > 1
 
     def check(_: nn.Module, args: object, kwargs: Arguments) -> None:
-        if several and (CONTEXT not in kwargs or kwargs[CONTEXT]._slices is None):
+        if several and (CONTEXT not in kwargs or kwargs[CONTEXT].slices is None):
             raise InputError(
                 "compute_loss or the model's own forward did not pass the pack's boundaries on, so "
                 "its samples would see each other. Call model(**inputs), and hand **kwargs on to "

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from hf_attn.attention.mode import ForwardMode
-from hf_attn.integration.forward_context import CONTEXT, ForwardContext
+from hf_attn.integration.layout import CONTEXT, ForwardRequest, KnownTargets
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.collator import ModelInputs, collate, filler_sample
 from hf_attn.packing.planner import Budget, Costs
@@ -59,14 +59,17 @@ class Step:
 
     def _on_device(self, batch: MicroBatch) -> MicroBatch:
         device = self._accelerator.device
-        context = ForwardContext(dp_metadata=self.metadata, remote=batch.remote)
-        context._idle_tower = batch.idle_tower
         targets = (batch.inputs["labels"][0, 1:] != IGNORE_INDEX).nonzero().squeeze(1)
         # Only CUDA promises to have read the host's memory by the time that the call returns.
         inputs, targets = send_to_device(
             (batch.inputs, targets), device, non_blocking=device.type == "cuda"
         )
-        context._know_targets(inputs.get("shift_labels", inputs["labels"]), targets)
+        context = ForwardRequest(
+            dp_metadata=self.metadata,
+            remote=batch.remote,
+            idle_tower=batch.idle_tower,
+            targets=KnownTargets(inputs.get("shift_labels", inputs["labels"]), targets),
+        )
         inputs = {**inputs, "use_cache": False, CONTEXT: context}
         return replace(
             batch, inputs=inputs, preview=batch.preview and self._on_device(batch.preview)

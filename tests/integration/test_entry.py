@@ -77,7 +77,6 @@ def test_boundaries_reach_layers_that_pass_no_keywords_on(family, form, loaded):
     assert_equals_alone(model, real_logits(model, batch), eager, SAMPLES)
 
 
-@pytest.mark.filterwarnings("ignore:This call did not pass")
 def test_an_unknown_layer_that_drops_the_boundaries_is_refused(loaded):
     model = loaded("llama", "hf_attn")
     for layer in model.model.layers:

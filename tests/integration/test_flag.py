@@ -203,17 +203,6 @@ def test_virtual_tokens_are_exact_when_padded_and_refused_when_packed(method):
             model(**BATCHES[form])
 
 
-def test_longrope_is_exact_within_its_limit_and_warns_past_it():
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 8}
-    rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 4.0}
-    (model, eager), samples = model_pair("llama", rope_parameters=rope), random_samples([6, 6])
-    assert_equals_alone(model, model(**pack(samples, "position_ids")).logits[0], eager, samples)
-    uneven = random_samples([4, 12])
-    for batch in (pack(uneven, "position_ids", "seq_info"), pad(uneven)):
-        with pytest.warns(UserWarning, match="longer than 8 tokens"):
-            model(**batch)
-
-
 def test_a_saved_model_loads_without_hf_attn(tmp_path):
     model, _ = model_pair("llama")
     model.save_pretrained(tmp_path)
@@ -246,14 +235,18 @@ def test_what_takes_a_row_for_a_sample_refuses_packs(form):
 
 
 @pytest.mark.parametrize("way", ["forward", "assigned"])
-@pytest.mark.parametrize("form", [form for form in BATCHES if form != "segment numbers"])
-def test_a_call_past_the_hooks_is_exact_and_says_what_it_cannot_see(way, form):
+@pytest.mark.parametrize("form", ["collator", "positions", "segment numbers", "left padding"])
+def test_a_call_past_the_hooks_is_refused_and_the_named_fix_works(way, form):
     (model, eager), batch = model_pair("qwen2"), BATCHES[form]
     if way == "assigned":
         model = model_pair("qwen2")[1]
         model.config._attn_implementation = "hf_attn"
-    with pytest.warns(UserWarning, match="a mask that numbers its samples"):
-        hidden = (model.model.forward if way == "forward" else model.model)(**batch)[0]
+    with pytest.raises(
+        ValueError, match=r"Call the model or its backbone.*set_attn_implementation"
+    ):
+        (model.model.forward if way == "forward" else model.model)(**batch)
+    model.set_attn_implementation("hf_attn")
+    hidden = model.model(**batch)[0]
     assert_same(model.lm_head(hidden)[batch["input_ids"] > 0], logits_alone(eager, SAMPLES))
 
 

@@ -5,10 +5,11 @@ import torch
 from transformers import AttentionInterface, DynamicCache, StaticCache
 from transformers.masking_utils import create_chunked_causal_mask
 
-from hf_attn import AttentionConfig, ForwardContext, ForwardMode, SeqInfo
+from hf_attn import AttentionConfig, ForwardMode, SeqInfo
 from hf_attn.checks.reference import reference_attention
 from hf_attn.checks.tiny import random_model
-from hf_attn.integration.observe import counted
+from hf_attn.integration.layout import BatchLayout, ForwardRequest
+from hf_attn.integration.observe import context_of
 from tests.helpers import (
     assert_same,
     logits_alone,
@@ -126,7 +127,7 @@ def call_as_continuous_batching(q, k, v, lengths, kv_lengths, **more):
         sliding_window=4,
         **paged,
     )
-    return out[0], counted(ForwardContext(), paged)
+    return out[0], context_of(BatchLayout(request=ForwardRequest(), memo={}), paged)
 
 
 def test_prefills_and_decodes_in_one_call():

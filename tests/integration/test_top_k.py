@@ -8,7 +8,7 @@ from transformers import masking_utils
 
 from hf_attn import PackedTrainer, PackingCollator, UnsupportedError, observe, patch
 from hf_attn.checks.tiny import random_model
-from hf_attn.integration import top_k
+from hf_attn.integration import indexers
 from hf_attn.models.auto import auto_class
 from tests.helpers import (
     assert_equals_alone,
@@ -32,7 +32,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(autouse=True)
 def several_blocks(monkeypatch):
-    monkeypatch.setattr(top_k, "BLOCK", 6)
+    monkeypatch.setattr(indexers, "BLOCK", 6)
 
 
 @pytest.fixture
@@ -143,5 +143,5 @@ def test_an_undeclared_indexer_packs_only_by_cu_seq_lens(loaded):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_pack_past_the_hooks_is_refused(loaded):
-    with pytest.raises(UnsupportedError, match="across the samples"):
+    with pytest.raises(UnsupportedError, match="not the backbone's `forward`"):
         loaded("deepseek_v32", "hf_attn").model.forward(**FORMS["collator"](SAMPLES))

@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText
 
 from hf_attn import PackingCollator, SeqInfo, observe, patch
 from hf_attn.grids.positions import multimodal_position_ids
-from hf_attn.integration import attention
+from hf_attn.integration import attention_function
 from tests.helpers import assert_same, assert_same_gradients, model_pair
 from tests.models.support import IMAGE, VIDEO, full_config, padded, processed
 
@@ -126,14 +126,15 @@ def test_generation_equals_eagers(family):
 
 
 def test_a_tower_layer_is_one_call_and_its_boundaries_are_read_once(monkeypatch):
-    model, seen, run = copy.deepcopy(vl_model("qwen2_5_vl", "hf_attn")), [], attention.run_attention
+    model, seen = copy.deepcopy(vl_model("qwen2_5_vl", "hf_attn")), []
+    run = attention_function.run_attention
     model.model.visual.blocks.append(model.model.visual.blocks[0])
 
     def spy(*tensors, config, context):
-        seen.append(context._slices.seq_info)
+        seen.append(context.slices.seq_info)
         return run(*tensors, config=config, context=context)
 
-    monkeypatch.setattr(attention, "run_attention", spy)
+    monkeypatch.setattr(attention_function, "run_attention", spy)
     sample = processed("qwen2_5_vl", [(6, 6), (2, 4)])
     model.model.visual(sample["pixel_values"], sample["image_grid_thw"])
     windows, images = SeqInfo.from_lengths([16, 8, 8, 4, 8]), SeqInfo.from_lengths([36, 8])

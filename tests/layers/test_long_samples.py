@@ -5,7 +5,7 @@ import torch
 
 from hf_attn import patch, unpatch
 from hf_attn.layers import recompute
-from hf_attn.patches.long_samples import offload_above
+from hf_attn.patches.lean_layers import offload_above
 from tests.helpers import assert_same, assert_same_gradients, labelled, random_samples, tensor_sizes
 from tests.layers.common import loaded, saved, with_lora
 

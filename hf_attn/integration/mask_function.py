@@ -1,6 +1,11 @@
-"""The registered mask function. It builds no mask: it notes what was asked for."""
+"""The registered mask function. It builds no mask: it notes what the model has asked for.
 
-from collections.abc import Hashable
+transformers describes a mask as closures nested in closures. Those that say only "causal", "a
+window" or "chunks" are read into a `Rule`, which kernels can run.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -8,52 +13,66 @@ from torch import Tensor
 from transformers import PreTrainedConfig, masking_utils
 
 from hf_attn.errors import UnsupportedError
-from hf_attn.integration.closures import MaskFunction, Rule, read_rule
-from hf_attn.integration.forward_context import Arguments, ForwardContext
+from hf_attn.integration.layout import Arguments, BatchLayout, Memo
 from hf_attn.models.capabilities import reads_its_mask
 
+Captured = dict[str, Any]  # the variables that a function closes over, by name
+MaskFunction = Callable[..., Any]
 
-class ContextCarrier:
-    """Goes in as the `attention_mask` of a backbone whose layers pass no keywords on."""
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """Which keys of its own sample a query sees, in `AttentionConfig`'s terms."""
+
+    causal: bool = False
+    sliding_window: int | None = None
+    chunk_size: int | None = None
+
+
+class LayoutCarrier:
+    """An `attention_mask` that takes the layout to layers that pass no keywords on."""
 
     ndim = 4  # so that transformers takes it for a finished mask, and hands it to `make_mask`
 
-    def __init__(self, context: ForwardContext, padding: Tensor | None, width: int) -> None:
-        self.context, self.padding = context, padding
+    def __init__(self, layout: BatchLayout, padding: Tensor | None, width: int) -> None:
+        self.layout, self.padding = layout, padding
         self.shape = (width,) if padding is None else padding.shape
 
 
-class MaskRequest:
-    """Travels to the layers in place of a mask, and keeps what the first one works out.
+class LazyMask:
+    """A mask that has not been built. It travels to the layers in place of the tensor.
 
     Attributes:
         padding: [B, all tokens so far], False at the padding. None if the caller gave no mask.
         decoding: Whether each row adds one token to cached ones.
-        context: The forward's context, if it came by a `ContextCarrier`.
+        layout: The batch's layout, if it came by a `LayoutCarrier`.
+        memo: What the first layer with this mask works out, for the others.
     """
 
     ndim = 4  # `generate` hands it back as a mask, and asks this to see that it is finished
 
-    def __init__(self, arguments: Arguments, context: ForwardContext | None) -> None:
+    def __init__(self, arguments: Arguments, layout: BatchLayout | None) -> None:
         for name in ("q_offset", "kv_offset"):
             if isinstance(arguments[name], Tensor):  # which a cache may advance in place
                 arguments[name] = arguments[name].clone()
-        self.arguments, self.context = arguments, context
+        self.arguments, self.layout = arguments, layout
         self.config: PreTrainedConfig = arguments["config"]
         self.function: MaskFunction = arguments["mask_function"]
         self.padding: Tensor | None = arguments["attention_mask"]
         self.decoding: bool = arguments["q_length"] == 1 and arguments["kv_length"] > 1
         # Made here, so that compiled decoding sees one fixed shape and not the growing 2-D mask.
         self.decode_mask = masking_utils.sdpa_mask(**arguments) if self.decoding else None
-        self.memo: dict[Hashable, Any] = {}
+        self.memo: Memo = {}
         self._traced = torch.compiler.is_compiling()
-        self._rule = None if self._traced else read_rule(self.function)
+        self._rule = None if self._traced else _read_rule(self.function)
 
     def rule(self, *, has_media: bool = False) -> Rule | None:
         """Which keys a query sees. None if the mask says more than a `Rule` can, or may."""
         if not self._traced:
             return self._rule
-        return None if has_media and self.config.model_type.startswith("gemma") else self._evident()
+        if has_media and self.config.model_type.startswith("gemma"):
+            return None
+        return self._rule_without_closures()
 
     def dense(self) -> Tensor:
         """The boolean mask [B, 1, T, S] that stock SDPA would get."""
@@ -61,7 +80,7 @@ class MaskRequest:
         mask: Any = masking_utils.sdpa_mask(**{**self.arguments, **no_skip})
         return mask  # type: ignore[no-any-return]
 
-    def _evident(self) -> Rule | None:
+    def _rule_without_closures(self) -> Rule | None:
         """The rule for compiled code, which cannot open closures. None if it is not evident."""
         arguments, size = self.arguments, self.arguments.get("local_size")
         if arguments.get("use_vmap") or self.function.__name__ == "or_mask":
@@ -84,7 +103,7 @@ class MaskRequest:
             return None
         return Rule(causal=True, **{"sliding_window" if sliding else "chunk_size": size})
 
-    def contiguous(self) -> "MaskRequest":
+    def contiguous(self) -> "LazyMask":
         return self
 
     def _refuse(self, *_: object) -> NoReturn:
@@ -102,16 +121,16 @@ def make_mask(
     *,
     config: PreTrainedConfig,
     mask_function: MaskFunction = masking_utils.causal_mask_function,
-    attention_mask: Tensor | MaskRequest | ContextCarrier | None = None,
+    attention_mask: Tensor | LazyMask | LayoutCarrier | None = None,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     **others: Any,
-) -> Tensor | MaskRequest | None:
-    if isinstance(attention_mask, MaskRequest):
+) -> Tensor | LazyMask | None:
+    if isinstance(attention_mask, LazyMask):
         return attention_mask
-    context = None
-    if isinstance(carrier := attention_mask, ContextCarrier):
-        context = carrier.context
+    layout = None
+    if isinstance(carrier := attention_mask, LayoutCarrier):
+        layout = carrier.layout
         attention_mask = (
             None if carrier.padding is None else carrier.padding.to(others["device"]) != 0
         )
@@ -125,10 +144,56 @@ def make_mask(
     }
     if reads_its_mask(config):
         return masking_utils.eager_mask(**arguments)
-    return MaskRequest(arguments, context)
+    return LazyMask(arguments, layout)
 
 
-def requests_in(mask: object) -> list[MaskRequest]:
+def lazy_masks_in(mask: object) -> list[LazyMask]:
     """Those in a mask that `generate` or a composite model has made for its backbone."""
     masks = mask.values() if isinstance(mask, dict) else [mask]
-    return [each for each in masks if isinstance(each, MaskRequest)]
+    return [each for each in masks if isinstance(each, LazyMask)]
+
+
+def _read_rule(function: MaskFunction) -> Rule | None:
+    """The rule that `function` states, or None if it says more than a `Rule` can."""
+    rule = Rule()
+    for maker, held in _terms(function):
+        if maker == "causal_mask_function":
+            rule = replace(rule, causal=True)
+        elif maker == "sliding_window_overlay":
+            rule = replace(rule, sliding_window=held["sliding_window"])
+        elif maker == "sliding_window_bidirectional_overlay":  # its bound is inclusive
+            rule = replace(rule, sliding_window=held["sliding_window"] + 1)
+        elif maker == "chunked_overlay":
+            rule = replace(rule, chunk_size=held["chunk_size"])
+        # transformers' packing overlay is left out: the entry finds the same boundaries.
+        elif maker not in ("bidirectional_mask_function", "packed_sequence_mask_function"):
+            return None
+    return rule
+
+
+def _terms(function: MaskFunction) -> Iterator[tuple[str, Captured]]:
+    """The functions that must all hold, each as its maker's name and the values it closed over."""
+    maker, held = _opened(function)
+    if maker == "and_masks":
+        for part in held["mask_functions"]:
+            yield from _terms(part)
+    elif maker == "remap_positions_for_packed_sequence":
+        yield from _terms(held["mask_function"])
+    elif maker == "or_masks" and all(map(_allows_nothing, held["mask_functions"][1:])):
+        yield from _terms(held["mask_functions"][0])
+    else:
+        yield maker, held
+
+
+def _allows_nothing(function: MaskFunction) -> bool:
+    """Whether this is the overlay for image blocks, on a batch that is all text."""
+    maker, held = _opened(function)
+    return maker == "blockwise_overlay" and not (held["block_sequence_ids"] >= 0).any()
+
+
+def _opened(function: MaskFunction) -> tuple[str, Captured]:
+    code = getattr(function, "__code__", None)
+    if code is None or code.co_filename != masking_utils.and_masks.__code__.co_filename:
+        return "a model's own function", {}
+    values = (cell.cell_contents for cell in function.__closure__ or ())
+    return function.__qualname__.split(".")[0], dict(zip(code.co_freevars, values, strict=True))

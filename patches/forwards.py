@@ -1,27 +1,36 @@
-"""Replacing a method on one module, reversibly.
+"""Replacing a module's `forward` reversibly, and telling which code a module runs.
 
 No class changes, so other models are untouched, and a copy or a pickle of the module carries the
 replacement along. Hub kernels remove such a method, so only speed may rest on one. Where exactness
 does, use a hook.
+
+A replacement must only stand in for code that it knows. transformers copies a layer's code from one
+family to the next, so a layer is known by its bytecode and not by its name. That also reveals any
+function that someone has replaced, whether before `patch` or after it.
 """
 
+import dis
+import importlib.util
 from collections.abc import Callable
-from functools import partial, wraps
-from types import MethodType
+from functools import cache, partial, wraps
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from hf_attn.models.parts import is_stock
 
+# The packages whose decorators around a stock forward leave its result as it is.
+DECORATING = ("transformers.", "kernels.")
 REPLACED = "_hf_attn_replaced"  # on the module: its `ReplacedMethod`s, by their slots
 Method = Callable[..., Any]
 Replacement = Callable[..., Any]  # takes the module, the original method, then the call's arguments
 
 
 class ReplacedMethod:
-    """Stands in a module's own attributes, and passes for a bound method.
+    """Our method on one module. It lies in the module's attributes, and acts as if bound.
 
     Attributes:
         previous: What stood there before. None for the class's method, which is looked up at each
@@ -63,7 +72,7 @@ def replace(module: nn.Module, name: str, function: Replacement) -> None:
     slot = _forward_slot(module) if name == "forward" else name
     replaced = own.setdefault(REPLACED, {})
     there = own.get(slot)
-    if (present := as_ours(there)) is None:
+    if (present := _as_ours(there)) is None:
         if slot in replaced and _wraps_ours(there, replaced[slot]):
             present = replaced[slot]
         else:
@@ -77,7 +86,7 @@ def replace(module: nn.Module, name: str, function: Replacement) -> None:
     replaced[slot], present.function = present, function
 
 
-def as_ours(method: object) -> ReplacedMethod | None:
+def _as_ours(method: object) -> ReplacedMethod | None:
     """The replacement, if that is what a module's attribute holds."""
     owner = method.__self__ if isinstance(method, MethodType) else method
     return owner if isinstance(owner, ReplacedMethod) else None
@@ -89,7 +98,7 @@ def restore(module: nn.Module) -> None:
     replaced: dict[str, ReplacedMethod] = own.pop(REPLACED, {})
     for slot, method in replaced.items():
         method.function = None
-        if as_ours(own.get(slot)) is not method:
+        if _as_ours(own.get(slot)) is not method:
             continue
         if method.previous is not None:
             own[slot] = method.previous
@@ -99,7 +108,7 @@ def restore(module: nn.Module) -> None:
             own[slot] = method.__wrapped__
 
 
-def previous_forward(module: nn.Module) -> Method | None:
+def _previous_forward(module: nn.Module) -> Method | None:
     """Someone else's forward that runs under ours, or None if the class's does."""
     for method in getattr(module, REPLACED, {}).values():
         if method.__name__ == "forward" and method.previous is not None:
@@ -110,7 +119,7 @@ def previous_forward(module: nn.Module) -> Method | None:
 
 def runs_stock_forward(module: nn.Module) -> bool:
     """Whether the original of our forward is transformers' own, at most under autocast."""
-    previous = previous_forward(module)
+    previous = _previous_forward(module)
     if previous is not None and _is_autocast_wrapper(previous):
         previous = vars(module).get("_original_forward")
         if isinstance(previous, ReplacedMethod):
@@ -154,3 +163,83 @@ def _wraps_ours(method: Method | None, ours: ReplacedMethod) -> bool:
     """Whether it is accelerate's autocast around our own method."""
     wrapped = vars(ours.__self__).get("_original_forward")
     return method is not None and _is_autocast_wrapper(method) and wrapped is ours
+
+
+def forward_of(module: nn.Module, device: torch.device | None = None) -> FunctionType | None:
+    """The method that computes the module's result, or None if someone's wrapper hides it.
+
+    It looks through our own rewrite, and through accelerate's hook for a `device_map` if that
+    has nothing to do for an input on `device`.
+    """
+    forward = _beneath_ours(vars(module).get("forward"))
+    if isinstance(forward, partial) and origin(forward.func).startswith("accelerate.hooks:"):
+        if not _is_idle(module._hf_hook, device):
+            return None
+        forward = _beneath_ours(module._old_forward)
+    if forward is None:
+        forward = type(module).forward
+    elif isinstance(forward, MethodType) and forward.__self__ is module:
+        forward = forward.__func__
+    else:
+        return None
+    return forward if isinstance(forward, FunctionType) else None
+
+
+def _beneath_ours(forward: object) -> object:
+    ours = _as_ours(forward)
+    return forward if ours is None else ours.previous
+
+
+def _is_idle(hook: Any, device: torch.device | None) -> bool:
+    if type(hook).__name__ != "AlignDevicesHook" or hook.offload or hook.no_grad:
+        return False
+    target = hook.execution_device
+    return device is None or target is None or torch.device(target) == device
+
+
+@torch.compiler.assume_constant_result
+def origin(function: object) -> str:
+    """`module:qualified.name` of a function's code. `functools.wraps` cannot disguise it."""
+    if not isinstance(function, FunctionType):
+        return ""
+    return f"{function.__globals__.get('__name__')}:{function.__qualname__}"
+
+
+def is_like(function: object, reference: str) -> bool:
+    """Whether it has the code of a function of transformers, such as `llama.LlamaMLP.forward`."""
+    if not isinstance(function, FunctionType):
+        return False
+    return _has_stock_code(undecorated(function).__code__, reference)
+
+
+def undecorated(function: Callable[..., Any]) -> Any:
+    while hasattr(function, "__wrapped__") and origin(function).startswith(DECORATING):
+        function = function.__wrapped__
+    return function
+
+
+@cache
+def _has_stock_code(code: CodeType, reference: str) -> bool:
+    """The reference is read from its file, because the imported one may have been replaced."""
+    family, *path = reference.split(".")
+    stock: CodeType | None = _code_of_family(family)
+    for name in path:
+        inner = [] if stock is None else [x for x in stock.co_consts if isinstance(x, CodeType)]
+        stock = next((each for each in inner if each.co_name == name), None)
+    return stock is not None and _instructions(stock) == _instructions(code)
+
+
+@cache
+def _code_of_family(family: str) -> CodeType:
+    name = f"transformers.models.{family}.modeling_{family}"
+    spec: Any = importlib.util.find_spec(name)
+    code: CodeType = spec.loader.get_code(name)
+    return code
+
+
+def _instructions(code: CodeType) -> list[tuple[str, object]]:
+    """Without line numbers and docstrings, and with the constants in place of their indices."""
+    return [
+        (step.opname, code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval)
+        for step in dis.get_instructions(code)
+    ]

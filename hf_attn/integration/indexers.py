@@ -15,9 +15,8 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig
 
 from hf_attn.attention.boundaries import upload
-from hf_attn.integration.forward_context import CONTEXT, Arguments, ForwardContext
+from hf_attn.integration.layout import CONTEXT, Arguments, BatchLayout, Call, layout_in
 from hf_attn.integration.reading import cache_of
-from hf_attn.integration.state import Call
 from hf_attn.models.families import FAMILIES
 
 BLOCK = 256  # queries that an indexer scores at once
@@ -25,7 +24,7 @@ PER_TOKEN = ("hidden_states", "q_resid", "position_embeddings", "position_ids")
 
 
 class EarlierKeys:
-    """Passes for a cache, and gives each block of queries the indexer's keys so far."""
+    """A stand-in for a cache, which gives each block of queries the indexer's keys so far."""
 
     def __init__(self) -> None:
         self.blocks: list[Tensor] = []
@@ -35,7 +34,15 @@ class EarlierKeys:
         return torch.cat(self.blocks, dim=1)
 
 
-def hook_indexers(config: PreTrainedConfig, layers: nn.Module) -> list[RemovableHandle]:
+class WholeCall:
+    """An indexer's call as its layer made it, on the way from the first hook to the second."""
+
+    def __init__(self, kwargs: Arguments, layout: BatchLayout) -> None:
+        self.kwargs, self.layout = kwargs, layout
+
+
+def hook(config: PreTrainedConfig, layers: nn.Module) -> list[RemovableHandle]:
+    """Hook the indexers in `layers` that are not hooked yet, if their family is known."""
     family = FAMILIES.get(config.model_type)
     if family is None or family.top_k is None:
         return []
@@ -66,26 +73,25 @@ def unfolded(indices: Tensor, queries: int) -> Tensor | None:
 
 @torch.compiler.disable
 def _first_token(indexer: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Call | None:
-    context: ForwardContext | None = kwargs.get(CONTEXT)
-    if context is None or context._shape is None or context._shape[1] == 1 or context._has_past:
+    layout = layout_in(kwargs)
+    if layout is None or layout.shape is None or layout.shape[1] == 1 or layout.has_past:
         return None
-    if cache_of(kwargs) is not None and not context._is_packed:  # It will be continued.
+    if cache_of(kwargs) is not None and not layout.is_packed:  # It will be continued.
         return None
-    whole = ForwardContext()
-    whole.memo["call"] = kwargs, context
     first = torch.zeros(1, dtype=torch.long, device=kwargs["hidden_states"].device)
-    return args, {**_call_on(kwargs, context._shape, first, 1), CONTEXT: whole}
+    return args, {**_call_on(kwargs, layout.shape, first, 1), CONTEXT: WholeCall(kwargs, layout)}
 
 
 @torch.compiler.disable
 def _by_sample(
     by_token: bool, indexer: nn.Module, args: object, own: Arguments, output: Tensor
 ) -> Tensor:
-    if CONTEXT not in own or "call" not in own[CONTEXT].memo:
+    if not isinstance(whole := own.get(CONTEXT), WholeCall):
         return output
-    kwargs, context = own[CONTEXT].memo["call"]
-    (rows, width), device = context._shape, output.device
-    k, samples = output.shape[-1], list(_samples(context, device))
+    kwargs, layout = whole.kwargs, whole.layout
+    assert layout.shape is not None
+    (rows, width), device = layout.shape, output.device
+    k, samples = output.shape[-1], list(_samples(layout, device))
     if by_token and all(len(places) <= k for places in samples):
         return output.new_zeros(rows, 1, 0)
     indices = output.new_full((rows * width, k), -1)
@@ -104,10 +110,10 @@ def _by_sample(
     return indices.view(rows, 1, -1)
 
 
-def _samples(context: ForwardContext, device: torch.device) -> Iterator[Tensor]:
+def _samples(layout: BatchLayout, device: torch.device) -> Iterator[Tensor]:
     """Each sample's places in the flattened rows."""
-    assert context._shape is not None
-    (rows, width), slices = context._shape, context._slices
+    assert layout.shape is not None
+    (rows, width), slices = layout.shape, layout.slices
     places = np.arange(rows * width) if slices is None else slices.places()[0]
     lengths = (width,) * rows if slices is None else slices.seq_info.lengths
     return (part for part in upload(places, device).split(lengths) if len(part))

@@ -1,0 +1,227 @@
+"""The language model's forward: in training, logits only at the targets, and never all at once.
+
+The model's own forward still runs, without labels and for one position's logits, so its outputs
+stay its own. The backbone's exit hands the hidden states to the call's `TargetScorer`.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_attn.errors import InputError
+from hf_attn.integration.entry import patch_options, state_of
+from hf_attn.integration.layout import CONTEXT, Arguments, KnownTargets, request_in
+from hf_attn.integration.refusals import Unavailable
+from hf_attn.loss.chunked import IGNORE_INDEX, Logits, summed_loss
+from hf_attn.models.capabilities import of_backbone, why_own_loss
+from hf_attn.models.families import FAMILIES
+from hf_attn.patches.forwards import forward_of, has_foreign_forward, origin, runs_stock_forward
+
+NO_LOGITS = (
+    "hf_attn.patch computes no logits when training with labels. To get them, call the model with "
+    "return_logits=True, or use model.eval() or patch(model, fused_loss=False)."
+)
+Head = Callable[[Tensor], Tensor]
+
+
+class TargetScorer:
+    """Computes one forward pass's loss from its last hidden states, at the targets alone.
+
+    Attributes:
+        targets: The label that each flattened position predicts.
+        gather_ids: The positions that have one. None where finding them would break a graph.
+        result: What `score` gave for those positions.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, arguments: Arguments, score: Callable[..., Tensor]
+    ) -> None:
+        targets = shifted_labels(arguments)
+        self.head: nn.Module = model.get_output_embeddings()
+        self.logits, self.score = _logits_of(model), score
+        self.shape, self.targets = targets.shape, targets.flatten()
+        self.known = _known_targets(arguments, self.targets)
+        self.gather_ids = None if self.known is None else self.known.positions
+        self.result: Tensor | None = None
+
+    @contextmanager
+    def scoring(self, arguments: Arguments) -> Iterator[Arguments]:
+        """The arguments for a call of the model that leaves the loss in `result`."""
+        request = request_in(arguments).replace(targets=self.known)
+        own = {name: value for name, value in arguments.items() if "labels" not in name}
+        own |= {CONTEXT: request, "return_dict": True}
+        if not hasattr(self.head, "unshard"):
+            yield own | {CONTEXT: request.replace(score=self._from_backbone), "logits_to_keep": 1}
+            return
+        # FSDP wraps this head, whose weights are then whole only in the model's own call of it.
+        before = vars(self.head).get("forward")
+        vars(self.head)["forward"] = partial(self._through, self.head.forward)
+        try:
+            yield own
+        finally:
+            del vars(self.head)["forward"]
+            if before is not None:
+                vars(self.head)["forward"] = before
+
+    def take_result(self) -> Tensor:
+        """Checkpointed layers keep this scorer, so a result left here would keep its own graph."""
+        result, self.result = self.result, None
+        assert result is not None
+        return result
+
+    def _from_backbone(self, hidden: Tensor, tokens: Tensor | None) -> None:
+        self._through(self.head, hidden, tokens)
+
+    def _through(self, head: Head, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """`tokens` says which hidden state stands at each position, if some are shared."""
+        count = hidden.shape[0] * hidden.shape[1] if tokens is None else tokens.shape[0]
+        if count != self.targets.shape[0] or (tokens is None and hidden.shape[:2] != self.shape):
+            raise InputError(
+                f"the labels have shape {tuple(self.shape)}, but the input has {count} tokens. "
+                "Give one label for each token."
+            )
+        hidden, targets = hidden.flatten(0, 1), self.targets
+        if self.gather_ids is not None:
+            # With no target, one ignored row: a tensor-parallel head cannot take none.
+            rows = self.gather_ids if len(self.gather_ids) else self.gather_ids.new_zeros(1)
+            targets = targets[rows]
+            tokens = rows if tokens is None else tokens[rows.to(tokens.device)]
+        if tokens is not None:
+            hidden = hidden.index_select(0, tokens.to(hidden.device))
+        self.result = self.score(head, hidden, targets.to(hidden.device), self.logits)
+        return self.result
+
+
+def causal_lm_forward(
+    model: PreTrainedModel, original: Callable[..., Any], /, *args: object, **kwargs: Any
+) -> object:
+    arguments = state_of(model).by_name(args, kwargs)
+    wants_logits = arguments.pop("return_logits", None)
+    wants_logits = not model.training if wants_logits is None else wants_logits
+    if arguments.get("labels") is None:
+        return _call(model, original, args, arguments)
+    drop_targets_of_padding(arguments)
+    kept = arguments.get("logits_to_keep", 0)
+    unusual = "ignore_index" in arguments or not (isinstance(kept, int) and kept == 0)
+    options = patch_options(state_of(model).backbones[0])
+    if wants_logits or unusual or not (options and options.fused_loss and can_fuse(model)):
+        return _finite_without_targets(_call(model, original, args, arguments), arguments)
+
+    scorer = TargetScorer(model, arguments, summed_loss)
+    with scorer.scoring(arguments) as inputs:
+        output = original(**inputs)
+    total = scorer.take_result()
+    loss = total / _divisor(arguments.get("num_items_in_batch"), scorer, total.device)
+    if output.get("aux_loss") is not None:
+        weight = model.config.get_text_config().router_aux_loss_coef
+        loss = loss + weight * output.aux_loss.to(loss.device)
+    output = type(output)(**{**output, "loss": loss, "logits": Unavailable(NO_LOGITS)})
+    as_dict = arguments.get("return_dict")
+    return (
+        output if (model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
+    )
+
+
+def can_fuse(model: PreTrainedModel) -> bool:
+    """Asked at each call, since others may replace the forward or the loss at any time."""
+    backbone = state_of(model).backbones[0]
+    if of_backbone(backbone.config, type(backbone), patched=True).why_not_fuse_loss:
+        return False
+    return why_own_loss(model) is None and runs_stock_forward(model)
+
+
+def has_known_forward(model: PreTrainedModel) -> bool:
+    """Whether its forward is transformers' own, or Liger's for a text model.
+
+    Only those can be trusted to pass a pack's boundaries on, and to read `shift_labels`.
+    """
+    if origin(forward_of(model)).startswith("liger_kernel."):
+        return model.config is model.config.get_text_config()
+    return runs_stock_forward(model) and not has_foreign_forward(model)
+
+
+def shifted_labels(arguments: Arguments) -> Tensor:
+    """For each position, the label that it predicts."""
+    given: Tensor | None = arguments.get("shift_labels")
+    if given is not None:
+        return given
+    return F.pad(arguments["labels"][..., 1:], (0, 1), value=IGNORE_INDEX)
+
+
+def drop_targets_of_padding(arguments: Arguments) -> None:
+    """A padded position has no output to predict from, as a sample alone has no such position."""
+    mask, ahead = arguments.get("attention_mask"), arguments.get("shift_labels") is not None
+    name = "shift_labels" if ahead else "labels"
+    if not isinstance(mask, Tensor) or mask.shape != arguments[name].shape:
+        return
+    padded = (mask == 0).to(arguments[name].device)
+    stray = padded if ahead else F.pad(padded[..., :-1], (1, 0))
+    stray = stray & (arguments[name] != IGNORE_INDEX)
+    if not torch.compiler.is_compiling() and stray.any():
+        warnings.warn(
+            "Some labels would be predicted from padding, and hf_attn leaves them out of the loss. "
+            "Set the labels of padding, and of the first token after it, to -100.",
+            stacklevel=1,
+        )
+    arguments[name] = arguments[name].masked_fill(stray, IGNORE_INDEX)
+
+
+def _call(
+    model: PreTrainedModel,
+    original: Callable[..., Any],
+    args: tuple[object, ...],
+    arguments: Arguments,
+) -> Any:
+    args, kwargs = state_of(model).as_call(args, arguments)
+    return original(*args, **kwargs)
+
+
+def _known_targets(arguments: Arguments, targets: Tensor) -> KnownTargets | None:
+    if torch.compiler.is_compiling():  # A graph cannot have a size that depends on values.
+        return None
+    known = request_in(arguments).targets
+    labels = arguments["labels" if arguments.get("shift_labels") is None else "shift_labels"]
+    if known is not None and known.are_of(labels):
+        return known
+    return KnownTargets(labels, (targets != IGNORE_INDEX).nonzero().squeeze(1))  # which waits
+
+
+def _divisor(
+    given: Tensor | int | None, scorer: TargetScorer, device: torch.device
+) -> Tensor | int:
+    count = (scorer.targets != IGNORE_INDEX).sum() if given is None else given
+    if not isinstance(count, Tensor):
+        return count or 1
+    count = count.to(device)
+    return count.masked_fill(count == 0, 1)
+
+
+def _finite_without_targets(output: Any, arguments: Arguments) -> object:
+    """The mean over no targets is 0 here, as in the fused loss, where transformers gives NaN."""
+    loss = output[0]
+    if not isinstance(loss, Tensor) or loss.ndim:
+        return output
+    none = (shifted_labels(arguments) == IGNORE_INDEX).all().to(loss.device)
+    loss = loss.masked_fill(none & loss.isnan(), 0)
+    if isinstance(output, tuple):
+        return loss, *output[1:]
+    output.loss = loss
+    return output
+
+
+def _logits_of(model: PreTrainedModel) -> Logits:
+    config, family = model.config.get_text_config(), FAMILIES[model.config.model_type]
+    scale, divisor, softcap = (
+        None if name is None else getattr(config, name)
+        for name in (family.logit_scale, family.logit_divisor, family.logit_softcap)
+    )
+    return Logits(
+        vocabulary=config.vocab_size, scale=(scale or 1.0) / (divisor or 1.0), softcap=softcap
+    )

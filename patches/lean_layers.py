@@ -1,0 +1,257 @@
+"""Leaner forwards for attention layers, gated MLPs and RMSNorms. Results never depend on them.
+
+Each keeps less for backward than the stock code, and calls that code for whatever it does not know.
+Under `torch.compile` all but the projections step aside, since Inductor fuses the stock code.
+
+In a forward that would not fit the GPU otherwise, norms and MLPs also run in tiles of tokens. That
+follows from the token count and one limit, so a checkpointed layer decides the same way twice.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_attn.integration.layout import NAME
+from hf_attn.layers.norm import rms_norm
+from hf_attn.layers.products import has_hooks
+from hf_attn.layers.recompute import in_tiles, recomputed
+from hf_attn.layers.rotary import rotate
+from hf_attn.layers.swiglu import swiglu
+from hf_attn.patches import forwards, projections
+from hf_attn.patches.forwards import forward_of, is_like, origin, undecorated
+from hf_attn.patches.projections import call_all, is_plain, sole_input
+
+Gating = Callable[[Tensor, Tensor], Tensor]
+Norm = Callable[[Tensor], Tensor]
+LIMIT = "_hf_attn_offload_above"  # on each module: the most tokens of a forward that is not long
+
+# These differ only in whether they pass on a window, which our attention reads from the mask.
+PLAIN_ATTENTION = (
+    "llama.LlamaAttention.forward",
+    "qwen2.Qwen2Attention.forward",
+    "mistral.MistralAttention.forward",
+)
+WITH_HEAD_NORMS = "qwen3.Qwen3Attention.forward"
+STOCK_MLP = "llama.LlamaMLP.forward"
+SILU = (
+    "transformers.activations:SiLUActivation.forward",
+    "torch.nn.modules.activation:SiLU.forward",
+)
+# Liger's MLPs differ from the stock one only in the kernel between the projections.
+LIGER_KERNELS = {
+    "liger_kernel.transformers.swiglu:LigerSwiGLUMLP.forward": "LigerSiLUMulFunction",
+    "liger_kernel.transformers.geglu:LigerGEGLUMLP.forward": "LigerGELUMulFunction",
+}
+# Their modules treat each token by itself.
+TOKENWISE = ("torch.nn.", "transformers.", "peft.tuners.lora.", "bitsandbytes.", "liger_kernel.")
+
+
+def rewrite(parent: nn.Module) -> None:
+    """Give every module in `parent` that we recognise its lean forward. Twice is as once."""
+    for module in parent.children():
+        if projections.is_projection(module):
+            forwards.replace(module, "forward", projections.forward)
+        elif is_norm(module):
+            forwards.replace(module, "forward", _norm_forward)
+        else:
+            if is_mlp(module):
+                forwards.replace(module, "forward", _mlp_forward)
+            elif is_attention(module):
+                forwards.replace(module, "forward", _attention_forward)
+            rewrite(module)
+
+
+def offload_above(model: nn.Module, tokens: int) -> None:
+    """Set the limit of a patched model. Call it between steps, never before a pending backward."""
+    for module in model.modules():
+        vars(module)[LIMIT] = tokens
+
+
+def is_long(module: nn.Module, x: Tensor) -> bool:
+    """Whether x, which is [batch, tokens] or [batch, tokens, width], is above the limit."""
+    if x.ndim > 3 or LIMIT not in vars(module):
+        return False
+    return bool(x.shape[:2].numel() > vars(module)[LIMIT])
+
+
+def _needs_tiles(module: nn.Module, x: Tensor) -> bool:
+    return x.ndim == 3 and is_long(module, x)
+
+
+# Attention, as Llama, Qwen, Mistral and others have it
+
+
+def is_attention(module: nn.Module) -> bool:
+    method = forward_of(module) if hasattr(module, "q_proj") else None
+    return any(is_like(method, reference) for reference in (*PLAIN_ATTENTION, WITH_HEAD_NORMS))
+
+
+def _attention_forward(
+    module: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """The three projections in one step, and a fused rotation."""
+    if torch.compiler.is_compiling():
+        return _to_compile(module, original)(*args, **kwargs)
+    if args or (method := _known_attention(module, kwargs)) is None:
+        return original(*args, **kwargs)
+    hidden, mask = kwargs.pop("hidden_states"), kwargs.pop("attention_mask", None)
+    cos, sin = (table.unsqueeze(2) for table in kwargs.pop("position_embeddings"))
+    # [B, T, heads, D] throughout. The head count is left open: tensor parallelism divides it.
+    q, k, v = (
+        x.unflatten(-1, (-1, module.head_dim))
+        for x in call_all([module.q_proj, module.k_proj, module.v_proj], hidden)
+    )
+    if is_like(method, WITH_HEAD_NORMS):
+        q, k = module.q_norm(q), module.k_norm(k)
+    q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+    out, weights = method.__globals__["ALL_ATTENTION_FUNCTIONS"][NAME](
+        module,
+        *(x.transpose(1, 2) for x in (q, k, v)),
+        mask,
+        dropout=module.attention_dropout if module.training else 0.0,
+        scaling=module.scaling,
+        **kwargs,
+    )
+    return call_all([module.o_proj], out.flatten(2))[0], weights
+
+
+def _to_compile(module: nn.Module, original: Callable[..., Any]) -> Callable[..., Any]:
+    """The stock forward, without the kernels package's wrapper while that has no kernel to offer.
+
+    The wrapper sets a global variable, which breaks the graph of a checkpointed layer.
+    """
+    method = forward_of(module)
+    if method is None or not origin(method).startswith("kernels.") or _has_hub_kernel(module):
+        return original
+    return partial(method.__wrapped__, module)  # type: ignore[attr-defined]
+
+
+def _has_hub_kernel(module: nn.Module) -> bool:
+    return any("forward" in vars(each) for each in getattr(module, "_kernel_funcs", {}).values())
+
+
+def _known_attention(module: Any, kwargs: dict[str, Any]) -> Any:
+    """The stock forward that this call would run, if the rewritten one computes the same."""
+    hidden, tables = kwargs.get("hidden_states"), kwargs.get("position_embeddings")
+    cached = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
+    if cached or tables is None or not is_plain(hidden):
+        return None
+    plain_tables = all(
+        table.shape[-1] == module.head_dim
+        and table.device == hidden.device
+        and not table.requires_grad
+        for table in tables
+    )
+    method = forward_of(module, hidden.device)
+    if not plain_tables or method is None or module.config._attn_implementation != NAME:
+        return None
+    method = undecorated(method)
+    return method if is_attention(module) and _rotates_as_stock(module, method) else None
+
+
+def _rotates_as_stock(module: nn.Module, method: Callable[..., Any]) -> bool:
+    function = method.__globals__["apply_rotary_pos_emb"]
+    if isinstance(function, nn.Module):  # So the kernels package wraps what it may replace.
+        if "forward" in vars(function) or _has_hub_kernel(module):
+            return False
+        function = _wrapped_by(type(function).forward)
+    return is_like(function, "llama.apply_rotary_pos_emb") and is_like(
+        function.__globals__.get("rotate_half"), "llama.rotate_half"
+    )
+
+
+@cache
+def _wrapped_by(wrapper: Callable[..., Any]) -> object:
+    return inspect.getclosurevars(wrapper).nonlocals.get("func")
+
+
+# Gated MLPs
+
+
+def is_mlp(module: nn.Module) -> bool:
+    method = forward_of(module)
+    return is_like(method, STOCK_MLP) or origin(method) in LIGER_KERNELS
+
+
+def _mlp_forward(mlp: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """It keeps only the two inner projections for backward."""
+    x = None if torch.compiler.is_compiling() else sole_input(args, kwargs)
+    if x is None or (gating := _gating(mlp, x)) is None:
+        return original(*args, **kwargs)
+    compute = partial(_gated_mlp, mlp, gating)
+    return in_tiles(compute, x) if _needs_tiles(mlp, x) and _is_tokenwise(mlp) else compute(x)
+
+
+def _gated_mlp(mlp: Any, gating: Gating, x: Tensor) -> Tensor:
+    gate, up = call_all([mlp.gate_proj, mlp.up_proj], x)
+    return call_all([mlp.down_proj], gating(gate, up))[0]
+
+
+def _gating(mlp: Any, x: Tensor) -> Gating | None:
+    """What the MLP does between its projections, if that is known and may run twice."""
+    method: Any = forward_of(mlp, x.device)
+    if (name := LIGER_KERNELS.get(origin(method))) is not None:
+        kernel = method.__globals__.get(name)
+        return None if kernel is None else partial(recomputed, kernel.apply)
+    if not is_like(method, STOCK_MLP) or not isinstance(mlp.act_fn, nn.Module):
+        return None
+    activation = forward_of(mlp.act_fn, x.device)
+    if activation is None or has_hooks(mlp.act_fn) or getattr(mlp.act_fn, "inplace", False):
+        return None
+    if origin(activation) in SILU:
+        return swiglu
+    return partial(recomputed, partial(_gated, partial(activation, mlp.act_fn)))
+
+
+def _gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+    return activation(gate) * up
+
+
+def _is_tokenwise(mlp: nn.Module) -> bool:
+    """A hook, a wrapper or an unknown adapter might look at a token's place in the sample."""
+    return all(
+        type(part).__module__.startswith(TOKENWISE)
+        and forward_of(part) is not None
+        and (part is mlp or not has_hooks(part))
+        for part in mlp.modules()
+    )
+
+
+# RMSNorms
+
+
+def is_norm(module: nn.Module) -> bool:
+    return "RMSNorm" in type(module).__name__ and forward_of(module) is not None
+
+
+def _norm_forward(norm: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """It keeps only its input. Someone else's kernel still runs, and once more in backward."""
+    x = None if torch.compiler.is_compiling() else sole_input(args, kwargs)
+    method = None if x is None else forward_of(norm, x.device)
+    if x is None or method is None or type(getattr(norm, "weight", None)) is not nn.Parameter:
+        return original(*args, **kwargs)
+    compute = _fused_norm(norm, method) or partial(method, norm)
+    if has_hooks(norm):  # They may be FSDP's, which take the weight away until the norm's backward.
+        return compute(x)
+    return recomputed(partial(in_tiles, compute) if _needs_tiles(norm, x) else compute, x)
+
+
+def _fused_norm(norm: Any, method: Callable[..., Any]) -> Norm | None:
+    if norm.weight.ndim != 1:
+        return None
+    if is_like(method, "llama.LlamaRMSNorm.forward"):
+        return partial(rms_norm, weight=norm.weight, eps=norm.variance_epsilon)
+    if is_like(method, "gemma.GemmaRMSNorm.forward") and is_like(
+        getattr(norm._norm, "__func__", None), "gemma.GemmaRMSNorm._norm"
+    ):
+        return partial(_zero_centered, weight=norm.weight, eps=norm.eps)
+    return None
+
+
+def _zero_centered(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Gemma's and Qwen3.5's form. Half precision would round a small weight away in the sum."""
+    return rms_norm(x, weight.float() + 1, eps).to(x.dtype)
