@@ -56,6 +56,11 @@ def why_never_called(model: PreTrainedModel) -> str | None:
     return "has no attention layer" if kinds and set(kinds) <= WITHOUT_ATTENTION else None
 
 
+def layer_config(config: PreTrainedConfig, index: int) -> PreTrainedConfig:
+    """One layer's settings. Reading one that differs by layer from the model's own would raise."""
+    return config.per_layer_config[index] if config.is_heterogeneous else config
+
+
 def layer_kinds(config: PreTrainedConfig) -> list[str]:
     return getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
 

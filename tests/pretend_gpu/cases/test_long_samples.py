@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_attn import PackingCollator, patch
 from hf_attn.layers import offload
-from hf_attn.patches.long_samples import offload_above
+from hf_attn.patches.lean_layers import offload_above
 from hf_attn.patches.memory import Saving, bytes_per_token
 from tests.helpers import assert_same, assert_same_gradients, random_samples
 from tests.layers.common import loaded, saved, with_lora
