@@ -14,7 +14,7 @@ OLD_TRANSFORMERS_TESTS := $(addprefix tests/, \
 	integration/test_masks.py patches/test_patch_safety.py training/test_resume.py \
 	checks release/test_stored_runs.py tools/test_sweep.py)
 
-.PHONY: demo test test-old-transformers lint gpu-check modelled sweep
+.PHONY: demo test test-old-transformers lint gpu-check modelled real-kernels sweep
 
 demo: $(VENV)/installed
 	$(BIN)/hf-attn train quickstart --overwrite
@@ -41,6 +41,9 @@ sweep: $(VENV)/installed
 modelled: $(VENV)/installed
 	$(BIN)/python -m tests.pretend_gpu tools.modelled
 
+real-kernels: $(SIDE)/installed
+	$(BIN)/python -m tests.pretend_gpu.real_kernels
+
 # Uses the Python at hand and installs nothing, so that it also runs on a machine without network.
 gpu-check:
 	$(PYTHON) -m tools.gpu_check --report $(REPORT)
@@ -60,6 +63,7 @@ $(SIDE)/installed: $(VENV)/installed Makefile
 	$(PIP) --no-deps --target $(SIDE)/flash-attn-4 flash-attn-4==4.0.0b43
 	$(PIP) --no-deps --target $(SIDE)/qlora bitsandbytes==0.50.2
 	$(PIP) --no-deps --target $(SIDE)/liger liger-kernel==0.8.7
+	$(PIP) --no-deps --target $(SIDE)/triton triton==3.7.1
 	NATTEN_CUDA_ARCH= $(PIP) --no-deps --no-build-isolation --no-cache-dir --target $(SIDE)/natten natten==0.21.7
 	$(PIP) --target $(OLD_TRANSFORMERS) "transformers==5.17.*" "$$(grep ^numpy constraints.txt)"
 	touch $@

@@ -156,10 +156,11 @@ def _decoder_forward(
 def _needs_offloading(decoder: Any, tokens: Tensor) -> bool:
     """The first large forward on a GPU sets the limit, as only then are the weights in place."""
     unset = lean_layers.LIMIT not in vars(decoder)
-    if unset and tokens.shape[:2].numel() > TILE_TOKENS and memory.is_checkpointed(decoder):
+    if unset and tokens.shape[:2].numel() > TILE_TOKENS and memory.checkpointed_layers(decoder):
         weight = decoder.get_input_embeddings().weight
         if weight.is_cuda:
-            fitting = memory.tokens_without_offloading(decoder, compute_dtype(weight))
+            estimate = memory.Estimate(decoder, compute_dtype(weight), weight.device)
+            fitting = estimate.tokens_that_fit(memory.checkpointed_layers(decoder))
             lean_layers.offload_above(decoder, max(fitting, TILE_TOKENS))
     return lean_layers.is_long(decoder, tokens)
 

@@ -1,110 +1,181 @@
-"""How much device memory each token of a forward takes in a patched model, backward included.
+"""The memory estimate: how many tokens of a forward fit a GPU, beside the model and AdamW.
 
-These are estimates from the model's shape. They leave out the loss, whose chunks do not grow with
-the forward.
+It goes by the model's shape, and leaves out the loss, whose chunks do not grow with the forward.
 """
 
-from enum import Enum, auto
+from collections import Counter
+from dataclasses import dataclass
+from statistics import mean
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from accelerate import Accelerator
 from torch import nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_attn.models.parts import model_parts
-from hf_attn.patches.lean_layers import is_mlp, is_norm
+from hf_attn.models.widths import layer_widths
+from hf_attn.patches import lean_layers
 
 ADAMW_BYTES = 12  # for each trained parameter: its gradient and two moments
-USABLE_SHARE = 0.8  # of the spare memory. The rest is for the loss and for fragmentation.
+GRADIENT_BYTES = 4
+RESERVED_SHARE = 0.05  # of a GPU, for the CUDA context and the loss's chunk
+USABLE_SHARE = 0.8  # of the spare memory. The rest is for fragmentation, and for being wrong.
+FEWEST_TOKENS, MOST_TOKENS, ROUNDING = 512, 16384, 256  # of a default max_tokens
+RECURRENT_CHUNK = 64  # The delta rule's kernel keeps one state for so many tokens.
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Saving(Enum):
-    """How a forward saves memory."""
+@dataclass(frozen=True)
+class Estimate:
+    """For training a patched `model` on this process's GPU, with products in `dtype`.
 
-    NONE = auto()
-    CHECKPOINT = auto()  # Only each layer's input is kept.
-    OFFLOAD = auto()  # Those inputs are on the host, and norms and MLPs run in tiles.
+    In its methods, `checkpointed` counts the layers that keep only their input, and with `offload`
+    those inputs wait on the host. `carried` counts a prefix's tokens that earlier passes have left.
+    """
+
+    model: nn.Module
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, model: nn.Module, accelerator: Accelerator) -> "Estimate":
+        dtype = DTYPES.get(accelerator.mixed_precision, model_parts(model)[1].dtype)
+        return cls(model, dtype, accelerator.device)
+
+    def default_max_tokens(self, carried: int = 0) -> int:
+        """For the layers that are checkpointed now."""
+        tokens = self.tokens_that_fit(checkpointed_layers(self.model), carried=carried)
+        return min(max(tokens // ROUNDING * ROUNDING, FEWEST_TOKENS), MOST_TOKENS)
+
+    def tokens_that_fit(self, checkpointed: int, *, offload: bool = False, carried: int = 0) -> int:
+        """The largest forward."""
+        whole = self.bytes_per_token(checkpointed, offload=offload)
+        one_layer = min(whole, self.bytes_per_token(checkpointed, offload=True))
+        layers = model_parts(self.model)[1].config.num_hidden_layers
+        taken, parameters = self._taken_by_weights(uncheckpointed=1 - checkpointed / layers)
+        fitting = []
+        for device, weights in taken.items():
+            total = torch.cuda.get_device_properties(device).total_memory * (1 - RESERVED_SHARE)
+            # Under a device_map, each GPU keeps the activations of its own layers.
+            share = parameters[device] / sum(parameters.values())
+            spare = USABLE_SHARE * (total - weights) - share * carried * self._bytes_per_carried()
+            fitting.append(spare / (one_layer + share * (whole - one_layer)))
+        return max(0, int(min(fitting)))
+
+    def bytes_per_token(self, checkpointed: int, *, offload: bool = False) -> int:
+        """The peak of a forward and its backward."""
+        decoder = model_parts(self.model)[1]
+        config, size, parts = decoder.config, self.dtype.itemsize, list(decoder.modules())
+        embeddings: Any = decoder.get_input_embeddings()
+        state = config.hidden_size * max(embeddings.weight.dtype.itemsize, size)  # a hidden state
+        widths = layer_widths(config)
+        layers, experts = len(widths), max(x.experts for x in widths)
+        queries, keys, inner = (
+            size * mean(getattr(x, name) for x in widths) for name in ("queries", "keys", "mlp")
+        )
+        lean = any(map(lean_layers.is_mlp, parts)) and not experts
+
+        # What one layer keeps for backward.
+        attention = 2 * queries + 2 * keys + _norm_bytes(parts, state, queries, keys) / layers
+        attention += size * _recurrent_state(config) / RECURRENT_CHUNK
+        feed_forward = 2 * inner if lean else 4 * inner + 3 * state * (experts or 1)
+        adapters = _adapter_bytes(parts, self.dtype) / layers
+        layer = attention + feed_forward + adapters
+
+        # What backward holds beside it: the embeddings, the last state and the gradients under way.
+        # Attention's kernels sum the queries' gradient in fp32, and the keys' for each query head.
+        in_attention, in_mlp = 6 * queries + 2 * keys, (3 if lean else 4) * inner
+        passing = 4 * state + max(in_attention, in_mlp)
+        if offload and lean:  # Norms and MLPs then run in tiles.
+            return int(attention + adapters + 4 * state + in_attention)
+        if offload:
+            return int(state + layer + passing)
+        # The last layers are not checkpointed, and are freed before the others are computed again.
+        return int(checkpointed * state + max(1, layers - checkpointed) * layer + passing)
+
+    def has_large_gradients(self) -> bool:
+        """Whether whole gradients would take more of a GPU than the estimate has to spare."""
+        trained = sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
+        total = torch.cuda.get_device_properties(self.device).total_memory
+        return bool(trained * GRADIENT_BYTES > RESERVED_SHARE * total)
+
+    def _bytes_per_carried(self) -> int:
+        """A token's keys and values in all layers, and their gradients."""
+        widths = layer_widths(model_parts(self.model)[1].config)
+        numbers = sum(layer.keys + layer.values for layer in widths if layer.attends)
+        return numbers * (self.dtype.itemsize + GRADIENT_BYTES)
+
+    def _taken_by_weights(self, uncheckpointed: float) -> tuple[dict[int, float], Counter[int]]:
+        """For each GPU: the bytes that do not grow with the forward, and its parameters."""
+        own, ranks = self.device.index or 0, dist.get_world_size() if dist.is_initialized() else 1
+        weights = list(self.model.parameters())
+        sharded = any(isinstance(weight, DTensor) for weight in weights)
+        spread = len({weight.device for weight in weights}) > 1  # by a device_map
+        taken: dict[int, float] = {}
+        parameters = Counter[int]()
+        for weight in weights:
+            local = weight.to_local() if isinstance(weight, DTensor) else weight
+            if spread and not local.is_cuda:  # It is offloaded.
+                continue
+            each: float = local.element_size() + ADAMW_BYTES * weight.requires_grad
+            if weight.requires_grad and ranks > 1 and not sharded:
+                each += GRADIENT_BYTES  # DDP's buckets
+            # Backward needs the copy that autocast makes. A frozen weight's goes with its layer.
+            if local.dtype == torch.float32 and self.dtype != torch.float32:
+                kept = 1 if weight.requires_grad and not sharded else uncheckpointed
+                each += kept * self.dtype.itemsize * (ranks if sharded else 1)
+            device = (local.device.index or 0) if spread else own
+            taken[device] = taken.get(device, 0) + local.numel() * each
+            parameters[device] += local.numel()
+        if sharded:
+            taken[own] += self._gathered_bytes()
+        return {x: max(taken[x], torch.cuda.memory_allocated(x)) for x in taken}, parameters
+
+    def _gathered_bytes(self) -> float:
+        """FSDP holds the embeddings, the head and two layers whole, with their gradients."""
+        root, decoder = model_parts(self.model)
+        ends = [root.get_input_embeddings(), root.get_output_embeddings()]
+        outer = {weight for module in filter(None, ends) for weight in module.parameters()}
+        two_layers: float = 2 / decoder.config.num_hidden_layers
+        return sum(
+            weight.numel()
+            * (weight.element_size() + GRADIENT_BYTES * weight.requires_grad)
+            * (1 if weight in outer else two_layers)
+            for weight in self.model.parameters()
+        )
 
 
-def bytes_per_token(model: nn.Module, saving: Saving, dtype: torch.dtype) -> int:
-    """The peak, where `dtype` is what the model's products compute in."""
+def decoder_layers(model: nn.Module) -> list[GradientCheckpointingLayer]:
     decoder = model_parts(model)[1]
-    config, size = decoder.config, dtype.itemsize
-    embeddings: Any = decoder.get_input_embeddings()
-    state = config.hidden_size * max(embeddings.weight.dtype.itemsize, size)  # one hidden state
-    queries, keys = (size * width for width in _attention_widths(config))
-    layers, parts = config.num_hidden_layers, list(decoder.modules())
-    lean = any(map(is_mlp, parts)) and not _experts_per_token(config)
-
-    # What one layer keeps for backward.
-    attention = 2 * queries + 2 * keys + (_norm_bytes(parts, state, queries, keys) // layers)
-    inner = size * _inner_width(config)
-    feed_forward = 2 * inner if lean else 4 * inner + 3 * state * (_experts_per_token(config) or 1)
-    adapters = _adapter_bytes(parts, dtype) // layers
-    layer = attention + feed_forward + adapters
-
-    # What backward holds beside it: the embeddings, the last state, and the gradients under way.
-    # Attention's kernels sum the queries' gradient in fp32, and the keys' for each query head.
-    in_attention, in_mlp = 6 * queries + 2 * keys, (3 if lean else 4) * inner
-    passing = 4 * state + max(in_attention, in_mlp)
-    if saving is Saving.NONE:
-        return int(layers * layer + passing)
-    if saving is Saving.CHECKPOINT:
-        return int(layers * state + layer + passing)
-    return int(attention + adapters + 4 * state + in_attention if lean else state + layer + passing)
+    return [x for x in decoder.modules() if isinstance(x, GradientCheckpointingLayer)]
 
 
-def tokens_without_offloading(decoder: nn.Module, dtype: torch.dtype) -> int:
-    """The largest forward that fits the decoder's GPUs with checkpointing alone."""
-    weights = [x.to_local() if hasattr(x, "to_local") else x for x in decoder.parameters()]
-    trained = [x.requires_grad for x in decoder.parameters()]
-    devices = {x.device for x in weights if x.is_cuda}
-    needed = sum(
-        x.nbytes + x.numel() * ADAMW_BYTES * learns
-        for x, learns in zip(weights, trained, strict=True)
-        if x.is_cuda
-    )
-    taken = max(needed, sum(map(torch.cuda.memory_allocated, devices)))
-    spare = sum(torch.cuda.get_device_properties(x).total_memory for x in devices) - taken
-    return int(USABLE_SHARE * spare / bytes_per_token(decoder, Saving.CHECKPOINT, dtype))
+def checkpointed_layers(model: nn.Module) -> int:
+    """How many of the decoder's layers are checkpointed, by transformers or by torch's wrapper."""
+    decoder = model_parts(model)[1]
+    count = sum("checkpoint_fn" in vars(module) for module in decoder.modules())
+    count += sum(layer.gradient_checkpointing for layer in decoder_layers(model))
+    return min(count, int(decoder.config.num_hidden_layers))
 
 
-def is_checkpointed(model: nn.Module) -> bool:
-    """Whether its layers are checkpointed, by transformers or by torch's wrapper."""
-    return any(
-        vars(module).get("gradient_checkpointing") or "checkpoint_fn" in vars(module)
-        for module in model.modules()
-    )
+def _recurrent_state(config: PreTrainedConfig) -> int:
+    """The numbers in a gated delta-rule layer's state. 0 for a model without such layers."""
+    names = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+    heads, keys, values = (getattr(config, name, None) or 0 for name in names)
+    return heads * keys * values
 
 
-def _attention_widths(config: PreTrainedConfig) -> tuple[int, int]:
-    """Of the queries, and of the keys."""
-    heads = getattr(config, "num_attention_heads", 1)
-    head = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return heads * head, (getattr(config, "num_key_value_heads", None) or heads) * head
-
-
-def _experts_per_token(config: PreTrainedConfig) -> int:
-    return getattr(config, "num_experts_per_tok", None) or 0
-
-
-def _inner_width(config: PreTrainedConfig) -> int:
-    """Of all the MLPs that one token passes in a layer."""
-    experts = _experts_per_token(config)
-    width = getattr(config, "moe_intermediate_size", None) if experts else None
-    width = width or getattr(config, "intermediate_size", None)
-    width = width if isinstance(width, int) else 4 * config.hidden_size
-    shared = getattr(config, "shared_expert_intermediate_size", None) or 0
-    return width * (experts + (getattr(config, "n_shared_experts", None) or 0) or 1) + shared
-
-
-def _norm_bytes(parts: list[nn.Module], state: int, queries: int, keys: int) -> int:
+def _norm_bytes(parts: list[nn.Module], state: float, queries: float, keys: float) -> float:
     """A rewritten norm keeps its input. Any other also has its output kept."""
-    total = 0
+    total = 0.0
     for name, module in (child for part in parts for child in part.named_children()):
         if "Norm" in type(module).__name__:
             width = {"q_norm": queries, "k_norm": keys}.get(name, state)
-            total += width if is_norm(module) else 3 * width
+            total += width if lean_layers.is_norm(module) else 3 * width
     return total
 
 
@@ -112,7 +183,7 @@ def _adapter_bytes(parts: list[Any], dtype: torch.dtype) -> int:
     """LoRA keeps its low-rank product and dropout's mask. Variants keep inputs and outputs."""
     total = 0
     for layer in parts:
-        for name, dropout in getattr(layer, "_modules", {}).get("lora_dropout", {}).items():
+        for name, dropout in dict(layer.named_children()).get("lora_dropout", {}).items():
             total += layer.r[name] * dtype.itemsize
             total += layer.in_features * isinstance(dropout, nn.Dropout)
             total += 8 * (layer.in_features + layer.out_features) * (name in layer.lora_variant)

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hf_attn import PackingCollator, patch
 from hf_attn.loss.chunked import Logits, summed_loss
 from hf_attn.models.parts import model_parts
-from hf_attn.training.compiling import LayerCompiler
+from hf_attn.training.compile import LayerCompiler
 
 Forward = Callable[[], torch.Tensor]  # gives a tensor to run backward from
 COMPILER = LayerCompiler()  # one for all models, so that they share their graphs

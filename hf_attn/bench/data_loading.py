@@ -20,10 +20,10 @@ from hf_attn.data.load import iter_samples, load_samples
 from hf_attn.data.messages import Message
 from hf_attn.data.samples import BATCH_ROWS
 from hf_attn.data.tables import worker_count
-from hf_attn.packing.planner import StepSize
-from hf_attn.training.meter import peak_memory
+from hf_attn.planning.epoch import StepSize
+from hf_attn.training.dataset import open_data
+from hf_attn.training.metrics import peak_memory
 from hf_attn.training.rows import RowReader
-from hf_attn.training.sources import open_data
 
 WORDS = "the a of model token sample pack rank step loss learns reads writes 7 42 , . why".split()
 STEP = StepSize(tokens=4096, samples=1)

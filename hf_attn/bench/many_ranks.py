@@ -23,12 +23,14 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler
 from hf_attn.attention.boundaries import Ints
 from hf_attn.bench.measure import Table, Work, add_memory, device_time, race
 from hf_attn.bench.setup import LOSS_TOLERANCES, Setup
-from hf_attn.packing.planner import Budget, StepSize, plan_epoch, split_step
-from hf_attn.packing.slicing import Round, round_costs, slice_step
 from hf_attn.parallel.ranks import from_all
 from hf_attn.patches.apply import patch
+from hf_attn.planning.cost import Budget
+from hf_attn.planning.epoch import StepSize, plan_epoch
+from hf_attn.planning.long_samples import Round, round_costs, slice_step
+from hf_attn.planning.packs import split_step
 from hf_attn.training.loader import PackedLoader
-from hf_attn.training.options import attention_cost
+from hf_attn.training.step_source import attention_cost
 
 RANK_TOKENS, STEPS = 8192, 3
 LONGEST = 16 * RANK_TOKENS

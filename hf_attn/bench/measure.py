@@ -15,7 +15,7 @@ from typing import TypeVar
 import torch
 
 from hf_attn.errors import InputError
-from hf_attn.training.meter import peak_memory
+from hf_attn.training.metrics import peak_memory
 
 FORMATS = {  # by a column's name; any other is a count
     "seconds": ".4g",

@@ -27,7 +27,7 @@ from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.prefix_tree import sort_by_prefix
 from hf_attn.patches.apply import patch
 from hf_attn.training.arguments import PackedTrainingArguments
-from hf_attn.training.dpo import DPO, SIDES
+from hf_attn.training.objectives.preference import DPO
 from hf_attn.training.trainer import PackedTrainer
 
 SHARING = "hf_attn, share_prefixes"
@@ -221,7 +221,7 @@ def bench_dpo(setup: Setup) -> Iterator[Table]:
         "TRL with hf_attn.patch": partial(_trl_dpo_trainer, pairs, patched=True),
         "hf_attn": partial(_packed_dpo_trainer, pairs),
     }
-    tokens = sum(len(pair[f"{side}_labels"]) for pair in pairs for side in SIDES)
+    tokens = sum(len(pair[f"{side}_labels"]) for pair in pairs for side in DPO.sides)
     yield race_trainers("DPO", setup, builders, len(pairs), tokens)
 
 
@@ -248,8 +248,8 @@ def _trl_dpo_trainer(
 
     rows = []
     for pair in pairs:
-        start = min(pair[f"{side}_labels"].count(IGNORE_INDEX) for side in SIDES)
-        answers = {f"{side}_ids": pair[f"{side}_input_ids"][start:] for side in SIDES}
+        start = min(pair[f"{side}_labels"].count(IGNORE_INDEX) for side in DPO.sides)
+        answers = {f"{side}_ids": pair[f"{side}_input_ids"][start:] for side in DPO.sides}
         rows.append({"prompt_ids": pair["chosen_input_ids"][:start], **answers})
     arguments = in_batches_of(1, arguments) if single else arguments
     args = DPOConfig(**arguments, max_length=None, gradient_checkpointing=False)

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hf_attn.attention.boundaries import Ints
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
@@ -32,8 +34,8 @@ class PackingCollator:
 
     A sample is a mapping with `input_ids`, or just the ids: a list, an array or a tensor. Its
     `labels` default to the ids. Tokens that its `attention_mask` marks as padding are dropped, and
-    those where `completion_mask` or `assistant_masks` is 0 are no targets. If it is a pack already,
-    its `seq_lengths` or `position_ids` say so. Other keys are ignored.
+    those where `completion_mask`, `assistant_masks` or `loss_mask` is 0 are no targets. If it is a
+    pack already, a column such as `seq_lengths` or `position_ids` says so. Other keys are ignored.
 
     A Qwen-VL sample brings its pixel inputs, and `position_ids` from `multimodal_position_ids`.
 
@@ -65,7 +67,8 @@ class PackingCollator:
             raise InputError("share_prefixes cannot round its row up: unset pad_to_multiple_of")
 
     @property
-    def _hf_attn_columns(self) -> tuple[str, ...]:
+    def packed_columns(self) -> tuple[str, ...]:
+        """The columns that it reads. Trainer is told to keep them."""
         return (*SAMPLE_COLUMNS, *self.keep_columns)
 
     def __call__(self, samples: Sequence[Row]) -> ModelInputs:
@@ -108,6 +111,38 @@ def collate(samples: list[Sample], *, filler: int = 0, share_prefixes: bool = Fa
         )
     tree = PrefixTree(ids[0].numpy(), positions[0].numpy(), lengths)
     return inputs | {"input_ids": ids[:, tree.source], "position_ids": tree}
+
+
+def collate_pieces(pieces: list[Sample]) -> ModelInputs:
+    """Lay the results of `Sample.piece` end to end. The model's loss reads `shift_labels`.
+
+    `labels` and the kept columns are aligned as in any batch, so they have one more entry than the
+    row has tokens. Code that shifts them by hand then fails, where it would have lost a target.
+    """
+    inputs = collate(pieces)
+    inputs |= {name: F.pad(inputs[name], (1, 0)) for name in pieces[0].kept}
+    inputs["shift_labels"] = inputs["labels"]
+    inputs["labels"] = F.pad(inputs["labels"], (1, 0), value=IGNORE_INDEX)
+    return inputs
+
+
+def collate_branches(pieces: list[Sample], depths: list[int]) -> tuple[ModelInputs, Ints]:
+    """Pieces that continue one prefix after `depths` of its tokens, as a prefix tree.
+
+    Also returns the token before each of the row's, as `Carry` takes it.
+    """
+    inputs = collate_pieces(pieces)
+    ids, lengths = inputs["input_ids"][0].numpy().copy(), np.array(inputs["seq_info"].lengths)
+    starts = lengths.cumsum() - lengths
+    continues = np.zeros_like(ids)  # The later samples of a row that came packed continue nothing.
+    continues[np.cumsum([0, *map(len, pieces)])[:-1]] = depths
+    # Pieces that look alike are the same only if they leave the prefix at the same token.
+    ids[starts] = np.unique((continues[starts] << 32) + ids[starts], return_inverse=True)[1]
+    tree = PrefixTree(ids, inputs["position_ids"][0].numpy(), lengths)
+    previous, firsts = np.arange(len(tree.source)) - 1, tree.lengths.cumsum() - tree.lengths
+    previous[firsts] = np.where(tree.parents < 0, -1 - continues[tree.source[firsts]], tree.parents)
+    inputs |= {"input_ids": inputs["input_ids"][:, tree.source], "position_ids": tree}
+    return inputs, previous
 
 
 def _joined(columns: list[NDArray[np.generic]]) -> Tensor:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from hf_attn.attention.boundaries import Ints, positions_within
-from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.attention.seq_info import tree_seq_info
 from hf_attn.attention.slices import Slices
 from hf_attn.errors import UnsupportedError
 from hf_attn.packing.repacking import Repacking
@@ -82,7 +82,7 @@ class PrefixTree:
 
     def slices(self, device: torch.device) -> Slices:
         """Attention among the distinct tokens."""
-        return Slices(SeqInfo._of_tree(self.lengths, self.lengths, self.parents), device=device)
+        return Slices(tree_seq_info(self.lengths, self.lengths, self.parents), device=device)
 
     def _repacking(self, device: torch.device) -> Repacking:
         return Repacking(self.slices(device), positions=self.positions[self.source], path=self.path)

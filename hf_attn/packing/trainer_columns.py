@@ -7,9 +7,9 @@ Training would go on without a row's boundaries or masks, and nothing could noti
 import warnings
 from functools import cache, wraps
 
-from hf_attn.packing.sample import TARGET_MASKS
+from hf_attn.packing.sample import BOUNDARY_COLUMNS, TARGET_MASKS
 
-READS = "_hf_attn_columns"  # the attribute in which a collator names its columns
+READS = "packed_columns"  # the attribute in which a collator names its columns
 
 
 @cache
@@ -27,7 +27,8 @@ def keep_columns_of_collators() -> None:
             vars(trainer)["_signature_columns"] = list({*kept, *ours})
             return
         present = getattr(trainer.train_dataset, "column_names", None) or ()
-        if lost := [x for x in ("seq_lengths", *TARGET_MASKS) if x in present and x not in kept]:
+        telling = (*BOUNDARY_COLUMNS, *TARGET_MASKS)
+        if lost := [name for name in telling if name in present and name not in kept]:
             warnings.warn(
                 f"hf_attn: Trainer drops {' and '.join(lost)} before its collator sees the rows. "
                 "If that calls a PackingCollator, set remove_unused_columns=False.",

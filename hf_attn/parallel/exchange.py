@@ -3,21 +3,22 @@
 Tokens are named by their place in the round's sliced samples, laid end to end.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from hf_attn.attention.boundaries import Ints, positions_within, upload
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext
 from hf_attn.attention.seq_info import SeqInfo
-from hf_attn.parallel.collectives import Counts
-from hf_attn.parallel.metadata import DPMetadata
-from hf_attn.parallel.remote import RemoteKeys, attend_to, fetch, summing_dtype
+from hf_attn.parallel.collectives import Counts, Group, ReduceScatter
+from hf_attn.parallel.remote import RemoteKeys, attend_to, summing_dtype
 
 Ranges = tuple[Ints, Ints]  # starts and stops
 
@@ -28,8 +29,8 @@ class KeyExchange(RemoteKeys):
     The rank's row holds its whole samples, and then its slices in the order of their tokens.
 
     Args:
-        metadata: The lengths of every rank's slices, and the process group for the exchange.
-        starts: Where each of those slices starts, rank after rank.
+        group: The ranks, as a process group.
+        slices: The tokens of each rank's slices.
         origins: Where each sliced sample starts.
         reported: For each rank in turn, how many of these samples it gets from `sum_slices`.
         whole: The lengths of this rank's whole samples.
@@ -38,23 +39,24 @@ class KeyExchange(RemoteKeys):
 
     def __init__(
         self,
-        metadata: DPMetadata,
+        group: dist.ProcessGroup,
         *,
-        starts: Ints,
+        slices: Sequence[Sequence[range]],
         origins: Ints,
-        reported: Sequence[int],
+        reported: Counts,
         whole: Sequence[int],
         filler: int = 0,
     ) -> None:
-        self._metadata, self._reported, self._whole = metadata, reported, len(whole)
-        holders = np.repeat(np.arange(len(reported)), [len(x) for x in metadata.seq_lengths])
-        lengths = np.array([length for own in metadata.seq_lengths for length in own])
+        self._group, self._rank = group, dist.get_rank(group)
+        self._reported, self._whole = reported, len(whole)
+        holders = np.repeat(np.arange(len(slices)), [len(own) for own in slices])
+        starts, lengths = np.array([(x.start, len(x)) for own in slices for x in own]).T
         samples = origins.searchsorted(starts, side="right") - 1
-        self._samples = samples[holders == metadata.rank]
+        self._samples = samples[holders == self._rank]
         # Whole samples are slices that no other rank sees. They get the places below 0.
         local = np.array([filler] if filler else whole, dtype=np.int64)
-        below, at = local.cumsum() - local - local.sum(), holders.searchsorted(metadata.rank)
-        self._holders = np.insert(holders, at, np.full_like(local, metadata.rank))
+        below, at = local.cumsum() - local - local.sum(), holders.searchsorted(self._rank)
+        self._holders = np.insert(holders, at, np.full_like(local, self._rank))
         self._origins = np.insert(origins[samples], at, below)
         self._starts = np.insert(starts, at, below)
         self._stops = self._starts + np.insert(lengths, at, local)
@@ -73,22 +75,20 @@ class KeyExchange(RemoteKeys):
             self._routes[kind] = self._route(config, q.device)
         route = self._routes[kind]
         context = AttentionContext(seq_info=route.seq_info, sinks=context.sinks)
-        attend, states = partial(attend_to, q, config=config, context=context), fetch(route, own)
-        if not torch.is_grad_enabled() or _is_checkpointed():
-            return attend(states)
-        return _without_keeping(attend, states, partial(route.fetch, own.detach()))
+        fetch_again = partial(route.fetch, own.detach())
+        return attend_to(q, _Fetch.apply(own, route), fetch_again, config, context)
 
     def sum_slices(self, sums: Tensor) -> Tensor:
         """This rank's whole samples, and then its share of the sliced ones. All ranks call it."""
-        samples = upload(self._samples, sums.device)
+        samples, counts = upload(self._samples, sums.device), self._reported
         sliced = sums[len(sums) - len(samples) :]
-        partial_sums = sums.new_zeros(sum(self._reported)).index_add(0, samples, sliced)
-        with self._metadata.sized(self._reported):
-            return torch.cat([sums[: self._whole], self._metadata.reduce_scatter(partial_sums)])
+        partial_sums = sums.new_zeros(sum(counts)).index_add(0, samples, sliced)
+        own = ReduceScatter.apply(partial_sums, counts, max(counts), self._group)
+        return torch.cat([sums[: self._whole], own])
 
     def _route(self, config: AttentionConfig, device: torch.device) -> "_KeyRoute":
         starts, stops, holders = self._starts, self._stops, self._holders
-        mine = holders == self._metadata.rank
+        mine = holders == self._rank
         first = self._origins + _first_key(starts - self._origins, config)
         # A rank fetches a token once, even if two of its slices see it.
         follows = np.diff(holders, prepend=-1) == 0
@@ -100,7 +100,7 @@ class KeyExchange(RemoteKeys):
         own = _places(starts[mine], stops[mine])
         seq_info = SeqInfo.from_lengths((stops - starts)[mine], (stops - first)[mine])
         return _KeyRoute(
-            metadata=self._metadata,
+            group=self._group,
             tokens=len(own),
             outgoing=upload(own.searchsorted(outgoing), device),
             sent=sent,
@@ -130,7 +130,7 @@ def _first_key(positions: Ints, config: AttentionConfig) -> Ints:
 class _KeyRoute:
     """The exchange for one kind of layer. A rank sends to itself as it does to the others."""
 
-    metadata: DPMetadata
+    group: Group
     tokens: int  # in this rank's row
     outgoing: Tensor  # those to send, rank after rank
     sent: Counts
@@ -140,13 +140,34 @@ class _KeyRoute:
 
     def fetch(self, own: Tensor) -> Tensor:
         outgoing = own.index_select(0, self.outgoing)
-        incoming = self.metadata._all_to_all(outgoing, self.sent, self.received)
+        incoming = self._all_to_all(outgoing, self.sent, self.received)
         return incoming.index_select(0, self.seen)
 
     def give_back(self, grad: Tensor) -> Tensor:
         incoming = _sum_rows(grad, self.seen, sum(self.received))
-        outgoing = self.metadata._all_to_all(incoming, self.received, self.sent)
+        outgoing = self._all_to_all(incoming, self.received, self.sent)
         return _sum_rows(outgoing, self.outgoing, self.tokens)
+
+    def _all_to_all(self, rows: Tensor, sent: Counts, received: Counts) -> Tensor:
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows, list(received), list(sent), group=self.group)
+        return arrived
+
+
+class _Fetch(torch.autograd.Function):
+    """The result holds the rank's own states too. So a backward always comes through here, also
+    on a rank that needs nothing from the others and that they would otherwise wait for.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, route: _KeyRoute) -> Tensor:
+        ctx.route = route
+        return route.fetch(own)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.route.give_back(grad), None
 
 
 def _places(starts: Ints, stops: Ints) -> Ints:
@@ -156,34 +177,3 @@ def _places(starts: Ints, stops: Ints) -> Ints:
 def _sum_rows(rows: Tensor, index: Tensor, count: int) -> Tensor:
     total = rows.new_zeros(count, *rows.shape[1:], dtype=summing_dtype(rows))
     return total.index_add_(0, index, rows.to(total.dtype)).to(rows.dtype)
-
-
-def _is_checkpointed() -> bool:
-    """Whether checkpointing drops what this layer saves, or is now computing it again."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None or torch._C._current_graph_task_id() != -1
-
-
-def _without_keeping(
-    attend: Callable[[Tensor], Tensor], states: Tensor, fetch_again: Callable[[], Tensor]
-) -> Tensor:
-    """`attend(states)`, whose backward fetches the states again.
-
-    Kept, they would put a whole sample's keys and values on every rank, for all layers at once.
-    """
-    address = states.untyped_storage().data_ptr()
-    fetched: list[Tensor] = []
-
-    def pack(saved: Tensor) -> Callable[[], Tensor]:
-        if saved.untyped_storage().data_ptr() != address:
-            return saved.detach().detach
-        view = saved.shape, saved.stride(), saved.storage_offset()
-        return lambda: fetched[-1].as_strided(*view)
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
-        out = attend(states)
-    if out.requires_grad:
-        out.register_hook(lambda _: fetched.append(fetch_again()))
-    if states.requires_grad:
-        states.register_hook(lambda _: fetched.clear())
-    return out

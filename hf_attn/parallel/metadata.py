@@ -26,13 +26,13 @@ class Work(NamedTuple):
     """One rank's part of a step."""
 
     lengths: Sequence[int]  # of its samples, and of its slices of samples
+    samples: int
     targets: int
-    computed: int  # the tokens that are left once shared prefixes are merged
-    cost: int  # as the planner reckons it
-    memory: int  # its peak so far, in bytes
     mode: ForwardMode
-    stop: bool = False  # This rank was asked to stop, and all must do so after the same step.
-    samples: int | None = None  # if that is not the number of its lengths
+    computed: int = 0  # the tokens that are left once shared prefixes are merged
+    cost: int = 0  # as the planner reckons it
+    memory: int = 0  # its peak so far, in bytes
+    stop_requested: bool = False  # All ranks must then stop after the same step.
 
 
 class DPMetadata:
@@ -58,10 +58,10 @@ class DPMetadata:
 
     # Not a dataclass: FSDP copies those among a model's inputs, and a process group cannot be.
     def __init__(self, work: Sequence[Work], rank: int = 0, group: Group = None) -> None:
-        self.rank, self._work, self._group = rank, work, group
+        self.rank, self._group = rank, group
         self.seq_lengths = tuple(tuple(own.lengths) for own in work)
         self.tokens = tuple(map(sum, self.seq_lengths))
-        self.samples = tuple(map(_samples, work))
+        self.samples = tuple(own.samples for own in work)
         self.targets = tuple(own.targets for own in work)
         self.modes = tuple(own.mode for own in work)
         self._counts = self.tokens
@@ -121,12 +121,6 @@ class DPMetadata:
         """From the rows of all ranks to this rank's, summed over the ranks. Differentiable."""
         return self._run(ReduceScatter, rows, sum(self._counts))
 
-    def _all_to_all(self, rows: Tensor, sent: Counts, received: Counts) -> Tensor:
-        """Send each rank its count of `rows`, and return what they all send here, in rank order."""
-        arrived = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(arrived, rows, list(received), list(sent), group=self._group)
-        return arrived
-
     def _run(
         self, collective: type[AllGather | ReduceScatter], rows: Tensor, expected: int
     ) -> Tensor:
@@ -147,23 +141,18 @@ class DPMetadata:
         )
 
 
-def exchange(own: Work, capacity: int, ranks: Ranks, device: torch.device) -> DPMetadata:
-    """One collective over all processes. No rank has more than `capacity` lengths."""
+def gather_work(own: Work, capacity: int, ranks: Ranks, device: torch.device) -> list[Work]:
+    """Every rank's work, in one collective. No rank has more than `capacity` lengths."""
     if ranks.count * ranks.tp_size == 1:
-        return DPMetadata([own])
-    counts = [_samples(own), own.targets, own.computed, own.cost, own.memory]
+        return [own]
+    counts = [own.samples, own.targets, MODES.index(own.mode), own.computed, own.cost, own.memory]
     lengths = [len(own.lengths), *own.lengths, *[0] * (capacity - len(own.lengths))]
-    row = torch.tensor([own.stop, MODES.index(own.mode), *counts, *lengths], device=device)
+    row = torch.tensor([own.stop_requested, *counts, *lengths], device=device)
     table = row.new_empty(dist.get_world_size(), len(row))
     dist.all_gather(list(table), row)
     rows = table.tolist()
     stop, rows = any(row[0] for row in rows), rows[:: ranks.tp_size]
-    work = [
-        Work(lengths[:count], targets, computed, cost, memory, MODES[mode], stop, samples)
-        for _, mode, samples, targets, computed, cost, memory, count, *lengths in rows
+    return [
+        Work(lengths[:count], samples, targets, MODES[mode], computed, cost, memory, stop)
+        for _, samples, targets, mode, computed, cost, memory, count, *lengths in rows
     ]
-    return DPMetadata(work, ranks.index, ranks.group)
-
-
-def _samples(work: Work) -> int:
-    return len(work.lengths) if work.samples is None else work.samples

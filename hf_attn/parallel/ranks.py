@@ -34,8 +34,8 @@ class Ranks:
     def exchange_group(self) -> dist.ProcessGroup:
         """A second group of the same ranks. All processes must make their first call together.
 
-        DDP reduces a bucket as soon as its gradients are ready, which can be at another point of
-        the backward on each rank. Collectives of ours in the same group would not pair up.
+        Gradients are reduced while the backward runs, and collectives of ours in the same group
+        might not pair up with the other ranks'.
         """
         return _new_group(dist.group.WORLD, self.tp_size, "exchange")
 

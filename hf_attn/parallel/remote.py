@@ -1,10 +1,10 @@
-"""Attention whose queries see keys that another rank, or an earlier forward, has computed.
+"""Attention whose queries see keys that another rank, or an earlier pass, has computed.
 
 Keys and values travel together, as one tensor of states: [tokens, KV heads, D + Dv].
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, Protocol
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -12,16 +12,6 @@ from torch import Tensor, nn
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, run_attention
 from hf_attn.errors import UnsupportedError
-
-
-class KeySource(Protocol):
-    """How one layer's states get to a forward, and their gradients back."""
-
-    def fetch(self, own: Tensor) -> Tensor:
-        """From the states that this forward has computed to all those that its queries see."""
-
-    def give_back(self, grad: Tensor) -> Tensor:
-        """From the gradient of what `fetch` returned to the whole gradient of what it was given."""
 
 
 class RemoteKeys(ABC):
@@ -40,8 +30,8 @@ class RemoteKeys(ABC):
         """The arguments are those of `run_attention`, for the tokens of this forward."""
         if not config.causal:
             raise UnsupportedError(
-                f"{type(module).__name__} attends in both directions, so its samples cannot be cut "
-                "into slices. Switch context_parallel and share_prefixes off."
+                f"{type(module).__name__} attends in both directions, so its samples cannot be "
+                "cut. Raise max_tokens, and switch context_parallel and share_prefixes off."
             )
         if torch.is_autocast_enabled(k.device.type) and k.dtype != torch.float64:
             dtype = torch.get_autocast_dtype(k.device.type)
@@ -57,46 +47,53 @@ class RemoteKeys(ABC):
         own: Tensor,
         config: AttentionConfig,
         context: AttentionContext,
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """`own` holds the states that this forward has computed."""
 
+    @abstractmethod
     def sum_slices(self, sums: Tensor) -> Tensor:
         """From a sum over each segment of this forward to a sum over each whole sample."""
-        raise UnsupportedError(
-            "this batch's samples began in another forward, so their sums are not known here. "
-            "Switch share_prefixes off."
-        )
-
-
-def fetch(source: KeySource, own: Tensor) -> Tensor:
-    """`source.fetch`, with `source.give_back` as its gradient.
-
-    The result holds the forward's own states too. So a backward always comes through here, also
-    on a rank that needs nothing from the others and that they would otherwise wait for.
-    """
-    states: Tensor = _Fetch.apply(own, source)
-    return states
 
 
 def attend_to(
-    q: Tensor, states: Tensor, config: AttentionConfig, context: AttentionContext
+    q: Tensor,
+    states: Tensor,
+    fetch_again: Callable[[], Tensor],
+    config: AttentionConfig,
+    context: AttentionContext,
 ) -> Tensor:
+    """Attention on fetched states. They are not kept for the backward, which fetches them again.
+
+    Kept, they would be a copy of a whole sample's keys and values, for all layers at once.
+    """
     widths = [q.shape[-1], states.shape[-1] - q.shape[-1]]
     k, v = (part.transpose(1, 2) for part in states[None].split(widths, dim=-1))
-    return run_attention(q, k, v, config=config, context=context)
+    if not torch.is_grad_enabled() or _is_checkpointed():
+        return run_attention(q, k, v, config=config, context=context)
+    address = states.untyped_storage().data_ptr()
+    fetched: list[Tensor] = []
+
+    def pack(saved: Tensor) -> Callable[[], Tensor]:
+        if saved.untyped_storage().data_ptr() != address:
+            return saved.detach().detach
+        view = saved.shape, saved.stride(), saved.storage_offset()
+        return lambda: fetched[-1].as_strided(*view)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
+        out = run_attention(q, k, v, config=config, context=context)
+    if out.requires_grad:
+        out.register_hook(lambda _: fetched.append(fetch_again()))
+    if states.requires_grad:
+        states.register_hook(lambda _: fetched.clear())
+    return out
 
 
 def summing_dtype(grad: Tensor) -> torch.dtype:
-    """Many forwards or ranks add to a key's gradient, and half precision would lose the later."""
+    """Many passes or ranks add to a key's gradient, and half precision would lose the later."""
     return torch.promote_types(grad.dtype, torch.float32)
 
 
-class _Fetch(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, own: Tensor, source: KeySource) -> Tensor:
-        ctx.source = source
-        return source.fetch(own)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.source.give_back(grad), None
+def _is_checkpointed() -> bool:
+    """Whether checkpointing drops what this layer saves, or is now computing it again."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None or torch._C._current_graph_task_id() != -1

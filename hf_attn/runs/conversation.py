@@ -14,7 +14,7 @@ from hf_attn.errors import InputError, as_input_error
 from hf_attn.runs import loading, stopping
 from hf_attn.runs.settings import Values, run_settings, training_arguments
 from hf_attn.runs.tokenizer import load_tokenizer, render
-from hf_attn.training.options import context_length
+from hf_attn.training.rows import context_length
 
 
 class Conversation:

@@ -36,9 +36,9 @@ from hf_attn.runs.ownership import MERGED
 from hf_attn.runs.settings import RunSettings, Values, run_settings, training_arguments
 from hf_attn.runs.tokenizer import load_tokenizer
 from hf_attn.training.arguments import PackedTrainingArguments
-from hf_attn.training.compiling import is_worth_compiling
+from hf_attn.training.compile import is_worth_compiling
+from hf_attn.training.dataset import IndexedData
 from hf_attn.training.finite import NonFiniteError
-from hf_attn.training.sources import IndexedData
 from hf_attn.training.trainer import PackedTrainer
 
 MEASURED = 32  # training samples that the loss is measured on, when none is held out
@@ -85,7 +85,7 @@ def fine_tune(values: Values, parser: FlagParser, progress: TrainerCallback) -> 
         before = None if trainer.is_fsdp_enabled else trainer.evaluate(measured)["eval_loss"]
         metrics = _train(trainer, folder)
         _save(trainer, run, folder.path)
-        after, totals = trainer.evaluate(measured), trainer._meter.run
+        after, totals = trainer.evaluate(measured), trainer.meter.run
         if not math.isfinite(after["eval_loss"]):  # No later step is there to notice.
             raise NonFiniteError(
                 f"the loss after step {trainer.state.global_step}, the last, is NaN or infinite, "
@@ -205,9 +205,9 @@ def _save(trainer: PackedTrainer, run: RunSettings, folder: Path) -> None:
 @contextmanager
 def _stopping_on_signals(trainer: PackedTrainer) -> Iterator[None]:
     def stop(number: int, _: object) -> None:
-        if trainer._stop and number == signal.SIGINT and trainer.args.world_size == 1:
+        if trainer.stop_requested and number == signal.SIGINT and trainer.args.world_size == 1:
             raise KeyboardInterrupt
-        trainer._stop = True
+        trainer.stop_requested = True
         logger.info("stopping once a checkpoint is saved")
 
     before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}

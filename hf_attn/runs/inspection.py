@@ -12,22 +12,21 @@ from transformers import PreTrainedTokenizerBase
 from hf_attn.attention.boundaries import Ints
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
-from hf_attn.models.capabilities import capabilities
-from hf_attn.models.parts import model_parts
-from hf_attn.packing.planner import Budget, StepSize
 from hf_attn.packing.sample import Sample
+from hf_attn.planning.epoch import StepSize
+from hf_attn.planning.passes import Purpose
+from hf_attn.planning.step import plan_step
 from hf_attn.runs import loading
 from hf_attn.runs.data import load_data
 from hf_attn.runs.features import features_of
 from hf_attn.runs.settings import Values, run_settings, training_arguments
 from hf_attn.runs.tokenizer import load_tokenizer
-from hf_attn.training import options
 from hf_attn.training.arguments import PackedTrainingArguments
-from hf_attn.training.division import Division, can_carry, has_costly_copies
-from hf_attn.training.dpo import SIDES
+from hf_attn.training.dataset import IndexedData, Rows, each_row
+from hf_attn.training.micro_batch import collate_pass
+from hf_attn.training.objectives.base import Objective
 from hf_attn.training.rows import RowCounts, RowReader, row_name
-from hf_attn.training.sources import IndexedData, Rows, each_row
-from hf_attn.training.step import forecast
+from hf_attn.training.step_source import budget_for, cpu_max_tokens, rules_for
 
 STREAMED_ROWS = 10_000  # that are read from a stream
 SIMULATED_STEPS = 50
@@ -48,14 +47,14 @@ def inspect(values: Values, *, ranks: int, show: int) -> Report:
     report = _rows(data, reader, tokenizer, show)
     report["why_not"] = features_of(model, args)
     args.share_prefixes = report["why_not"]["shared_prefixes"] is None
-    report["plan"] = _plan(data, reader, args, model, ranks)
+    report["plan"] = _plan(data, reader, args, model, ranks, loading.objective_of(run))
     return report
 
 
 def padding_share(corpus: IndexedData, args: PackedTrainingArguments) -> float:
     """The share of padding in an epoch of shuffled batches of per_device_train_batch_size."""
     size = StepSize(tokens=None, samples=args.per_device_train_batch_size)
-    batches = (corpus.lengths[step] for step in corpus.plan(size, args._packing()["seed"]))
+    batches = (corpus.lengths[step] for step in corpus.plan(size, args.packing_options().seed))
     return float(1 - corpus.lengths.sum() / sum(len(x) * x.max() for x in batches))
 
 
@@ -86,7 +85,7 @@ def _rows(data: Any, reader: RowReader, tokenizer: PreTrainedTokenizerBase, show
         if not all(sample.targets for sample in example):
             without_target.append(where)
         if number < show:
-            names = [where] if len(example) == 1 else [f"{where}, {side}" for side in SIDES]
+            names = [where] if len(example) == 1 else [f"{where}, {side}" for side in reader.sides]
             for name, sample in zip(names, example, strict=True):
                 samples.append({"where": name, "spans": _spans(sample, tokenizer)})
     if not sum(lengths):
@@ -128,6 +127,7 @@ def _plan(
     args: PackedTrainingArguments,
     model: nn.Module,
     ranks: int,
+    objective: Objective,
 ) -> Report | None:
     """None if no sample is left to train on."""
     reader = replace(reader, overlong="drop" if reader.overlong == "error" else reader.overlong)
@@ -136,26 +136,25 @@ def _plan(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The report has the same counts.
         corpus = IndexedData(data, reader)
-    batch, seed = args.per_device_train_batch_size, args._packing()["seed"]
+    batch, seed = args.per_device_train_batch_size, args.packing_options().seed
     size = StepSize(
         tokens=args.tokens_per_step, samples=batch * args.gradient_accumulation_steps * ranks
     )
-    longest, share = int(corpus.lengths.max()), args.share_prefixes
-    cap = args.max_tokens or options.cpu_max_tokens(longest, share_prefixes=share)
-    cap = int(min(cap, capabilities(model).max_pack_tokens))
-    attention = options.attention_cost(model_parts(model)[1].config)
-    budget = Budget(ranks=ranks, max_tokens=cap, attention=attention)
-    division = Division(
-        budget=budget,
-        share_prefixes=share,
-        context_parallel=args.context_parallel and not capabilities(model).why_not_slice,
-        carry=can_carry(model, reader.objective),
-        costly_copies=has_costly_copies(model),
-    )
+    rules = rules_for(model, args.packing_options(ranks), objective, ranks)
+    cap = args.max_tokens or cpu_max_tokens(int(corpus.lengths.max()), rules)
+    budget = budget_for(model, cap, ranks)
+    cap = budget.max_tokens
     steps = corpus.plan(size, seed)
     costs, tokens, computed = [], 0, 0
     for step in islice(corpus.batches(size, seed, 0), min(len(steps), SIMULATED_STEPS)):
-        cost, count = forecast(step, division)
+        own = [
+            [collate_pass(step, x, rules) for x in passes if x.pieces and x.purpose is Purpose.LOSS]
+            for passes in plan_step(step, budget, rules)
+        ]
+        cost, count = (
+            [sum(x.cost(budget) for x in xs) for xs in own],
+            sum(x.tokens for xs in own for x in xs),
+        )
         costs.append(cost)
         tokens, computed = tokens + int(step.lengths.sum()), computed + count
     return {

@@ -28,10 +28,10 @@ from hf_attn.models.parts import model_parts
 from hf_attn.runs import adapters, stopping
 from hf_attn.runs.settings import RunSettings
 from hf_attn.training.arguments import PackedTrainingArguments
-from hf_attn.training.dpo import DPO
-from hf_attn.training.objective import Objective
-from hf_attn.training.options import context_length
-from hf_attn.training.rows import RowReader
+from hf_attn.training.objectives.base import Objective
+from hf_attn.training.objectives.preference import DPO
+from hf_attn.training.objectives.tokens import NextToken
+from hf_attn.training.rows import RowReader, context_length
 
 UNLOADABLE = (OSError, ValueError, ImportError, SafetensorError)  # as transformers reports it
 
@@ -65,7 +65,7 @@ def load_config(run: RunSettings) -> PreTrainedConfig:
 
 def objective_of(run: RunSettings) -> Objective:
     if run.objective != "dpo":
-        return Objective()
+        return NextToken()
     return DPO(
         beta=run.dpo_beta,
         loss_type=run.dpo_loss,
@@ -86,7 +86,7 @@ def row_reader(
         overlong=args.overlong,
         vocabulary=max(config.vocab_size, grown),
         group_column=args.group_column,
-        objective=objective_of(run),
+        sides=objective_of(run).sides,
     )
 
 

@@ -10,9 +10,9 @@ from hf_attn.runs.data import load_data
 from hf_attn.runs.finetuning import loss_by_source, quiet_trainer
 from hf_attn.runs.settings import Values, run_settings, training_arguments
 from hf_attn.runs.tokenizer import load_tokenizer
+from hf_attn.training.dataset import IndexedData
 from hf_attn.training.finite import NonFiniteError
-from hf_attn.training.objective import TokenAccuracy
-from hf_attn.training.sources import IndexedData
+from hf_attn.training.objectives.tokens import TokenAccuracy
 
 LARGEST_EXPONENT = math.log(sys.float_info.max)
 

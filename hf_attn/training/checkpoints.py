@@ -5,13 +5,16 @@ import re
 import warnings
 import zipfile
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from hf_attn.errors import InputError
-from hf_attn.training.loader import SavedState, check_format
 
+SavedState = dict[str, Any]  # the place in the data, and what else to expect, as JSON holds it
+FORMAT = 1  # of that state
 STATE = "hf_attn_state.json"  # written first
+OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
 TRAINER_STATE = "trainer_state.json"  # which Trainer writes last
 LAST = ("last", "true")  # what the command line takes for the last checkpoint of its own folder
 # Left beside a new model, any of these could be loaded in its place.
@@ -25,13 +28,23 @@ WEIGHTS = (
 )
 
 
-def begin(folder: Path, state: SavedState) -> None:
+def begin(folder: Path, state: SavedState, *, only_model: bool) -> None:
+    """Start a checkpoint, with a list of the files that will make it whole."""
     folder.mkdir(parents=True, exist_ok=True)
     # An earlier attempt may have left these. peft would read its model card, even if cut short.
-    for pattern in (TRAINER_STATE, "optimizer.pt", "scheduler.pt", "README.md", *WEIGHTS):
+    for pattern in (TRAINER_STATE, OPTIMIZER, SCHEDULER, "README.md", *WEIGHTS):
         for file in folder.glob(pattern):
             file.unlink(missing_ok=True)
-    (folder / STATE).write_text(json.dumps(state, indent=2))
+    files = ["*model*.safetensors", *([] if only_model else [OPTIMIZER, SCHEDULER])]
+    (folder / STATE).write_text(json.dumps(state | {"files": files}, indent=2))
+
+
+def check_format(state: SavedState) -> None:
+    if state.get("format") != FORMAT:
+        raise InputError(
+            f"this checkpoint has format {state.get('format')}, and this hf_attn reads format "
+            f"{FORMAT}. Upgrade hf_attn."
+        )
 
 
 def read_state(folder: Path) -> SavedState | None:

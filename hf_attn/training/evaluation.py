@@ -1,7 +1,8 @@
 """Evaluation and prediction: a loss weighted by token, and one result a sample, in order."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
@@ -15,78 +16,103 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.prefix_tree import PrefixTree
-from hf_attn.training.batches import MicroBatch
-from hf_attn.training.fitting import in_smaller_forwards, is_out_of_memory
-from hf_attn.training.loader import PackedLoader
-from hf_attn.training.objective import Loss, Objective
+from hf_attn.patches.apply import patched
+from hf_attn.training.dataset import IndexedData
+from hf_attn.training.memory import Fitter
+from hf_attn.training.micro_batch import MicroBatch
+from hf_attn.training.objectives.base import Loss, Objective
+from hf_attn.training.objectives.pairs import PairObjective
 from hf_attn.training.step import Step
+from hf_attn.training.step_source import StepSource
 
 Results = dict[str, Any]  # `EvalPrediction`'s arguments, each with a row for each sample
 
 
-@torch.no_grad()
 def evaluate(
     trainer: Trainer,
-    objective: Objective,
-    loader: PackedLoader,
+    steps: StepSource,
     forward: Callable[[MicroBatch], Loss],
     predictions: "Predictions | None",
 ) -> EvalLoopOutput:
     """The means of the loss and of the objective's metrics, over all ranks and for each source."""
+
+    def run_passes(step: Step) -> dict[str, Tensor]:
+        sums: dict[str, Tensor] = {}
+        if predictions is not None:
+            predictions.begin_step()
+        with closing(step.loss_passes(steps.model)) as passes:
+            for batch in passes:
+                loss = forward(batch)
+                for name, value in {"loss": loss.total, **loss.metric_sums}.items():
+                    sums[name] = sums.get(name, 0) + value.to(trainer.args.device, torch.float32)
+                if predictions is not None:
+                    assert loss.logits is not None
+                    predictions.add(batch, loss.logits)
+        return sums
+
     totals: dict[str | None, Counter[str]] = defaultdict(Counter)  # for each source
     samples = 0
-    for step in loader:
-        while (sums := _sums(step, forward, predictions, trainer.args.device)) is None:
-            step = in_smaller_forwards(step, loader)
-        with step.metadata.sized([1] * len(step.metadata.tokens)):
-            summed = step.metadata.all_gather(torch.stack(list(sums.values()))[None]).sum(dim=0)
-        source = totals[step._micro_batches[0].global_batch.source]
-        source.update(dict(zip(sums, summed.tolist(), strict=True), count=step._loss_count))
-        samples += sum(step.metadata.samples)
-        if predictions is not None:
-            predictions.end_step(step)
-        trainer.control = trainer.callback_handler.on_prediction_step(
-            trainer.args, trainer.state, trainer.control
-        )
-    results: Any
-    results, metrics = ({}, {}) if predictions is None else predictions.finish()
+    with _evaluating(trainer), Fitter(steps) as fitter:
+        for planned in steps:
+            step, sums = fitter.retrying(run_passes, planned)
+            with step.metadata.sized([1] * len(step.work)):
+                summed = step.metadata.all_gather(torch.stack(list(sums.values()))[None]).sum(dim=0)
+            found = dict(zip(sums, summed.tolist(), strict=True), count=step.loss_count)
+            totals[step.batch.source].update(found)
+            samples += sum(step.metadata.samples)
+            if predictions is not None:
+                predictions.end_step(step)
+            trainer.control = trainer.callback_handler.on_prediction_step(
+                trainer.args, trainer.state, trainer.control
+            )
+        results: Any
+        results, metrics = ({}, {}) if predictions is None else predictions.finish()
     overall = Counter[str]()
     for name, source in totals.items():
         overall.update(source)
         if name is not None:
-            metrics |= {f"{name}_{key}": value for key, value in _means(source, objective).items()}
+            metrics |= {f"{name}_{key}": x for key, x in _means(source, steps.objective).items()}
     return EvalLoopOutput(
         predictions=results.get("predictions"),
         label_ids=results.get("label_ids"),
-        metrics=metrics | _means(overall, objective),
+        metrics=metrics | _means(overall, steps.objective),
         num_samples=samples,
     )
 
 
-def _sums(
-    step: Step,
-    forward: Callable[[MicroBatch], Loss],
-    predictions: "Predictions | None",
-    device: torch.device,
-) -> dict[str, Tensor] | None:
-    """This rank's sums of the loss and the metrics, or None if it ran out of memory."""
-    sums: dict[str, Tensor] = {}
-    if predictions is not None:
-        predictions.rows = []
-    try:
-        for batch in map(step._on_device, step._micro_batches):
-            loss = forward(batch)
-            for name, value in {"loss": loss.mean * batch.loss_count, **loss.metric_sums}.items():
-                value = value if batch.loss_count else torch.zeros_like(value)
-                sums[name] = sums.get(name, 0) + value.to(device, torch.float32)
-            if predictions is not None:
-                assert loss.logits is not None
-                predictions.add(batch, loss.logits)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        return None
-    return sums
+def precompute_reference_logprobs(trainer: Trainer, steps: StepSource) -> None:
+    """Score every pair with the untrained model, so that training needs no second copy of it."""
+    objective = steps.objective
+    assert isinstance(objective, PairObjective)
+    if not isinstance(steps.data, IndexedData):
+        raise InputError(
+            f"{type(objective).__name__} must read all the data beforehand, so it cannot take a "
+            "stream. Give a data set."
+        )
+
+    def score(step: Step) -> None:
+        with closing(step.loss_passes(steps.model)) as passes:
+            for batch in passes:
+                objective.preview(steps.model, batch)
+
+    with _evaluating(trainer), Fitter(steps) as fitter:
+        for planned in steps:
+            step, _ = fitter.retrying(score, planned)
+            objective.record_reference([x for one in step.micro_batches for x in one.plan.examples])
+
+
+@contextmanager
+def _evaluating(trainer: Trainer) -> Iterator[None]:
+    args, model = trainer.args, trainer.model
+    assert model is not None
+    was_training = model.training
+    if not trainer.is_in_train and (args.fp16_full_eval or args.bf16_full_eval):
+        model.to(args.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
+    model.eval()
+    getattr(trainer.optimizer, "eval", lambda: None)()  # Schedule-free optimizers have modes.
+    with patched(model), trainer.accelerator.autocast(), torch.no_grad():
+        yield
+    model.train(was_training)
 
 
 def _means(totals: Mapping[str, float], objective: Objective) -> dict[str, float]:
@@ -107,11 +133,14 @@ class Predictions:
         self.rows: list[Results] = []  # this rank's, in the current step
         self.pending: Results = {}  # a step's, held back until it is known whether it is the last
 
+    def begin_step(self) -> None:
+        self.rows = []
+
     def add(self, batch: MicroBatch, logits: Tensor) -> None:
         """As if each sample were a batch of one. An idle forward's filler gets the index -1."""
         ids, tree, labels = (batch.inputs[name] for name in ("input_ids", "position_ids", "labels"))
         ids = ids[:, tree.path] if isinstance(tree, PrefixTree) else ids
-        lengths, indices = batch.inputs["seq_info"].lengths, batch.example_indices or [-1]
+        lengths, indices = batch.inputs["seq_info"].lengths, batch.plan.examples or (-1,)
         if len(lengths) != len(indices):
             raise InputError("a row holds several samples: to get predictions, give one a row")
         logits = logits[:, -labels.shape[1] :]  # without a prompt's virtual tokens

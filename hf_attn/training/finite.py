@@ -1,7 +1,6 @@
 """Stopping a run at a NaN or an infinity, before it reaches the weights or a checkpoint."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator, DistributedType
@@ -9,7 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from hf_attn.parallel.ranks import from_all
-from hf_attn.training.rows import listed
+from hf_attn.training.dataset import Place
+from hf_attn.training.rows import list_rows
 
 NAMED_ROWS = 32
 MOST_UNCHECKED = 50  # steps, and so the most that a failed run can waste
@@ -21,14 +21,27 @@ class NonFiniteError(FloatingPointError):
     """A step's loss, gradient or updated weights held a NaN or an infinity, on some rank."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class UncheckedStep:
-    """A step whose loss and gradient the host has not looked at yet."""
+class Progress(NamedTuple):
+    """Where a run stood before a step's update, apart from its weights and the optimizer's."""
 
-    number: int
-    rows: list[list[str]]  # the names of this rank's rows, forward by forward
-    losses: Tensor  # of each forward
-    on_failure: Callable[[], None]
+    global_step: int
+    epoch: float
+    place: Place
+    schedule: dict[str, Any]
+    rates: list[float]
+
+
+class PassLoss(NamedTuple):
+    """The names of a pass's rows, and its loss."""
+
+    rows: list[str]
+    loss: Tensor
+
+
+class NonFiniteStep(NonFiniteError):
+    """A step was refused. The weights are still those of `before`."""
+
+    before: Progress
 
 
 class FiniteGuard:
@@ -46,15 +59,17 @@ class FiniteGuard:
             and accelerator.scaler is None
             and accelerator.distributed_type == DistributedType.NO
         )
-        self.unchecked: list[tuple[UncheckedStep, Tensor]] = []
+        self.unchecked: list[tuple[Tensor, list[PassLoss], Progress]] = []
 
-    def before_update(self, step: UncheckedStep, gradient_norm: Tensor) -> None:
+    def before_update(
+        self, loss: Tensor, gradient_norm: Tensor, passes: list[PassLoss], progress: Progress
+    ) -> None:
         """Every rank calls this."""
         if isinstance(gradient_norm, DTensor):
             gradient_norm = gradient_norm.full_tensor()
-        values = torch.stack([step.losses.sum(), gradient_norm.to(step.losses)])
+        values = torch.stack([loss, gradient_norm.to(loss)])
         flags = self.accelerator.reduce(values.isfinite().logical_not().float(), "sum")
-        self.unchecked.append((step, flags))
+        self.unchecked.append((flags, passes, progress))
         if self.deferred and len(self.unchecked) < MOST_UNCHECKED:
             earlier = vars(self.optimizer).get("found_inf", flags[0])
             vars(self.optimizer)["found_inf"] = torch.maximum(earlier, flags.max())
@@ -62,32 +77,31 @@ class FiniteGuard:
             self.check()
 
     def check(self) -> None:
-        """Wait for the device, and raise `NonFiniteError` for the first bad step."""
+        """Wait for the device, and raise `NonFiniteStep` for the first bad step."""
         unchecked, self.unchecked = self.unchecked, []
         vars(self.optimizer).pop("found_inf", None)
         if not unchecked:
             return
-        found = torch.stack([flags for _, flags in unchecked]).tolist()
-        for (step, _), (bad_loss, bad_gradient) in zip(unchecked, found, strict=True):
+        found = torch.stack([flags for flags, _, _ in unchecked]).tolist()
+        for (_, passes, progress), (bad_loss, bad_gradient) in zip(unchecked, found, strict=True):
             if bad_loss or (bad_gradient and not self._scaler_will_skip()):
-                error = _error(step, bad_loss=bool(bad_loss))
-                step.on_failure()
-                raise error
+                raise _error(passes, progress, bad_loss=bool(bad_loss))
 
     def _scaler_will_skip(self) -> bool:
         scaler = self.accelerator.scaler
         return scaler is not None and scaler.get_scale() > LOWEST_SCALE
 
 
-def _error(step: UncheckedStep, *, bad_loss: bool) -> NonFiniteError:
-    finite = step.losses.isfinite().tolist()
-    suspects = [x for x, good in zip(step.rows, finite, strict=True) if not (bad_loss and good)]
-    rows = dict.fromkeys(row for rank in from_all(suspects) for forward in rank for row in forward)
-    return NonFiniteError(
-        f"the {'loss' if bad_loss else 'gradient'} of step {step.number} is NaN or infinite, so "
-        f"training stopped before its update. It comes from: {listed([*rows], NAMED_ROWS)}. "
-        f"{ADVICE}"
+def _error(passes: list[PassLoss], before: Progress, *, bad_loss: bool) -> NonFiniteStep:
+    suspects = [row for rows, loss in passes if not (bad_loss and loss.isfinite()) for row in rows]
+    rows = list(dict.fromkeys(row for of_rank in from_all(suspects) for row in of_rank))
+    error = NonFiniteStep(
+        f"the {'loss' if bad_loss else 'gradient'} of step {before.global_step + 1} is NaN or "
+        "infinite, so training stopped before its update. It comes from: "
+        f"{list_rows(rows, NAMED_ROWS)}. {ADVICE}"
     )
+    error.before = before
+    return error
 
 
 def check_weights(number: int, model: nn.Module, accelerator: Accelerator) -> None:

@@ -1,103 +1,209 @@
-"""How many tokens of a forward fit a GPU beside the model, its gradients and its optimizer."""
+"""Making a run fit its device: before its first step, and whenever it runs out of memory."""
 
-from collections import Counter
+import logging
+import warnings
+from bisect import bisect_left
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
-from accelerate import Accelerator
-from torch import nn
-from torch.distributed.tensor import DTensor
+from accelerate import DistributedType
+from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
 from hf_attn.models.parts import model_parts
 from hf_attn.parallel.ranks import from_all
-from hf_attn.patches import memory
-from hf_attn.patches.memory import ADAMW_BYTES, USABLE_SHARE, Saving
+from hf_attn.patches.lean_layers import offload_above
+from hf_attn.patches.memory import (
+    FEWEST_TOKENS,
+    MOST_TOKENS,
+    Estimate,
+    checkpointed_layers,
+    decoder_layers,
+)
+from hf_attn.planning.passes import EarlierPasses, OtherRanks
+from hf_attn.training.dataset import IndexedData
+from hf_attn.training.step import Step
+from hf_attn.training.step_source import StepSource
 
-FEWEST_TOKENS, MOST_TOKENS, ROUNDING = 512, 16384, 256  # of a default max_tokens
-RESERVED_SHARE = 0.05  # of a GPU, for the CUDA context and the loss's chunk
-GRADIENT_BYTES = 4
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def default_max_tokens(model: nn.Module, accelerator: Accelerator) -> int:
-    """Every rank calls this, and gets the same number."""
-    saving = Saving.CHECKPOINT if is_checkpointed(model, accelerator) else Saving.NONE
-    tokens = min(from_all(tokens_that_fit(model, accelerator, saving)))
-    return min(max(tokens // ROUNDING * ROUNDING, FEWEST_TOKENS), MOST_TOKENS)
-
-
-def tokens_that_fit(model: nn.Module, accelerator: Accelerator, saving: Saving) -> int:
-    """An estimate of this process's largest forward, for training with AdamW."""
-    dtype = DTYPES.get(accelerator.mixed_precision, model_parts(model)[1].dtype)
-    whole = memory.bytes_per_token(model, saving, dtype)
-    one_layer = min(whole, memory.bytes_per_token(model, Saving.OFFLOAD, dtype))
-    taken, parameters = _taken_by_weights(model, accelerator, saving, dtype)
-    fitting = []
-    for device, weights in taken.items():
-        total = torch.cuda.get_device_properties(device).total_memory * (1 - RESERVED_SHARE)
-        # Under a device_map, each GPU keeps the activations of its own layers.
-        token = one_layer + (whole - one_layer) * parameters[device] / sum(parameters.values())
-        fitting.append(USABLE_SHARE * (total - weights) / token)
-    return max(0, int(min(fitting)))
+# Below these sizes, what each forward costs whatever its tokens (launches, reading the weights and,
+# under FSDP, gathering them) is taken to outweigh running the layers twice. Neither is measured.
+SLOW_BELOW, SLOW_BELOW_SHARDED = 1024, 4096
+MOST_CHUNKS = 64  # A prefix in so many chunks fills the memory by itself, however small they are.
+TOO_LONG = (
+    "Lower max_length and set overlong, spread it over more GPUs with context_parallel, or make "
+    "room with LoRA, 4-bit weights or sharding."
+)
+# How the driver, Triton and cuBLAS say it. Only torch's allocator has a class for it.
+OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
+T = TypeVar("T")
 
 
-def is_checkpointed(model: nn.Module, accelerator: Accelerator) -> bool:
-    """Also if accelerate's FSDP will see to it as training starts."""
-    later = getattr(_fsdp_plugin(accelerator), "activation_checkpointing", False)
-    return bool(later) or memory.is_checkpointed(model)
+class Fitter(ExitStack[None]):
+    """Chooses `max_tokens` and how many layers are checkpointed, for the steps of one source.
+
+    What it changes in the model is undone as its `with` block ends.
+    """
+
+    def __init__(self, source: StepSource) -> None:
+        super().__init__()
+        self.source, self.model, self.accelerator = source, source.model, source.accelerator
+        self.layers: int = model_parts(self.model)[1].config.num_hidden_layers
+        self.is_offloading = False
+
+    def fit(self) -> None:
+        """Every rank calls this before the first step of training."""
+        on_gpu = self.accelerator.device.type == "cuda"
+        reason = self._fit_gpu() if on_gpu else ""
+        count = checkpointed_layers(self.model)
+        layers = {0: "off", self.layers: "on"}.get(count, f"on in {count} of {self.layers} layers")
+        chosen = "as given" if self.source.options.max_tokens else "chosen"
+        choices = f"max_tokens={self.source.max_tokens} ({chosen}), gradient checkpointing {layers}"
+        if on_gpu:
+            self.accelerator.print(f"hf_attn: {choices}{reason}")
+        else:
+            logging.getLogger("hf_attn").info(choices)
+
+    def retrying(self, run: Callable[[Step], T], step: Step) -> tuple[Step, T]:
+        """`run(step)`, with the step planned anew for as long as memory runs out."""
+        while True:
+            try:
+                return step, run(step)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            for micro_batch in step.micro_batches:
+                for chunk in micro_batch.frees:
+                    chunk.left.clear()
+            if self.source.rules.backward:
+                self.model.zero_grad()
+            clear_device_cache(garbage_collection=True)
+            self._make_room(step)
+            step = self.source.build(step.batch, stop_requested=step.work[0].stop_requested)
+
+    def _fit_gpu(self) -> str:
+        """Returns why layers are checkpointed, if that is our choice."""
+        source, estimate = self.source, Estimate.of(self.model, self.accelerator)
+
+        def fitting(checkpointed: int, carried: int = 0, offload: bool = False) -> int:
+            tokens = estimate.tokens_that_fit(checkpointed, offload=offload, carried=carried)
+            return min(from_all(tokens))
+
+        # The longest sample runs whole or in chunks: as the settings say, unless only one way fits.
+        rules, given = source.rules, source.options.max_tokens
+        fits_whole = source.longest <= fitting(self.layers, offload=True)
+        if fitting(self.layers, source.longest) < min(FEWEST_TOKENS, source.longest):
+            rules = replace(rules, chunk_trees=False, chunk_samples=False)
+        elif not fits_whole:
+            rules = replace(rules, chunk_samples=rules.chunk_trees)
+        if not (fits_whole or rules.chunk_samples):
+            self._warn_of_longest(fitting(self.layers, offload=True))
+        source.rules = rules
+        carries = rules.chunk_samples or (rules.chunk_trees and rules.share_prefixes)
+        carried = source.longest if carries else 0
+
+        slow = SLOW_BELOW_SHARDED if source.is_sharded else SLOW_BELOW
+        wanted = min(given or slow, self._tokens_per_rank())
+        needed = wanted if rules.chunk_samples else max(wanted, source.longest)
+        reason, before = "", checkpointed_layers(self.model)
+        if fitting(before, carried) < needed:
+            enough = bisect_left(range(self.layers), needed, key=lambda n: fitting(n, carried))
+            if self._checkpoint(enough):
+                reason = f", as forwards of {needed:,} tokens do not fit otherwise"
+        source.limit(given or min(from_all(estimate.default_max_tokens(carried))))
+
+        # Between a step's forwards, FSDP would keep all gradients whole on each GPU.
+        settings = self.accelerator.gradient_state.plugin_kwargs
+        if source.is_sharded and estimate.has_large_gradients():
+            self.callback(settings.update, sync_each_batch=settings.get("sync_each_batch"))
+            settings["sync_each_batch"] = True
+        return reason
+
+    def _make_room(self, step: Step) -> None:
+        """After a step ran out of memory: let it take less, or raise with what would."""
+        source, batch, past = self.source, step.running, step.running.plan.past
+        smaller = max(1, min(batch.tokens, source.max_tokens) // 2)
+        if isinstance(past, EarlierPasses):
+            divisible = smaller * MOST_CHUNKS > max(piece.start for piece in batch.plan.pieces)
+        elif isinstance(past, OtherRanks):
+            divisible = batch.tokens <= source.max_tokens
+        else:
+            divisible = len(batch.plan.examples) > 1
+        what = f"a forward of {batch.tokens:,} tokens"
+        if batch.pieces and not divisible:
+            longest = int(step.batch.lengths[batch.plan.pieces[-1].example])
+            what = f"{batch.pieces[-1].where} ({longest:,} tokens)"
+        training, checkpointed = source.rules.backward, checkpointed_layers(self.model)
+
+        # The other ranks are in the middle of the step's collectives, and cannot be called back.
+        if self.accelerator.distributed_type != DistributedType.NO:
+            if divisible:
+                raise torch.OutOfMemoryError(f"{what} ran out of memory. Set max_tokens={smaller}.")
+            unchecked = training and checkpointed < self.layers
+            fix = "Set gradient_checkpointing=True." if unchecked else TOO_LONG
+            raise torch.OutOfMemoryError(f"{what} does not fit in memory by itself. {fix}")
+
+        if divisible and smaller < source.max_tokens:
+            source.limit(smaller)
+            change = f"max_tokens={smaller}"
+        elif training and self._checkpoint(self.layers):
+            change = "gradient checkpointing"
+        elif training and checkpointed and not self.is_offloading:
+            self.is_offloading = True
+            offload_above(self.model, min(batch.tokens - 1, source.max_tokens))
+            change = "its layers' inputs in host memory"
+        elif source.rules.chunk_trees and past is None and smaller < source.max_tokens:
+            source.rules = replace(source.rules, chunk_samples=True)
+            source.limit(smaller)
+            change = f"samples in chunks of max_tokens={smaller}"
+        else:
+            raise torch.OutOfMemoryError(f"{what} does not fit in memory by itself. {TOO_LONG}")
+        warnings.warn(
+            f"hf_attn: {what} ran out of memory. The step is done again, and the run goes on, "
+            f"with {change}.",
+            stacklevel=1,
+        )
+
+    def _tokens_per_rank(self) -> int:
+        """In one step. No forward is larger."""
+        data, size = self.source.data, self.source.size
+        mean = data.lengths.mean() if isinstance(data, IndexedData) else MOST_TOKENS
+        return int(size.tokens or size.samples * mean) // self.source.ranks.count
+
+    def _checkpoint(self, count: int) -> bool:
+        """Checkpoint the first `count` layers. False if as many were already, or none can be."""
+        root, before = model_parts(self.model)[0], checkpointed_layers(self.model)
+        if count <= before or not getattr(root, "supports_gradient_checkpointing", False):
+            return False
+        layers = decoder_layers(self.model)
+        if not before:
+            # transformers is renaming gradient checkpointing.
+            name = "activation" if hasattr(root, "activation_checkpointing_enable") else "gradient"
+            getattr(root, f"{name}_checkpointing_enable")({"use_reentrant": False})
+            root.disable_input_require_grads()  # Only reentrant checkpointing needs that.
+            self.callback(getattr(root, f"{name}_checkpointing_disable"))
+        for number, layer in enumerate(layers):
+            self.callback(setattr, layer, "gradient_checkpointing", layer.gradient_checkpointing)
+            layer.gradient_checkpointing = number < count
+        return checkpointed_layers(self.model) > before
+
+    def _warn_of_longest(self, fitting: int) -> None:
+        """Only a warning, since the estimate leaves a margin."""
+        data = self.source.data
+        assert isinstance(data, IndexedData)
+        where = data.example(int(data.lengths.argmax()))[0].where
+        warnings.warn(
+            f"hf_attn: {where} has {data.lengths.max():,} tokens, and about {fitting:,} fit this "
+            f"GPU, so the run may stop there. {TOO_LONG}",
+            stacklevel=1,
+        )
 
 
-def has_large_gradients(model: nn.Module, accelerator: Accelerator) -> bool:
-    """Whether whole gradients would take more of a GPU than the estimate has to spare."""
-    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    total = torch.cuda.get_device_properties(accelerator.device).total_memory
-    return bool(trained * GRADIENT_BYTES > RESERVED_SHARE * total)
-
-
-def _taken_by_weights(
-    model: nn.Module, accelerator: Accelerator, saving: Saving, dtype: torch.dtype
-) -> tuple[dict[int, float], Counter[int]]:
-    """For each GPU: the bytes that do not grow with the forward, and its count of parameters."""
-    own = accelerator.device.index or 0
-    sharded_now = any(isinstance(weight, DTensor) for weight in model.parameters())
-    shards = 1 if sharded_now or not _fsdp_plugin(accelerator) else accelerator.num_processes
-    sharded = sharded_now or shards > 1
-    spread = len(set(getattr(model_parts(model)[0], "hf_device_map", {}).values())) > 1
-    taken, parameters = Counter[int](), Counter[int]()
-    for weight in model.parameters():
-        local = weight.to_local() if isinstance(weight, DTensor) else weight
-        if spread and not local.is_cuda:  # It is offloaded. Any other weight is yet to be moved.
-            continue
-        each = local.element_size() + ADAMW_BYTES * weight.requires_grad
-        if weight.requires_grad and accelerator.num_processes > 1 and not sharded:
-            each += GRADIENT_BYTES  # DDP's buckets
-        # Backward needs the copy that autocast makes. A frozen weight's goes with its layer.
-        cast = local.dtype == torch.float32 and dtype != torch.float32
-        if cast and (saving is Saving.NONE or (weight.requires_grad and not sharded)):
-            each += dtype.itemsize * (accelerator.num_processes if sharded else 1)
-        device = (local.device.index or 0) if spread else own
-        taken[device] += local.numel() * each // shards
-        parameters[device] += local.numel()
-    if sharded:
-        taken[own] += _gathered_bytes(model)
-    if shards > 1:  # What the GPU holds now may be about to be sharded.
-        return dict(taken), parameters
-    return {x: max(taken[x], torch.cuda.memory_allocated(x)) for x in taken}, parameters
-
-
-def _gathered_bytes(model: nn.Module) -> int:
-    """FSDP holds the embeddings, the head and two layers whole, with their gradients."""
-    root, decoder = model_parts(model)
-    ends = [root.get_input_embeddings(), root.get_output_embeddings()]
-    outer = {weight for module in filter(None, ends) for weight in module.parameters()}
-    layers = decoder.config.num_hidden_layers
-    return sum(
-        weight.numel()
-        * (weight.element_size() + GRADIENT_BYTES * weight.requires_grad)
-        * (layers if weight in outer else 2)
-        // layers
-        for weight in model.parameters()
-    )
-
-
-def _fsdp_plugin(accelerator: Accelerator) -> object:
-    return getattr(accelerator.state, "fsdp_plugin", None)
+def is_out_of_memory(error: BaseException) -> bool:
+    """Also where the compiler has wrapped the error in one of its own."""
+    if isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error):
+        return True
+    if any(words in str(error) for words in OUT_OF_MEMORY):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)

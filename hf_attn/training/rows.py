@@ -2,9 +2,10 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
+from transformers import PreTrainedConfig
 
 from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.loss.chunked import IGNORE_INDEX
@@ -17,9 +18,9 @@ from hf_attn.packing.sample import (
     as_columns,
     read_sample,
 )
-from hf_attn.training.batches import Example, count_tokens
-from hf_attn.training.objective import Objective
+from hf_attn.planning.passes import Example
 
+ONE_SAMPLE = ("sample",)  # the sides of a row that is no pair
 # Two columns that `load_samples` may add.
 TURN_GROUP = "turn_group"  # the same for the samples of one conversation
 SOURCE_NAME = "source_name"  # where there are several sources
@@ -53,8 +54,8 @@ class OverlongError(InputError):
     def __init__(self, max_length: int | None, rows: list[str]) -> None:
         self.rows = rows
         super().__init__(
-            f"longer than max_length={max_length}: {listed(rows)}. Set overlong to truncate, drop "
-            "or (for plain text) split, or raise max_length."
+            f"longer than max_length={max_length}: {list_rows(rows)}. Set overlong to truncate, "
+            "drop or (for plain text) split, or raise max_length."
         )
 
 
@@ -67,14 +68,24 @@ class RowReader:
     vocabulary: int
     group_column: str | None = None
     keep_columns: tuple[str, ...] = ()
-    objective: Objective = field(default_factory=Objective)
+    sides: tuple[str, ...] = ONE_SAMPLE
     text_only: bool = False  # as context_parallel needs
     evaluating: bool = False  # The rows keep their order, whatever their groups.
     keep_all: bool = False  # for predictions: one example a row, with a target or without
 
+    def split_row(self, row: Row, where: str) -> list[Columns]:
+        """The columns of each side. A pair's are `chosen_input_ids`, `chosen_labels` and so on."""
+        if self.sides == ONE_SAMPLE:
+            return [as_columns(row)]
+        keys = ("input_ids", "labels")
+        names = [f"{side}_{key}" for side in self.sides for key in keys]
+        if not isinstance(row, Mapping) or not set(names) <= row.keys():
+            raise InputError(f"{where} is no preference pair, which has {', '.join(names)}")
+        return [{key: row[f"{side}_{key}"] for key in keys} for side in self.sides]
+
     def read(self, row: Row, where: str) -> Example:
         """The row's samples, at any length."""
-        parts = self.objective.split_row(row, where)
+        parts = self.split_row(row, where)
         example = tuple(read_sample(part, where, self.keep_columns) for part in parts)
         for sample in example:
             if self.text_only and sample.media:
@@ -178,6 +189,19 @@ class RowReader:
         return repr(value)
 
 
+def context_length(config: PreTrainedConfig) -> int | None:
+    """The default of `max_length`."""
+    return getattr(config, "max_position_embeddings", None)
+
+
+def count_tokens(example: Example) -> int:
+    return sum(map(len, example))
+
+
+def count_targets(example: Example) -> int:
+    return sum(sample.targets for sample in example)
+
+
 def checksum(example: Example, running: int) -> int:
     """Checkpoints store it, so it must never change."""
     for sample in example:
@@ -196,7 +220,7 @@ def source_of(row: Row) -> str | None:
     return None if name is None else str(name)
 
 
-def listed(rows: list[str], most: int = 5) -> str:
+def list_rows(rows: list[str], most: int = 5) -> str:
     return "; ".join(rows[:most]) + (f" and {len(rows) - most:,} more" if len(rows) > most else "")
 
 

@@ -5,33 +5,38 @@ they are saved, such as a mixture of experts. Files hold whole tensors, as on on
 """
 
 import copy
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers import PreTrainedModel
 
 from hf_attn.errors import InputError
+from hf_attn.training.checkpoints import OPTIMIZER, SCHEDULER, read_state
 
 
 def is_sharded(model: nn.Module) -> bool:
     return any(isinstance(weight, DTensor) for weight in model.parameters())
 
 
-def needs_conversion(model: nn.Module, folder: Path) -> bool:
-    """Whether `load_state_dict`, as Trainer uses it, would fail or pass over weights."""
-    if not isinstance(model, PreTrainedModel):
-        return False
-    saved = {key for file in folder.glob("model*.safetensors") for key in _keys(file)}
-    return bool(saved) and (is_sharded(model) or not saved <= model.state_dict().keys())
-
-
 @torch.no_grad()
-def load_weights(model: PreTrainedModel, folder: Path) -> None:
+def load_converted_weights(model: nn.Module, folder: Path) -> bool:
+    """Load what Trainer's `load_state_dict` would fail on or pass over. False if it would not."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):  # An evaluation leaves some weights gathered.
+            module.reshard()
+    saved = {key for file in folder.glob("model*.safetensors") for key in _keys(file)}
+    if not (saved and isinstance(model, PreTrainedModel)):
+        return False
+    if saved <= model.state_dict().keys() and not is_sharded(model):
+        return False
     stock: type[PreTrainedModel] = next(
         cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP")
     )
@@ -40,34 +45,65 @@ def load_weights(model: PreTrainedModel, folder: Path) -> None:
     whole = stock.from_pretrained(folder, config=config, dtype=model.dtype).state_dict()
     for name, weight in model.state_dict().items():
         weight.copy_(_like(whole[name], weight))
+    return True
 
 
-def optimized_names(model: nn.Module, optimizer: Any) -> list[str | None]:
+def optimized_names(model: nn.Module, optimizer: Optimizer) -> list[str | None]:
     """Each weight's name, in the order in which the optimizer's state numbers them."""
     names = {id(weight): name for name, weight in model.named_parameters()}
     return [names.get(id(weight)) for weight in _weights(optimizer)]
 
 
-def whole_optimizer_state(optimizer: Any, *, keep: bool) -> dict[str, object]:
-    """Every rank calls this. Only those that `keep` the result get the tensors."""
-    saved = optimizer.state_dict()
-    state: dict[int, dict[str, object]] = {}
+def save_optimizer_and_scheduler(
+    optimizer: Optimizer, scheduler: LRScheduler, folder: Path | None
+) -> None:
+    """Every rank calls this, to gather the shards. Only those with a `folder` save them."""
+    saved, state = optimizer.state_dict(), {}
     for number, values in sorted(saved["state"].items()):
         whole = {
             key: value.full_tensor().cpu() if isinstance(value, DTensor) else value
             for key, value in values.items()
         }
-        state[number] = whole if keep else {}
-    return {**saved, "state": state}
+        if folder is not None:
+            state[number] = whole
+    if folder is not None:
+        torch.save({**saved, "state": state}, folder / OPTIMIZER)
+        torch.save(scheduler.state_dict(), folder / SCHEDULER)
 
 
-def load_optimizer_state(model: nn.Module, optimizer: Any, file: Path, names: list[str]) -> None:
-    """By name, since Trainer groups the weights by how they are sharded."""
-    saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+def load_optimizer_and_scheduler(
+    model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler, folder: Path
+) -> None:
+    if not (folder / SCHEDULER).exists():
+        warnings.warn(
+            f"hf_attn: {folder} was saved with save_only_model, so the optimizer and the schedule "
+            "start anew, and the result differs from an unbroken run's.",
+            stacklevel=1,
+        )
+        return
+    if not (folder / OPTIMIZER).exists():
+        raise InputError(
+            f"cannot resume: {folder} was saved by accelerate's FSDP, whose optimizer's files we "
+            "cannot read. Start a new run from its weights, or finish this one with the hf_attn "
+            "that began it."
+        )
+    # A rank of a sharded model reads only its own part of the file.
+    saved = torch.load(folder / OPTIMIZER, "cpu", weights_only=True, mmap=is_sharded(model))
+    state = read_state(folder)
+    if state is not None and (state["sharded"] or is_sharded(model)):
+        saved = _in_own_layout(saved, state["optimized"], model, optimizer)
+    optimizer.load_state_dict(saved)
+    _load_scheduler(scheduler, optimizer, folder / SCHEDULER)
+
+
+def _in_own_layout(
+    saved: dict[str, Any], names: list[str], model: nn.Module, optimizer: Optimizer
+) -> dict[str, Any]:
+    """An optimizer's state, matched by name, since Trainer groups weights by their sharding."""
     number_of = {name: number for number, name in enumerate(names)}
     own = optimized_names(model, optimizer)
     if number_of.keys() != set(own):
-        raise InputError(f"cannot resume: {file} was saved while other weights were being trained")
+        raise InputError("cannot resume: the checkpoint was saved while other weights were trained")
     numbers = [number_of[str(name)] for name in own]
     state = {
         new: {key: _like(value, weight) for key, value in saved["state"][old].items()}
@@ -81,18 +117,24 @@ def load_optimizer_state(model: nn.Module, optimizer: Any, file: Path, names: li
         else {**group, "lr": saved["param_groups"][0]["lr"]}
         for group in optimizer.state_dict()["param_groups"]
     ]
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
+    return {"state": state, "param_groups": groups}
 
 
-def load_scheduler_state(scheduler: Any, optimizer: Any, file: Path) -> None:
-    saved = torch.load(file, weights_only=True)
-    groups = optimizer.param_groups
+def _load_scheduler(scheduler: LRScheduler, optimizer: Optimizer, file: Path) -> None:
+    saved, groups = torch.load(file, weights_only=True), optimizer.param_groups
     if len(saved.get("base_lrs", groups)) != len(groups):  # These have an entry for each group.
         saved["base_lrs"] = [group["initial_lr"] for group in groups]
         saved["_last_lr"] = [group["lr"] for group in groups]
         if "lr_lambdas" in saved:
             saved["lr_lambdas"] = saved["lr_lambdas"][:1] * len(groups)
     scheduler.load_state_dict(saved)
+    if isinstance(scheduler, LambdaLR):
+        # A run may have been made longer. The saved rate is then the old schedule's end, or 0.
+        for group, base, factor in zip(
+            groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True
+        ):
+            group["lr"] = base * factor(scheduler.last_epoch)
+        scheduler.load_state_dict(saved | {"_last_lr": [group["lr"] for group in groups]})
 
 
 def _weights(optimizer: Optimizer) -> list[Tensor]:

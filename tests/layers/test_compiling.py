@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 from torch._functorch.compilers import nop
 
 from hf_attn import PackingCollator, patch
-from hf_attn.training.compiling import LayerCompiler
+from hf_attn.training.compile import LayerCompiler
 from tests.helpers import assert_same, assert_same_gradients, labelled, random_samples
 from tests.layers.common import loaded, saved, with_lora
 from tests.short_runs import assert_same_weights, weights

@@ -7,13 +7,12 @@ import torch
 
 from hf_attn import AttentionConfig, AttentionContext
 from hf_attn.checks.reference import reference_attention
-from hf_attn.packing.planner import Budget
 from hf_attn.packing.sample import read_sample
-from hf_attn.packing.slicing import slice_step
 from hf_attn.parallel.ranks import Ranks
-from hf_attn.training.batches import GlobalBatch, MicroBatch
-from hf_attn.training.objective import Objective
-from hf_attn.training.sliced import round_micro_batch
+from hf_attn.planning.cost import Budget
+from hf_attn.planning.passes import GlobalBatch, Rules
+from hf_attn.planning.step import plan_step
+from hf_attn.training.micro_batch import collate_pass, with_key_exchange
 from tests.helpers import assert_same
 
 CONFIGS = [
@@ -29,20 +28,12 @@ def sliced_forwards(lengths, ranks, max_tokens):
     """This rank's exchange in each round that has one, and its tokens. An id is a token's place."""
     rows = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
     examples = [(read_sample(row, ""),) for row in rows]
-    batch = GlobalBatch(
-        lengths=np.array(lengths), fetch=examples.__getitem__, checksum=0, ends_epoch=True
-    )
-
-    def idle(indices):
-        inputs = {"input_ids": torch.full((1, 2), -1)}
-        return MicroBatch(
-            inputs=inputs, samples=[], global_batch=batch, example_indices=[], loss_count=0
-        )
-
-    for forwards in slice_step(batch.lengths, Budget(ranks=ranks, max_tokens=max_tokens)):
-        own = round_micro_batch(batch, forwards, Ranks(ranks, 1), Objective(), idle)
+    batch = GlobalBatch(lengths=np.array(lengths), fetch=examples.__getitem__)
+    rules, place = Rules(context_parallel=True), Ranks(ranks, 1)
+    for one in plan_step(batch, Budget(ranks=ranks, max_tokens=max_tokens), rules)[place.index]:
+        own = with_key_exchange(collate_pass(batch, one, rules), batch, place)
         if own.remote is not None:
-            yield own.remote, own.inputs["input_ids"][0]
+            yield own.remote, own.inputs["input_ids"][0] if own.pieces else torch.full((2,), -1)
 
 
 def as_row(tokens):

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hf_attn
 from hf_attn.checks.tiny import random_model
-from hf_attn.training.dpo import DPO
+from hf_attn.training.objectives.preference import DPO
 from tests.helpers import assert_same, tiny_config
 from tests.parallel import attention
 from tests.parallel.steps import (
@@ -23,12 +23,13 @@ from tests.parallel.steps import (
     checkpointing,
     forward_sizes,
     gradient,
+    logprobs_alone,
     one_step,
     random_rows,
     tiny,
     with_labels,
 )
-from tests.parallel.trees import deep_tree
+from tests.parallel.trees import deep_tree, distinct_tokens, episode
 from tests.short_runs import arguments, assert_same_weights, mean_loss, weights
 
 CASES = {}
@@ -57,12 +58,6 @@ def from_all(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
-
-
-def logprobs_alone(eager, row):
-    """Aligned with the labels."""
-    logits, labels = eager(torch.tensor([row["input_ids"]])).logits[0], torch.tensor(row["labels"])
-    return F.pad(-F.cross_entropy(logits[:-1], labels[1:], reduction="none"), (1, 0))
 
 
 def loader_and_model(rows, model=None, **settings):
@@ -112,7 +107,7 @@ def ranks_without_a_slice_or_a_target_join_in(rank, ranks, _):
         sizes = assert_step_is_exact(
             "llama", random_rows([2]), SLICED | {"max_tokens": 1}, fsdp=fsdp
         )
-        assert sorted(from_all(sizes)) == [[(1, True)], [(1, True)], [(2, True)]]
+        assert sorted(from_all(sizes[0])) == [(1, True), (1, True), (2, True)]
 
 
 @on(2)
@@ -165,7 +160,7 @@ def each_samples_logprobs_reach_one_rank_and_each_tokens_its_own(rank, ranks, _)
     for batch, _ in step.accumulate(model):
         sums += hf_attn.sequence_logprobs(model, batch).tolist()
         logprobs, targets = hf_attn.token_logprobs(model, batch), batch["labels"] != -100
-        if not batch["seq_info"]._filler:
+        if not batch["seq_info"].segments.filler:
             tokens += zip(
                 batch["number"][targets].tolist(), logprobs[targets].tolist(), strict=True
             )
@@ -271,3 +266,35 @@ def carried_prefixes_equal_each_sample_alone(rank, ranks, _):
         sizes = assert_step_is_exact(FAMILIES[number % 3], rows, settings, fsdp=number % 2 == 1)
         previews += sum(not trained for _, trained in sizes)
     assert previews >= 3
+
+
+@on(2)
+def one_long_episode_is_divided_over_the_ranks(rank, ranks, _):
+    rows = episode(12, reasoned=14)
+    sizes = assert_step_is_exact("llama", rows, {"share_prefixes": True, "max_tokens": 32})
+    trained = sum(tokens for tokens, has_gradients in sizes if has_gradients)
+    assert 0.5 < trained / distinct_tokens([row["input_ids"] for row in rows]) < 0.8
+
+
+@on(2)
+def weights_that_some_ranks_or_none_use_train_as_on_one_process(rank, ranks, _):
+    def with_extra_weights(model):
+        """One is never used, and the other only by the samples that begin with token 50."""
+        model.never, model.rarely = (torch.nn.Parameter(torch.ones(64)) for _ in range(2))
+        model.get_input_embeddings().register_forward_hook(
+            lambda _, ids, out: out * model.rarely if ids[0][0, 0] == 50 else out
+        )
+        return model
+
+    rows = with_labels([[50, 6, 7, 8, 9, 5], [9, 8, 7, 6, 5], [4, 5, 6, 7], [3, 4, 5]], 0)
+    eager = with_extra_weights(tiny(attn_implementation="eager"))
+    expected = gradient(eager, loss := mean_loss(eager, rows))
+    for number in range(3):
+        settings = {"max_tokens": 6, "logging_steps": 9, **checkpointing(number)}
+        trainer, ours = one_step(with_extra_weights(tiny()), rows, settings)
+        assert_same_gradient(ours, expected)
+        assert trainer.state.log_history[-1]["train_loss"] == pytest.approx(loss.item(), rel=1e-5)
+    decayed = one_step(
+        with_extra_weights(tiny()), rows, {"weight_decay": 0.5, "optim": "adamw_torch"}
+    )[1]
+    assert not decayed["never"].any() and decayed["rarely"].all()

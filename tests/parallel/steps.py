@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from transformers.distributed import DistributedConfig
 
 import hf_attn
@@ -72,6 +73,12 @@ def one_step(model, rows, settings, **named):
         trainer = hf_attn.PackedTrainer(model, args, None, rows, **named)
         trainer.train()
     return trainer, {name: before[name] - after for name, after in weights(model).items()}
+
+
+def logprobs_alone(eager, row):
+    """Aligned with the labels."""
+    logits, labels = eager(torch.tensor([row["input_ids"]])).logits[0], torch.tensor(row["labels"])
+    return F.pad(-F.cross_entropy(logits[:-1], labels[1:], reduction="none"), (1, 0))
 
 
 def gradient(model, loss):

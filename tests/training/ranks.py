@@ -16,9 +16,9 @@ from transformers.distributed import DistributedConfig
 
 import hf_attn
 from hf_attn.checks.tiny import random_model
-from hf_attn.training.dpo import DPO
 from hf_attn.training.finite import NonFiniteError
-from hf_attn.training.objective import TokenAccuracy
+from hf_attn.training.objectives.preference import DPO
+from hf_attn.training.objectives.tokens import TokenAccuracy
 from tests.helpers import tiny_config
 from tests.short_runs import arguments, dataset, load, pairs, weights
 

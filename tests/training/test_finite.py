@@ -13,7 +13,7 @@ STEPS = {
     "tokens_per_step": None,
     "per_device_train_batch_size": 2,
     "train_sampling_strategy": "sequential",
-    "max_tokens": 1,
+    "max_tokens": 3,
     "num_train_epochs": 1,
     "save_strategy": "steps",
 }

@@ -12,7 +12,7 @@ import hf_attn
 from hf_attn import PackedTrainer
 from hf_attn.checks.tiny import random_model
 from hf_attn.loss import chunked
-from hf_attn.training.objective import TokenAccuracy
+from hf_attn.training.objectives.tokens import TokenAccuracy
 from tests.helpers import tiny_config
 from tests.short_runs import arguments, assert_same_weights, dataset, load, mean_loss, weights
 from tests.training.test_trainer import ONE_STEP, after_one_step

@@ -73,9 +73,9 @@ def test_a_checkpoint_that_was_cut_short_is_passed_over(train, tmp_path):
     for file in ("5/trainer_state.json", "4/model.safetensors", "3/optimizer.pt"):
         path = tmp_path / f"checkpoint-{file}"
         path.write_bytes(path.read_bytes()[:-9])
-    with pytest.warns(UserWarning, match="passing over"):
+    with pytest.warns(UserWarning, match="passing over .*checkpoint-3"):
         resumed = train(resume=True, max_steps=7)
-    assert resumed.state.log_history[-1]["step"] == 7 and resumed._resumed.name == "checkpoint-2"
+    assert resumed.state.log_history[-1]["step"] == 7 and resumed.meter.run.samples < 28
     assert_same_weights(weights(resumed.model), unbroken)
     with pytest.raises(ValueError, match=r"cut short: optimizer\.pt is missing"):
         train(resume=tmp_path / "checkpoint-6")
@@ -105,3 +105,22 @@ def test_a_reused_folder_resumes_its_latest_run(train, model_folder):
     latest = weights(train(model=load(model_folder, lora=True), **saving, max_steps=2).model)
     resumed = train(model=load(model_folder, lora=True), resume=True, max_steps=2)
     assert_same_weights(weights(resumed.model), latest)
+
+
+def test_a_warm_up_leaves_a_step_that_learns(train, model_folder):
+    trained = weights(train(max_steps=1, warmup_steps=5).model)
+    assert not trained["lm_head.weight"].equal(load(model_folder).lm_head.weight)
+
+
+def test_a_run_that_is_made_longer_follows_its_new_settings(train, tmp_path):
+    train(max_steps=2, save_strategy="steps", save_steps=2)
+    longer = train(resume=True, max_steps=4, save_strategy="steps", save_steps=1)
+    rates = [log["learning_rate"] for log in longer.state.log_history if "loss" in log]
+    assert rates[2:] == pytest.approx([1e-2 / 2, 1e-2 / 4])
+    assert (tmp_path / "checkpoint-3").is_dir()
+
+
+def test_no_checkpoint_holds_the_hub_token(train, tmp_path):
+    trainer = train(max_steps=1, save_strategy="steps", hub_token="made_up_secret")
+    assert trainer.args.hub_token == "made_up_secret"
+    assert not [x for x in tmp_path.glob("checkpoint-1/*") if b"made_up_secret" in x.read_bytes()]

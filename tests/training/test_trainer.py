@@ -41,7 +41,7 @@ def steps_of(data, model, **settings):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_next", "jamba", "llama4_text", "olmo2"])
 @pytest.mark.parametrize(
-    "layout", [{"max_tokens": 1}, {"max_tokens": 999}, {"share_prefixes": True}]
+    "layout", [{"max_tokens": 5}, {"max_tokens": 999}, {"share_prefixes": True}]
 )
 def test_a_step_follows_the_mean_over_its_targets(family, layout, train):
     config = tiny_config(family, **({"floor_scale": 30} if family == "llama4_text" else {}))
@@ -75,7 +75,7 @@ def test_two_epochs_end_with_the_schedule_and_log_their_work(train):
 
 
 def test_by_default_a_prompt_longer_than_a_usual_forward_is_shared(train, monkeypatch):
-    monkeypatch.setattr("hf_attn.training.options.CPU_TOKENS", 8)
+    monkeypatch.setattr("hf_attn.training.step_source.CPU_TOKENS", 8)
     data = [[5] * 40 + [6 + answer] * 4 for answer in range(8)]
     trainer = train(data, **ONE_STEP, max_tokens=None, share_prefixes=True)
     assert trainer.state.log_history[-1]["shared_tokens"] == 7 * 40
@@ -154,7 +154,7 @@ def test_hidden_columns_stay_hidden_and_a_sequential_order_stays(train, model_fo
     data, model = datasets.Dataset.from_list(dataset()), hf_attn.patch(load(model_folder))
     with hf_attn.observe(model) as forwards:
         one_by_one = {"tokens_per_step": 1, "max_steps": 5, "train_sampling_strategy": "sequential"}
-        train(data.with_format("torch", columns=["input_ids"]), model, **one_by_one)
+        train(data.with_format("torch", columns=["input_ids"]), model, **one_by_one, max_tokens=99)
     expected = [(len(row["input_ids"]) - 1,) for row in dataset()[:5]]
     assert [forward.dp_metadata.targets for forward in forwards] == expected
 
@@ -295,6 +295,16 @@ def test_callbacks_and_the_best_model(model_folder, tmp_path):
     assert_same_weights(weights(model), weights(load(tmp_path / "checkpoint-1")))
 
 
+def test_the_best_model_needs_no_checkpoint_to_be_due(model_folder, tmp_path):
+    every = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 9}
+    best = {"load_best_model_at_end": True, "greater_is_better": True, "tokens_per_step": 999}
+    args = arguments(tmp_path, **every, **best)
+    trainer = PackedTrainer(load(model_folder), args, None, dataset(), dataset())
+    trainer.train()
+    first, last = (log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(first) and first > last
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -322,6 +332,9 @@ def test_what_the_trainer_would_ignore_is_refused(model_folder, tmp_path, monkey
     with pytest.raises(ValueError, match="need a patched model"):
         PackedLoader(dataset(), model, Accelerator(cpu=True), tokens_per_step=9)
     args = arguments(tmp_path)
+    with monkeypatch.context() as launched, pytest.raises(ValueError, match="accelerate's FSDP"):
+        launched.setenv("ACCELERATE_USE_FSDP", "true")
+        PackedTrainer(model, args)
     monkeypatch.setattr(
         "hf_attn.parallel.ranks.os", type("Launched", (), {"environ": {"WORLD_SIZE": 2}})
     )

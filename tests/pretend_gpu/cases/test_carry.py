@@ -18,7 +18,7 @@ def test_a_carry_in_bf16_is_close_to_each_sample_alone(family):
     sizes = forward_sizes(model)
     with GPU.recording() as recording:
         ours = one_step(model, GROUP, ON_GPU | {"bf16": True, "logging_steps": 9})[1]
-    assert (39, False) in sizes
+    assert (40, False) in sizes
     assert {x.dtype for x in recording.launches if "attention" in x.name} == {torch.bfloat16}
     assert not [wait for wait in recording.our_waits if "finite.py" not in wait[0]]
     for name, grad in gradient(eager, mean_loss(eager, GROUP)).items():

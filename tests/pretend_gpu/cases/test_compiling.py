@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hf_attn.cli.main import main
-from hf_attn.training import compiling
+from hf_attn.training import compile as compiling
 from tests.pretend_gpu.cases.test_long_samples import large_model
 from tests.pretend_gpu.device import GPU, H100, T4
 

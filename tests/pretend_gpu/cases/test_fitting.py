@@ -4,7 +4,6 @@ import gc
 import re
 import warnings
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,8 +12,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import hf_attn
-from hf_attn.patches.memory import Saving
-from hf_attn.training import finite, memory
+from hf_attn.patches.memory import MOST_TOKENS, Estimate
+from hf_attn.training import finite
 from tests.pretend_gpu.device import GPU, H100, T4
 from tests.short_runs import arguments, assert_same_weights, dataset, load, weights
 
@@ -35,7 +34,11 @@ def llama_8b(lora=True, layers=32):
 @pytest.mark.filterwarnings("error:.*ran out of memory")
 @pytest.mark.parametrize(
     ("gib", "longest", "checkpointing"),
-    [(12, 256, "off"), (12, 14000, "switched on, as 14,000"), (4.4, 256, "switched on, as only")],
+    [
+        (12, 256, "off"),
+        (12, 12000, "on in . of 4 layers, as forwards of 12,000"),
+        (4.4, 256, "on.*, as forwards of 1,024"),
+    ],
 )
 def test_what_is_chosen_fits_and_uses_the_memory(
     gib, longest, checkpointing, tmp_path, capsys, monkeypatch
@@ -60,36 +63,28 @@ def test_what_is_chosen_fits_and_uses_the_memory(
 
 def test_an_8b_lora_run_gets_large_forwards_on_an_h100():
     GPU.card = H100
-    tokens = memory.default_max_tokens(
+    tokens = Estimate.of(
         hf_attn.patch(llama_8b()), Accelerator(mixed_precision="bf16")
-    )
-    assert 12000 < tokens <= memory.MOST_TOKENS
+    ).default_max_tokens()
+    assert 12000 < tokens <= MOST_TOKENS
 
 
-def test_weights_that_are_sharded_later_count_by_their_share():
+def test_full_tuning_of_8b_weights_leaves_an_h100_no_room():
     GPU.card, model = H100, hf_attn.patch(llama_8b(lora=False))
-    alone = Accelerator(mixed_precision="bf16")
-    launched = SimpleNamespace(
-        device=alone.device,
-        mixed_precision="bf16",
-        num_processes=8,
-        state=SimpleNamespace(fsdp_plugin=SimpleNamespace(activation_checkpointing=True)),
-    )
-    assert memory.tokens_that_fit(model, alone, Saving.CHECKPOINT) == 0  # 16 bytes a weight
-    assert memory.default_max_tokens(model, launched) == memory.MOST_TOKENS
+    assert Estimate.of(model, Accelerator(mixed_precision="bf16")).tokens_that_fit(32) == 0
 
 
 def test_a_device_map_spreads_weights_and_activations():
     GPU.card, model = replace(H100, count=2), hf_attn.patch(llama_8b())
     accelerator = Accelerator(mixed_precision="bf16")
-    on_one = memory.tokens_that_fit(model, accelerator, Saving.NONE)
+    on_one = Estimate.of(model, accelerator).tokens_that_fit(0)
     root = model.get_base_model()
     halves = [root.model.embed_tokens, *root.model.layers, root.model.norm, root.lm_head]
     root.hf_device_map = {"first half": 0, "second half": 1}
     with GPU.without_computing():
         for number, module in enumerate(halves):
             module.to_empty(device=f"cuda:{int(number > 16)}")
-        assert 2 < memory.tokens_that_fit(model, accelerator, Saving.NONE) / on_one < 2.5
+        assert 2 < Estimate.of(model, accelerator).tokens_that_fit(0) / on_one < 2.5
 
 
 def test_a_sample_beyond_the_estimate_is_named_before_training(tmp_path):

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hf_attn import PackingCollator, patch
 from hf_attn.layers import offload
 from hf_attn.patches.lean_layers import offload_above
-from hf_attn.patches.memory import Saving, bytes_per_token
+from hf_attn.patches.memory import Estimate, decoder_layers
 from tests.helpers import assert_same, assert_same_gradients, random_samples
 from tests.layers.common import loaded, saved, with_lora
 from tests.pretend_gpu.device import GPU, H100
@@ -38,6 +38,10 @@ def large_model(layers, family="llama", lora=True, dtype=torch.bfloat16, dropout
     return patch(model.to_empty(device="cuda")).train()
 
 
+def estimate(model):
+    return Estimate(model, torch.bfloat16, torch.device("cuda"))
+
+
 def on_gpu(samples):
     return {name: x.to("cuda") for name, x in PackingCollator()(samples).items()}
 
@@ -56,7 +60,7 @@ def peak_per_token(model, tokens):
     return (step(model, 2 * tokens).peak_bytes - step(model, tokens).peak_bytes) / tokens
 
 
-@pytest.mark.parametrize("saving", [Saving.NONE, Saving.CHECKPOINT])
+@pytest.mark.parametrize("checkpointed", [0, 2, 3])
 @pytest.mark.parametrize(
     "kind",
     [
@@ -68,13 +72,15 @@ def peak_per_token(model, tokens):
     ],
     ids=str,
 )
-def test_the_estimate_is_at_most_40_percent_above_the_peak(saving, kind):
+def test_the_estimate_is_at_most_40_percent_above_the_peak(checkpointed, kind):
     with GPU.without_computing():
         model = large_model(3, **kind)
-        if saving is Saving.CHECKPOINT:
+        if checkpointed:
             model.gradient_checkpointing_enable()
+        for layer in decoder_layers(model)[checkpointed:]:
+            layer.gradient_checkpointing = False
         peak = peak_per_token(model, 32768)
-    assert peak <= bytes_per_token(model, saving, torch.bfloat16) <= 1.4 * peak
+    assert peak <= estimate(model).bytes_per_token(checkpointed) <= 1.4 * peak
 
 
 def test_a_sample_too_long_for_checkpointing_takes_under_120_kib_a_token_by_itself():
@@ -87,8 +93,8 @@ def test_a_sample_too_long_for_checkpointing_takes_under_120_kib_a_token_by_itse
     assert short.launch_counts["mm"] * 4 < long.launch_counts["mm"]
     assert not short.uploads and long.uploads
     assert not any("offload" in place for place, _ in long.waits)
-    estimate = bytes_per_token(model, Saving.OFFLOAD, torch.bfloat16)
-    assert long.peak_bytes / 65536 <= min(120 * KIB, estimate)
+    estimated = estimate(model).bytes_per_token(4, offload=True)
+    assert long.peak_bytes / 65536 <= min(120 * KIB, estimated)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -5,11 +5,11 @@ import datasets
 import numpy as np
 import pytest
 
-from hf_attn.packing.planner import StepSize
-from hf_attn.training import arrow, rows
-from hf_attn.training.dpo import DPO
+from hf_attn.planning.epoch import StepSize
+from hf_attn.training import rows, survey
+from hf_attn.training.dataset import IndexedData, StreamedData, open_data
+from hf_attn.training.objectives.preference import DPO
 from hf_attn.training.rows import RowReader
-from hf_attn.training.sources import IndexedData, StreamedData, open_data
 from tests.short_runs import dataset, load, mean_loss, pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokens are lost")
@@ -52,7 +52,7 @@ def surveyed(data):
 )
 @pytest.mark.parametrize("overlong", ["truncate", "drop", "split"])
 def test_an_arrow_table_is_read_as_its_rows_would_be(overlong, extra, monkeypatch):
-    monkeypatch.setattr(arrow, "CHUNK_BYTES", 2000)
+    monkeypatch.setattr(survey, "CHUNK_BYTES", 2000)
     rng = random.Random(f"{overlong}{extra}")
     whole = datasets.Dataset.from_list(random_rows(rng, extra))
     parts = [whole.select(range(n, n + 20)).flatten_indices() for n in (0, 20, 40)]
@@ -73,7 +73,7 @@ def test_an_arrow_table_is_read_as_its_rows_would_be(overlong, extra, monkeypatc
 
 
 def test_pairs_in_an_arrow_table_are_read_as_their_rows_would_be():
-    read = reader(objective=DPO(), max_length=20)
+    read = reader(sides=DPO.sides, max_length=20)
     table = datasets.Dataset.from_list(pairs(20))
     assert surveyed(IndexedData(table, read)) == surveyed(IndexedData(pairs(20), read))
 

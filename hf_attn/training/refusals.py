@@ -1,5 +1,6 @@
 """What `PackedTrainer` refuses, since it would be ignored or go silently wrong."""
 
+import os
 import warnings
 
 from torch import nn
@@ -8,13 +9,14 @@ from transformers import Trainer
 from transformers.training_args import OptimizerNames, TrainingArguments
 
 from hf_attn.errors import InputError, UnsupportedError
-from hf_attn.integration.forward_context import CONTEXT, Arguments
-from hf_attn.integration.state import Call
+from hf_attn.integration.layout import Arguments, layout_in, request_in
 from hf_attn.models.parts import model_parts
 from hf_attn.packing.collator import ModelInputs, PackingCollator
-from hf_attn.patches.memory import is_checkpointed
 from hf_attn.training.arguments import PackedTrainingArguments
-from hf_attn.training.objective import Objective
+from hf_attn.training.objectives.base import Objective
+from hf_attn.training.objectives.tokens import NextToken
+
+OWN_METHOD = "a compute_loss method"
 
 
 def check_arguments(args: TrainingArguments, model: nn.Module | None, collator: object) -> None:
@@ -25,13 +27,19 @@ def check_arguments(args: TrainingArguments, model: nn.Module | None, collator: 
             "PackedTrainer packs the samples itself: leave out data_collator. Put labels in the "
             "data set, and share_prefixes in the arguments."
         )
+    is_sharded = getattr(model, "_device_mesh", None) is not None
+    if is_sharded and not hasattr(model, "is_distributed_loading_by_transformers"):
+        raise InputError("this Trainer cannot train with a DistributedConfig: upgrade transformers")
     layout, optimizer = args.parallelism_config, OptimizerNames(args.optim).value
+    shard = "load the model with distributed_config=DistributedConfig(fsdp_size=N), or use --shard"
     refused = {
-        "DeepSpeed: use FSDP": args.deepspeed_plugin is not None,
+        f"DeepSpeed: {shard}": args.deepspeed_plugin is not None,
+        f"accelerate's FSDP: {shard}": args.fsdp
+        or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true",
         "context or sequence parallelism in parallelism_config: use context_parallel": layout
         and (layout.cp_enabled or layout.sp_enabled),
         "auto_find_batch_size: lower max_tokens to save memory": args.auto_find_batch_size,
-        "Adafactor on a sharded model": is_distributed(model) and optimizer == "adafactor",
+        "Adafactor on a sharded model": is_sharded and optimizer == "adafactor",
         "dataloader_drop_last: every sample counts": args.dataloader_drop_last,
         f"optim={optimizer}, which updates weights in each backward": any(
             word in optimizer for word in ("lomo", "layerwise")
@@ -51,51 +59,36 @@ def check_arguments(args: TrainingArguments, model: nn.Module | None, collator: 
 def losses_on_logits(trainer: Trainer) -> list[str]:
     """Those of Trainer's ways to change the loss that are in use. They read whole samples."""
     ways = {
-        "a compute_loss method": type(trainer).compute_loss is not Trainer.compute_loss,
+        OWN_METHOD: type(trainer).compute_loss is not Trainer.compute_loss,
         "compute_loss_func": trainer.compute_loss_func is not None,
         "label_smoothing_factor": bool(trainer.args.label_smoothing_factor),
     }
     return [way for way, is_used in ways.items() if is_used]
 
 
-def check_one_loss(trainer: Trainer, objective: Objective) -> None:
-    """An objective with a loss of its own would leave Trainer's ways to give one unused."""
-    used = losses_on_logits(trainer)
-    if type(objective) is not Objective and used:
+def check_one_loss(args: PackedTrainingArguments, used: list[str], objective: Objective) -> None:
+    """`used` comes from `losses_on_logits`. An objective with its own loss would ignore them."""
+    if used and not isinstance(objective, NextToken):
         raise InputError(f"{type(objective).__name__} has its own loss, so leave out {used[0]}")
-    if used and getattr(trainer.args, "context_parallel", False) and trainer.args.world_size > 1:
+    if used and args.context_parallel and args.world_size > 1:
         raise UnsupportedError(
             f"{used[0]} needs each sample's logits in one piece, and context_parallel cuts samples "
             "over the ranks. Switch that off, or give PackedTrainer a token_loss instead."
         )
-    unread = type(objective) is Objective and "a compute_loss method" not in used
-    if unread and getattr(trainer.args, "keep_columns", None):
+    if args.keep_columns and isinstance(objective, NextToken) and OWN_METHOD not in used:
         raise InputError(
             "no loss reads keep_columns. Pass token_loss to PackedTrainer, or leave them out."
         )
 
 
-def is_distributed(model: nn.Module | None) -> bool:
-    if getattr(model, "_device_mesh", None) is None:
-        return False
-    if not hasattr(model, "is_distributed_loading_by_transformers"):
-        raise InputError("this Trainer cannot train with a DistributedConfig: upgrade transformers")
-    return True
-
-
-def may_leave_weights_unused(model: nn.Module, args: TrainingArguments) -> bool:
-    """Trainer's own guess takes any PEFT model for one, which breaks reentrant checkpointing."""
-    root, decoder = model_parts(model)
-    asked = vars(args).get("activation_checkpointing") or vars(args).get("gradient_checkpointing")
-    return root.config is not decoder.config or not (asked or is_checkpointed(model))
-
-
-def keeping_boundaries(model: nn.Module, batch: ModelInputs) -> RemovableHandle:
+def requiring_boundaries(model: nn.Module, batch: ModelInputs) -> RemovableHandle:
     """Use it around a user's `compute_loss` or `forward`, which may pass on only some inputs."""
     several = len(batch["seq_info"].lengths) > 1
+    remote = request_in(batch).remote
 
     def check(_: nn.Module, args: object, kwargs: Arguments) -> None:
-        if several and (CONTEXT not in kwargs or kwargs[CONTEXT].slices is None):
+        layout = layout_in(kwargs)
+        if layout is None or (several and layout.slices is None) or layout.request.remote != remote:
             raise InputError(
                 "compute_loss or the model's own forward did not pass the pack's boundaries on, so "
                 "its samples would see each other. Call model(**inputs), and hand **kwargs on to "
@@ -103,12 +96,3 @@ def keeping_boundaries(model: nn.Module, batch: ModelInputs) -> RemovableHandle:
             )
 
     return model_parts(model)[1].register_forward_pre_hook(check, with_kwargs=True)
-
-
-def asking_for_logits(model: nn.Module) -> RemovableHandle:
-    """Use it around a user's `compute_loss`, which may read them."""
-
-    def ask(_: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Call:
-        return args, {"return_logits": True, **kwargs}
-
-    return model.register_forward_pre_hook(ask, with_kwargs=True)

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from hf_attn import PackedTrainer
-from hf_attn.patches.memory import is_checkpointed
-from hf_attn.training.dpo import DPO
+from hf_attn.patches.memory import checkpointed_layers
+from hf_attn.training.memory import is_out_of_memory
+from hf_attn.training.objectives.preference import DPO
 from tests.short_runs import arguments, assert_same_weights, dataset, load, pairs, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*ran out of memory")
@@ -47,17 +48,39 @@ def test_dpos_reference_is_computed_in_smaller_forwards_too(model_folder, tmp_pa
 
 
 def test_a_sample_too_long_by_itself_gets_checkpointing_for_the_run(train, model_folder):
-    model = with_room_for(load(model_folder), lambda own: 99 if is_checkpointed(own) else 15)
+    model = with_room_for(load(model_folder), lambda own: 99 if checkpointed_layers(own) else 15)
     with pytest.warns(UserWarning, match=r"row \d+ \(2\d tokens\).*with gradient checkpointing"):
-        train(model=model)
+        train(model=model, max_tokens=None)
     assert_same_weights(weights(model), weights(train().model))
-    assert not is_checkpointed(model)
+    assert not checkpointed_layers(model)
 
 
-def test_a_sample_that_memory_cannot_hold_is_named(train, model_folder):
+def test_a_sample_that_fits_in_no_other_way_runs_in_chunks(train, model_folder):
     model = with_room_for(load(model_folder), lambda _: 15)
+    with pytest.warns(UserWarning, match="with samples in chunks of max_tokens="):
+        train(model=model, max_tokens=None)
+    assert_same_weights(weights(model), weights(train().model))
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: out of memory",
+        "Triton Error [CUDA]: out of memory",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_each_librarys_way_to_run_out_of_memory_is_known(message):
+    wrapped = RuntimeError("backend='inductor' raised")
+    wrapped.__cause__ = RuntimeError(message)
+    assert is_out_of_memory(wrapped.__cause__) and is_out_of_memory(wrapped)
+
+
+def test_a_sample_that_memory_cannot_hold_is_named(model_folder, tmp_path):
+    model = with_room_for(load(model_folder), lambda _: 15)
+    args = arguments(tmp_path, label_smoothing_factor=0.1)  # which needs the sample in one piece
     with pytest.raises(torch.OutOfMemoryError, match=r"row 1 \(16 tokens\) does not fit"):
-        train([[5] * 15, [6] * 16], model)
+        PackedTrainer(model, args, None, [[5] * 15, [6] * 16]).train()
 
 
 def test_another_error_is_not_taken_for_a_lack_of_memory(train, model_folder):

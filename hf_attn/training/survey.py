@@ -1,4 +1,8 @@
-"""Reading a `datasets.Dataset` straight from its Arrow table, which is far quicker than by row."""
+"""Measuring a `datasets.Dataset` straight from its Arrow table, which is far quicker than by row.
+
+Only rows of nothing but ids and labels are measured here. All others, and all rows that are trained
+on, go through `read_sample`.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +66,7 @@ def scan(dataset: datasets.Dataset, reader: RowReader) -> Iterator[PlainRows | R
     for chunk in _chunks(dataset):
         columns = {name: chunk[name].combine_chunks() for name in chunk.column_names}
         plain = np.ones(len(chunk), dtype=bool)
-        parts = reader.objective.split_row(columns, f"row {first}")
+        parts = reader.split_row(columns, f"row {first}")
         samples = [_token_lists(part, reader, plain) for part in parts]
         groups = _values(columns, reader.grouped_by, len(chunk))
         sources = _values(columns, SOURCE_NAME, len(chunk))

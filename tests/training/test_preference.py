@@ -3,10 +3,24 @@ import shutil
 import datasets
 import pytest
 import torch
+import torch.nn.functional as F
 from trl import DPOConfig, DPOTrainer
 
 from hf_attn import PackedTrainer
-from hf_attn.training.dpo import DPO, REFERENCE_FILE, SIDES
+from hf_attn.checks.tiny import random_model
+from hf_attn.training.objectives.pairs import Pairs
+from hf_attn.training.objectives.preference import DPO, ORPO, SimPO
+from hf_attn.training.objectives.reference import REFERENCE_FILE
+from tests.helpers import tiny_config
+from tests.parallel.steps import (
+    assert_same_gradient,
+    forward_sizes,
+    gradient,
+    logprobs_alone,
+    one_step,
+    tiny,
+)
+from tests.parallel.trees import tree_of_pairs
 from tests.short_runs import arguments, assert_same_weights, dataset, load, pairs, weights
 
 # The second step is the first in which the model differs from its reference.
@@ -21,7 +35,8 @@ class Tokenised(DPOTrainer):
 def trained_by_trl(folder, output, tokenizer, **settings):
     rows = datasets.Dataset.from_list(
         [
-            {"prompt_ids": [3, 4, 5, 6]} | {f"{x}_ids": pair[f"{x}_input_ids"][4:] for x in SIDES}
+            {"prompt_ids": [3, 4, 5, 6]}
+            | {f"{x}_ids": pair[f"{x}_input_ids"][4:] for x in DPO.sides}
             for pair in pairs()
         ]
     )
@@ -100,3 +115,62 @@ def test_mistakes_are_named(data, objective, settings, message, model_folder, tm
     model, args = load(model_folder), arguments(tmp_path, **settings)
     with pytest.raises(ValueError, match=message):
         PackedTrainer(model, args, None, data, objective=DPO(**objective)).train()
+
+
+def loss_by_the_papers(objective, model, reference, rows):
+    def scores(model, side):
+        samples = [{key: row[f"{side}_{key}"] for key in ("input_ids", "labels")} for row in rows]
+        sums = torch.stack([logprobs_alone(model, sample).sum() for sample in samples])
+        return sums, torch.tensor([sum(x != -100 for x in one["labels"]) for one in samples])
+
+    (good, good_count), (bad, bad_count) = scores(model, "chosen"), scores(model, "rejected")
+    if objective is DPO:
+        lead = good - bad - scores(reference, "chosen")[0] + scores(reference, "rejected")[0]
+        return -F.logsigmoid(0.1 * lead).mean()
+    if objective is SimPO:
+        return -F.logsigmoid(2 * (good / good_count - bad / bad_count) - 0.5).mean()
+    odds = [(x / n).exp() / (1 - (x / n).exp()) for x, n in ((good, good_count), (bad, bad_count))]
+    return -good.sum() / good_count.sum() - 0.1 * F.logsigmoid((odds[0] / odds[1]).log()).mean()
+
+
+@pytest.mark.parametrize("objective", [DPO, SimPO, ORPO])
+@pytest.mark.parametrize(("cap", "share"), [(999, True), (20, True), (7, True), (9, False)])
+def test_a_pairs_loss_is_exact_wherever_its_tokens_are(objective, cap, share):
+    rows, lora = tree_of_pairs(seed=cap), cap != 20
+    model, eager = tiny(lora=lora), tiny(lora=lora, attn_implementation="eager")
+    loss = loss_by_the_papers(objective, eager, tiny().requires_grad_(False), rows)
+    settings, sizes = {"max_tokens": cap, "share_prefixes": share}, forward_sizes(model)
+    trainer, ours = one_step(
+        model, rows, settings | {"eval_on_start": True}, eval_dataset=rows, objective=objective()
+    )
+    assert_same_gradient(ours, gradient(eager, loss))
+    evaluated, trained = trainer.state.log_history[:2]
+    assert [evaluated["eval_loss"], trained["loss"]] == pytest.approx([loss.item()] * 2, rel=1e-4)
+    assert max(sizes)[0] <= cap
+
+
+def test_orpo_stays_finite_on_an_answer_that_is_known_by_heart():
+    logprobs = torch.tensor([[0.0, -3.0]], requires_grad=True)
+    losses, _ = ORPO().pair_losses(Pairs(logprobs, torch.ones(1, 2), torch.zeros(1, 2)))
+    assert torch.autograd.grad(losses.sum(), logprobs)[0].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("family", "rates"),
+    [
+        ("starcoder2", "residual_dropout embedding_dropout attention_dropout"),
+        ("opt", "dropout layerdrop"),
+        ("gpt2", "resid_pdrop embd_pdrop attn_pdrop"),
+        ("phimoe", "router_jitter_noise input_jitter_noise"),
+    ],
+)
+def test_every_dropout_is_off_in_a_step_and_back_afterwards(family, rates):
+    noisy, quiet = (
+        random_model(tiny_config(family, **dict.fromkeys(rates.split(), rate)), "eager")
+        for rate in (0.3, 0.0)
+    )
+    gradients = [one_step(model, pairs(), {}, objective=DPO())[1] for model in (noisy, quiet)]
+    assert_same_gradient(*gradients)
+    assert all(getattr(noisy.config, name) == 0.3 for name in rates.split())
+    ids = torch.arange(3, 30)[None]
+    assert not noisy.train()(ids).logits.equal(noisy(ids).logits)

@@ -1,6 +1,6 @@
 """Compiling a model's decoder layers one by one, so that Inductor fuses their elementwise work.
 
-All layers share one graph, and the token count is dynamic, so a run compiles once.
+The token count is dynamic, and all layers share one graph, or two if only some are checkpointed.
 """
 
 import warnings
@@ -14,11 +14,11 @@ import torch._functorch.config
 import torch.fx.experimental._config
 from torch import nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_attn.integration.forward_context import CONTEXT
+from hf_attn.integration.layout import request_in
 from hf_attn.models.parts import layer_kinds, model_parts
-from hf_attn.patches import long_samples
+from hf_attn.patches.lean_layers import is_long
+from hf_attn.patches.memory import decoder_layers
 
 # Compiling takes about a minute, and saves about a sixth of the time after it.
 SECONDS_TO_REPAY = 400
@@ -27,6 +27,8 @@ FLOPS_PER_SECOND = {7: 25e12, 8: 120e12, 9: 400e12}
 TRACING_SETTINGS = {
     # What Dynamo itself fails on runs uncompiled, with its own warning.
     "suppress_errors": True,
+    # LoRA's scale would be a tensor on the host, whose kernel needs a C++ compiler.
+    "specialize_float": True,
     # The kernels package sets and resets a variable in attention, which would break the graph.
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
 }
@@ -55,7 +57,7 @@ def is_worth_compiling(model: nn.Module, tokens: float, device: torch.device) ->
         or getattr(root, "is_quantized", False)
         or hasattr(root, "_hf_hook")
     )
-    weights = [weight for layer in _layers(model) for weight in layer.parameters()]
+    weights = [weight for layer in decoder_layers(model) for weight in layer.parameters()]
     flops = sum(weight.numel() * (4 + 2 * weight.requires_grad) for weight in weights)
     return whole and tokens * flops / FLOPS_PER_SECOND[min(major, 9)] > SECONDS_TO_REPAY
 
@@ -89,7 +91,7 @@ class LayerCompiler(TrainerCallback):
     @contextmanager
     def applied_to(self, model: nn.Module) -> Iterator[None]:
         # The chunked loss fuses its softmax if the head is compiled.
-        parts = [*_layers(model), model_parts(model)[0].get_output_embeddings()]
+        parts = [*decoder_layers(model), model_parts(model)[0].get_output_embeddings()]
         modules: list[Any] = [x for x in parts if x is not None and x._compiled_call_impl is None]
         for module in modules:
             module.compile(backend=self.compile_graph, dynamic=True)
@@ -113,12 +115,12 @@ class LayerCompiler(TrainerCallback):
         self, module: nn.Module, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """The number of a long sample's tiles varies, and so do the keys from other slices."""
-        context = kwargs.get(CONTEXT)
-        varies = (bool(args) and long_samples.is_long(module, args[0])) or (
-            context is not None and context.request.remote is not None
-        )
+        varies = (bool(args) and is_long(module, args[0])) or request_in(kwargs).remote is not None
         if self._stopped or varies or not module.training:
             return module._call_impl(*args, **kwargs)
+        if args and torch.is_grad_enabled() and not args[0].requires_grad:
+            # Under LoRA the first layer's input needs no gradient, which would be a second graph.
+            args = (args[0].detach().requires_grad_(), *args[1:])
         return compiled(*args, **kwargs)
 
     def compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -137,8 +139,3 @@ class LayerCompiler(TrainerCallback):
                     stacklevel=1,
                 )
         return graph.forward
-
-
-def _layers(model: nn.Module) -> list[nn.Module]:
-    decoder = model_parts(model)[1]
-    return [x for x in decoder.modules() if isinstance(x, GradientCheckpointingLayer)]

@@ -1,4 +1,4 @@
-"""The planner for `context_parallel`: a step as rounds of forwards that all ranks run together.
+"""Cutting long samples over the ranks, in rounds: forwards that all ranks run together.
 
 A sample is cut when it is longer than a forward, or when it would keep the other ranks waiting.
 All its slices are in one round. Later tokens attend to more, so each rank takes as much from the
@@ -16,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_attn.attention.boundaries import Ints
-from hf_attn.packing.planner import Budget, Costs, fill_bins, split_step
+from hf_attn.planning.cost import Budget, Costs
+from hf_attn.planning.packs import fill_bins, split_step
 
 TOLERANCE = 0.02  # how far a rank may be above the mean cost before a sample is cut for balance
 LEAST_GAIN = 128  # Saving fewer tokens than this does not pay for an exchange.

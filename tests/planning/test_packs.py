@@ -3,16 +3,11 @@ import pytest
 import torch
 
 from hf_attn import DPMetadata, ForwardMode
-from hf_attn.packing.planner import (
-    COPIES_PER_TOKEN,
-    Budget,
-    StepSize,
-    plan_epoch,
-    split_sorted_step,
-    split_step,
-)
 from hf_attn.packing.prefix_tree import sort_by_prefix
 from hf_attn.parallel.metadata import Work
+from hf_attn.planning.cost import COPIES_PER_TOKEN, Budget
+from hf_attn.planning.epoch import StepSize, plan_epoch
+from hf_attn.planning.packs import split_sorted_step, split_step
 from tests.patches.test_prefixes import distinct, random_tree
 
 SEEDS = range(40)
@@ -23,7 +18,7 @@ def random_lengths(rng):
 
 
 def assert_is_a_split(split, count, budget, size):
-    assert len(split) == budget.ranks and len({len(share) for share in split}) == 1
+    assert len(split) == budget.ranks
     forwards = [forward for share in split for forward in share]
     assert sorted(place for forward in forwards for place in forward) == list(range(count))
     assert all(len(forward) <= 1 or size(forward) <= budget.max_tokens for forward in forwards)
@@ -69,21 +64,24 @@ def test_shared_prefixes_are_budgeted_once(seed):
     samples = [samples[index] for index in order]
     lengths = np.array([len(ids) for ids in samples])
     budget = Budget(ranks=1 + seed % 3, max_tokens=5 + seed)
-    split = split_sorted_step(lengths, shared, budget)
+    split = split_sorted_step(lengths, shared, lengths, budget)
     assert_is_a_split(split, len(samples), budget, lambda run: distinct([samples[n] for n in run]))
     assert (lengths - shared).sum() == distinct(samples)
 
 
 def test_groups_stay_in_one_forward_and_copies_are_capped():
     budget, lengths = Budget(ranks=1, max_tokens=300), np.full(8, 210)
-    split = split_sorted_step(lengths, np.array([0, 200, 200, 200] * 2), budget)
+    split = split_sorted_step(lengths, np.array([0, 200, 200, 200] * 2), lengths, budget)
     assert split == [[[0, 1, 2, 3], [4, 5, 6, 7]]]
-    (twins,) = split_sorted_step(np.full(99, 210), np.array([0, *[210] * 98]), budget)
+    lengths = np.full(99, 210)
+    (twins,) = split_sorted_step(lengths, np.array([0, *[210] * 98]), lengths, budget)
     assert 210 * max(map(len, twins)) <= COPIES_PER_TOKEN * 300
 
 
 def metadata(*lengths, mode=ForwardMode.EXTEND):
-    return DPMetadata([Work(own, 0, 0, 0, 0, mode if own else ForwardMode.IDLE) for own in lengths])
+    return DPMetadata(
+        [Work(own, len(own), 0, mode if own else ForwardMode.IDLE) for own in lengths]
+    )
 
 
 def test_metadata_sizes_the_collectives():

@@ -6,20 +6,29 @@ import zlib
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from functools import cache
 from itertools import count, groupby, islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
 from hf_attn.attention.boundaries import Ints
 from hf_attn.errors import InputError
-from hf_attn.packing.planner import StepSize, plan_epoch
 from hf_attn.packing.sample import SAMPLE_COLUMNS, Row
-from hf_attn.training import arrow
-from hf_attn.training.batches import Example, GlobalBatch, count_targets, count_tokens
-from hf_attn.training.rows import WHOLE, OverlongError, RowCounts, RowReader, checksum, source_of
+from hf_attn.planning.epoch import StepSize, plan_epoch
+from hf_attn.planning.passes import Example, GlobalBatch
+from hf_attn.training import survey
+from hf_attn.training.rows import (
+    WHOLE,
+    OverlongError,
+    RowCounts,
+    RowReader,
+    checksum,
+    count_targets,
+    count_tokens,
+    source_of,
+)
 
 if TYPE_CHECKING:
     import datasets
@@ -27,11 +36,17 @@ if TYPE_CHECKING:
 Rows = Dataset[Row] | Iterable[Row]  # a list, a stream, or a data set of torch or of datasets
 
 
+class Place(NamedTuple):
+    """How far the data has been used: the steps that are done, and the checksum as of the last."""
+
+    steps: int
+    checksum: int | None
+
+
 def open_data(dataset: Rows, reader: RowReader) -> "IndexedData | StreamedData":
     """An `IndexedData` that was read in the same way is not read again."""
     if isinstance(dataset, IndexedData):
-        same_rows = dataset.reader.objective.samples_per_row == reader.objective.samples_per_row
-        if same_rows and dataset.reader == replace(reader, objective=dataset.reader.objective):
+        if dataset.reader == reader:
             return dataset
         dataset = dataset.dataset
     if isinstance(dataset, dict):
@@ -70,8 +85,8 @@ class IndexedData(Dataset[Row]):
         reader, number, too_long = self.reader, 0, []
         table, groups, sources = array("q"), list[str | None](), list[str | None]()
         quick = _is_arrow(self.dataset)
-        for row in arrow.scan(self.dataset, reader) if quick else each_row(self.dataset):
-            if isinstance(row, arrow.PlainRows):
+        for row in survey.scan(self.dataset, reader) if quick else each_row(self.dataset):
+            if isinstance(row, survey.PlainRows):
                 rows = number + np.arange(len(row.lengths))
                 columns = [rows, np.full_like(rows, WHOLE), row.lengths, row.targets]
                 table.frombytes(np.stack(columns, axis=1).tobytes())
@@ -137,7 +152,7 @@ class IndexedData(Dataset[Row]):
         if start != WHOLE:
             names = [*SAMPLE_COLUMNS, *self.reader.keep_columns, "where"]
             quick = _is_arrow(self.dataset)
-            row = arrow.uncopied_row(self.dataset, number, names) if quick else self[number]
+            row = survey.uncopied_row(self.dataset, number, names) if quick else self[number]
             return self.reader.read_piece(row, number, start)
         if WHOLE not in (pieces := self.reader.pieces(self[number], number, RowCounts())):
             raise InputError(
@@ -149,7 +164,7 @@ class IndexedData(Dataset[Row]):
     def _batch(self, step: Ints, *, ends_epoch: bool) -> GlobalBatch:
         return GlobalBatch(
             lengths=self.lengths[step],
-            fetch=lambda index: self.example(step[index]),
+            fetch=cache(lambda index: self.example(step[index])),
             checksum=self.checksum,
             ends_epoch=ends_epoch,
             source=self.source_names[self.sources[step[0]]] if self.reader.evaluating else None,

@@ -1,0 +1,1 @@
+"""What is trained for: a row's samples, and their loss."""
