@@ -1,6 +1,6 @@
 """`run_attention`: check the call, and run it with or without torch.compile."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -38,7 +38,6 @@ class AttentionContext:
     attention_mask: Tensor | None = None
     sinks: Tensor | None = None
     indices: Tensor | None = None
-    _slices: Slices | None = field(default=None, repr=False)  # TEMP-ALIAS
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -100,8 +99,6 @@ def select_attention_backend(
 
 
 def _boundaries(context: AttentionContext) -> eager.Boundaries:
-    if context._slices is not None:  # TEMP-ALIAS
-        return context._slices  # TEMP-ALIAS
     slices = context.slices if isinstance(context, SlicedContext) else None
     return context.seq_info if slices is None else slices
 

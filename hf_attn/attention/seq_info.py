@@ -120,16 +120,6 @@ class SeqInfo:
     def _on_device_of(self, source: object) -> "SeqInfo":
         return self.to(source.device) if isinstance(source, Tensor) else self
 
-    _filler = property(lambda self: self.segments.filler)  # TEMP-ALIAS
-    _totals = property(lambda self: self.segments.totals)  # TEMP-ALIAS
-    _square = property(lambda self: self.segments.is_square)  # TEMP-ALIAS
-    _given = property(lambda self: self.segments.sample_lengths)  # TEMP-ALIAS
-    _path_lengths = property(lambda self: self.segments.path_lengths)  # TEMP-ALIAS
-    _longest = property(lambda self: self.segments.longest)  # TEMP-ALIAS
-    _is_tree = property(lambda self: self.segments.is_tree)  # TEMP-ALIAS
-    _parents = property(lambda self: self.segments.parents)  # TEMP-ALIAS
-    _of_tree = staticmethod(lambda *given: tree_seq_info(*given))  # TEMP-ALIAS
-
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"SeqInfo is immutable: build a new one instead of setting {name}")
 

@@ -17,8 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, TrainingArguments
-from transformers.utils.import_utils import is_flash_attn_2_available
 
+from hf_attn.attention import call as calls
+from hf_attn.attention.backends import flash
 from hf_attn.bench.measure import OwnTiming, Table, Work, add_memory, device_time, race
 from hf_attn.bench.setup import LOSS_TOLERANCES, Row, Setup, count_tokens, make_row, padded_batch
 from hf_attn.errors import InputError
@@ -53,9 +54,8 @@ def bench_training(setup: Setup) -> Iterator[Table]:
         "Trainer, one sample at a time": partial(stock, size=1),
         "Trainer, flattening on SDPA": partial(stock, size=flat, flatten="sdpa"),
     }
-    if setup.device.type == "cuda" and is_flash_attn_2_available():
-        flash = partial(stock, size=flat, flatten="flash_attention_2")
-        builders["Trainer, flattening on flash-attn"] = flash
+    if attention := best_stock_flash(setup.device):
+        builders["Trainer, flattening on flash-attn"] = partial(stock, size=flat, flatten=attention)
     if importlib.util.find_spec("trl"):
         builders["TRL, one sample at a time"] = partial(_trl_sft_trainer, samples, max_length=None)
         shortest = 128 * math.ceil(max(len(x["labels"]) for x in samples) / 128)  # cuts nothing
@@ -77,6 +77,15 @@ def bench_training(setup: Setup) -> Iterator[Table]:
         f'{rate / 1e9:,.0f} GFLOP/s. So "of floor" is the model-FLOP utilisation.'
     )
     yield table
+
+
+def best_stock_flash(device: torch.device) -> str | None:
+    """The `attn_implementation` that gives transformers the flash kernel that hf_attn would use."""
+    if (card := calls.capability(device)) is not None:
+        for build in flash.BUILDS:
+            if flash.why_unusable(build, card) is None:
+                return build.repository or f"flash_attention_{build.version}"
+    return None
 
 
 def stock_trainer(

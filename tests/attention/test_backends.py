@@ -1,8 +1,10 @@
 """Every kernel's real Python layer, on stand-in CUDA kernels; and how one is chosen."""
 
+import inspect
 import json
 import random
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -199,6 +201,19 @@ def test_an_early_flash_attn_4_trains_neither_sinks_nor_softcap(gpu, monkeypatch
     assert kernel_used(calls, qkv(grad=False), softcap=5.0) == "flash-attn 4"
     assert kernel_used(calls, qkv(), softcap=5.0) == "flash-attn 2"
     assert kernel_used(calls, qkv(), SINKS) == "flash-attn 2"
+
+
+@pytest.mark.parametrize("keyword", ["causal", "window_size", "softcap"])
+def test_sinks_pass_over_a_release_that_has_renamed_a_keyword(keyword, gpu, monkeypatch):
+    calls, library = gpu(), sys.modules["flash_attn_interface"]
+    signature = inspect.signature(library._flash_attn_backward)
+    renamed = [
+        x.replace(name="new") if x.name == keyword else x for x in signature.parameters.values()
+    ]
+    backward = mock.Mock(spec=["__call__"], __signature__=signature.replace(parameters=renamed))
+    monkeypatch.setattr(library, "_flash_attn_backward", backward)
+    assert kernel_used(calls, qkv()) == "flash-attn 3"
+    assert kernel_used(calls, qkv(), SINKS) == "flash-attn 4"
 
 
 def test_sinks_run_on_the_later_flash_attn_3_whose_keywords_differ(gpu, monkeypatch):

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 from hf_attn import AttentionConfig, run_attention
 from hf_attn.attention import selection
 from hf_attn.attention.backends import flash, libraries
+from hf_attn.bench.training_speed import best_stock_flash
 from hf_attn.checks.conformance import CASES, TOLERANCES, run_case
 from tests.attention.test_backends import CPU, PACK, doctor, kernel_used, qkv
 
@@ -166,3 +167,10 @@ def test_all_ranks_pass_over_a_kernel_that_one_could_not_download(lost, expected
     assert kernel_used(calls, qkv()) == expected
     # A later download might again fail on one rank only.
     assert kernel_used(calls, qkv(), dropout=0.1) == "torch flash"
+
+
+def test_a_benchmarks_rival_gets_the_same_kernel(hub):
+    hub((9, 0))
+    assert best_stock_flash(CPU) == "kernels-community/flash-attn3"
+    flash.SOURCES[3] = (STAND_INS[3], "")
+    assert best_stock_flash(CPU) == "flash_attention_3"

@@ -1,4 +1,4 @@
-"""Runs a module or a script with the pretend GPU installed."""
+"""Runs a module or a script with the pretend GPU installed. See this package's docstring."""
 
 import ctypes
 import importlib.metadata
@@ -7,6 +7,7 @@ import os
 import runpy
 import subprocess
 import sys
+import tempfile
 import zlib
 from pathlib import Path
 
@@ -30,11 +31,21 @@ def load_device_hooks():
 def main():
     # Once it sees a GPU, transformers would download CUDA kernels, which cannot run here.
     os.environ.update(USE_HUB_KERNELS="NO", HF_HUB_OFFLINE="1")
+    sm, sys.argv = (
+        (int(sys.argv[2]), sys.argv[3:]) if sys.argv[1] == "--sm" else (None, sys.argv[1:])
+    )
+    if sm:
+        sys.path.append(str(Path(sys.prefix, "side", "triton")))  # torch looks for it only once.
+        cache = tempfile.TemporaryDirectory()  # Each card's kernels are compiled anew.
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache.name, TRITON_CACHE_DIR=cache.name)
     load_device_hooks()
     from tests.pretend_gpu import runtime
 
     runtime.install()
-    sys.argv = sys.argv[1:]
+    if sm:
+        from tests.pretend_gpu import triton_driver
+
+        triton_driver.install(sm)
     if sys.argv[0].endswith(".py"):
         runpy.run_path(sys.argv[0], run_name="__main__")
     else:

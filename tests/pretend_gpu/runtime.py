@@ -7,9 +7,11 @@ import safetensors.torch
 import torch
 import torch._dynamo  # It looks for Triton if it sees a GPU as it is imported.
 import torch._inductor.config
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.device_interface import CudaInterface
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-from tests.pretend_gpu import kernels
+from tests.pretend_gpu import kernels, launches
 from tests.pretend_gpu.device import GPU
 
 
@@ -137,6 +139,7 @@ def install():
     torch.backends.cudnn.enabled = False
     torch.autograd.set_multithreading_enabled(False)  # There is no thread for the device.
     _avoid_allocating_storages()
+    _hide_kernels_from_dynamo()
 
 
 def _replace_functions(module, functions):
@@ -144,6 +147,13 @@ def _replace_functions(module, functions):
         return lambda *args, **kwargs: function(*args, **kwargs)
 
     vars(module).update({name: distinct(function) for name, function in functions.items()})
+
+
+def _hide_kernels_from_dynamo():
+    """They are Python functions, which it would trace when a compiled module calls an op."""
+    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    for kernel in (launches.cuda_kernel(torch.ops.aten.mm.default), launches.copy, launches.resize):
+        set_code_exec_strategy(kernel.__code__, skip)
 
 
 def _avoid_allocating_storages():

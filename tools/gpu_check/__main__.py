@@ -79,8 +79,7 @@ def main(argv: Sequence[str] | None = None, checks: Mapping[str, float] = CHECKS
 
 def _run_in_own_process(check: str, device: str, limit: float) -> CheckResult:
     """A CUDA error spoils its whole process, and a hang would take all the time that is left."""
-    # transformers would otherwise look for kernels on the Hub.
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1"}  # Hub kernels come only from the cache.
     started = time.monotonic()
     with TemporaryDirectory() as folder, open(Path(folder, "output"), "w+") as output:
         figures = Path(folder, "figures.json")

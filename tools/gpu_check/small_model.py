@@ -12,6 +12,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hf_attn import PackingCollator
 from hf_attn.checks.tiny import random_model, shrink
 
+SMALL_QWEN2 = {
+    "hidden_size": 256,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.05,
+    "use_sliding_window": True,
+    "sliding_window": 32,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 LENGTHS = (150, 3, 61, 298)
 FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2  # of a gradient, as a share of its norm
 
@@ -21,17 +29,11 @@ def half_precision(device: torch.device) -> torch.dtype:
     return torch.float16 if old_gpu else torch.bfloat16
 
 
-def load_model(attention: str, device: torch.device, *, lora: bool = False) -> nn.Module:
+def load_model(
+    attention: str, device: torch.device, *, lora: bool = False, **changes: Any
+) -> nn.Module:
     """A Qwen2 with heads of 64, one windowed layer and one full one, saved and loaded again."""
-    config = shrink(
-        AutoConfig.for_model("qwen2"),
-        hidden_size=256,
-        num_key_value_heads=2,
-        initializer_range=0.05,
-        use_sliding_window=True,
-        sliding_window=32,
-        layer_types=["sliding_attention", "full_attention"],
-    )
+    config = shrink(AutoConfig.for_model("qwen2"), **SMALL_QWEN2 | changes)
     with TemporaryDirectory() as folder:
         random_model(config, "eager").save_pretrained(folder)
         model: Any = AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention)

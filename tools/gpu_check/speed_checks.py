@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers.utils.import_utils import is_flash_attn_2_available
 
 from hf_attn.bench.measure import device_time
 from hf_attn.bench.setup import Setup, count_tokens
 from hf_attn.bench.training_speed import (
     TrainerFactory,
+    best_stock_flash,
     packed_trainer,
     race_trainers,
     stock_trainer,
@@ -35,8 +35,8 @@ def training_speed(device: torch.device, *, compiled: bool = False, **sizes: Any
     setup = replace(usual, device=device, memory=False, **sizes)
     samples = [{key: x[key] for key in ("input_ids", "labels")} for x in setup.typical_rows]
     # SDPA pays for a mask over the whole pack, so it may do best with smaller ones.
-    flash = is_flash_attn_2_available()
-    rivals = [("flash_attention_2", 96)] if flash else [("sdpa", 16), ("sdpa", 48)]
+    flash = best_stock_flash(device)
+    rivals = [(flash, 96)] if flash else [("sdpa", 16), ("sdpa", 48)]
     builders: dict[str, TrainerFactory] = {
         f"Trainer, {size} samples flattened on {kernel}": partial(
             stock_trainer, samples, size=size, flatten=kernel

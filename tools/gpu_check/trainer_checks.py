@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
-from torch._dynamo.utils import counters
+from torch._dynamo.utils import clear_compilation_metrics, counters, get_compilation_metrics
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_attn import PackedTrainer, PackedTrainingArguments, observe, patch
@@ -112,9 +112,15 @@ def compiled_layers_match(device: torch.device) -> Figures:
     model, graphs = load_model("sdpa", device, lora=True), []
     model.register_forward_hook(lambda *_: graphs.append(counters["stats"]["unique_graphs"]))
     counters.clear()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*uncompiled")
+    clear_compilation_metrics()
+    # Recorded, because the compiler would swallow a warning that is raised as an error.
+    with warnings.catch_warnings(record=True) as raised:
+        warnings.simplefilter("always")
         result = train_steps(model, samples, torch_compile=True, **settings)[0]
+    if failures := [str(x.message) for x in raised if "uncompiled" in str(x.message)]:
+        raise AssertionError(f"Inductor failed: {failures[0]}")
+    if untraced := [frame for frame in get_compilation_metrics() if frame.fail_type]:
+        raise AssertionError(f"Dynamo failed on {untraced[0].co_name}: {untraced[0].fail_reason}")
     if not 0 < graphs[0] == graphs[-1]:
         raise AssertionError(f"only the first step should compile, but the graphs number {graphs}")
     error = require_close("the compiled steps' result", result, expected, HALF_TOLERANCE)

@@ -303,6 +303,9 @@ def _missing_arguments(build: Build) -> list[str]:
     forward, backward = map(_parameters, _passes(build))
     both = (*BOUNDS, "softmax_scale", "softcap")
     missing = [name for name in both if name not in forward or name not in backward]
+    for spellings in ({"causal", "is_causal"}, {"window_size", "window_size_left"}):
+        if spellings.isdisjoint(forward) or spellings.isdisjoint(backward):
+            missing.append(min(spellings))
     return missing + [name for name in ("dq", "deterministic") if name not in backward]
 
 

@@ -6,6 +6,7 @@ Each loader returns the module, or the reason why it cannot be used and what to 
 import importlib
 import importlib.util
 import os
+import textwrap
 from functools import cache
 from types import ModuleType
 
@@ -42,7 +43,8 @@ def load_from_hub(repository: str) -> ModuleType | str:
         kernels = importlib.import_module("kernels")
         module: ModuleType = kernels.get_kernel(repository, version=version)
     except Exception as error:  # The network and a downloaded binary can raise anything, too.
-        return f"cannot be loaded from {repository}, version {version}: {_one_line(error)}"
+        cause = textwrap.shorten(_one_line(error), 300)  # It may list every build there is.
+        return f"cannot be loaded from {repository}, version {version}: {cause}"
     return module
 
 

@@ -1,19 +1,22 @@
 """`make gpu-check` is rehearsed at small sizes, so that a real GPU's time is not lost to a typo."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
 import torch._inductor.compile_fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from hf_attn import PackedTrainer
 from hf_attn.checks.conformance import CASES, TOLERANCES, run_case
 from tests.pretend_gpu.device import GPU
 from tools import workloads
-from tools.gpu_check import model_checks, speed_checks, trainer_checks
+from tools.gpu_check import model_checks, small_model, speed_checks, trainer_checks
 from tools.roofline import modelled_seconds
 
 CUDA = torch.device("cuda")
+ONE_NARROW_LAYER = {"hidden_size": 64, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
 SMALL = workloads.ModelShape(
     name="small", vocabulary=128, width=64, mlp_width=224, heads=4, kv_heads=1
 )
@@ -35,10 +38,36 @@ def test_a_check_passes_and_its_figures_can_be_reported(check, sizes):
     assert json.loads(json.dumps(figures)) == figures
 
 
-def test_the_check_of_compiled_layers_passes(monkeypatch):
-    """Without Inductor's planning, which the modelled table's tests cover and which is slow."""
-    monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", lambda graph, *_, **__: graph)
-    assert trainer_checks.compiled_layers_match(CUDA)["graphs"] >= 1
+@pytest.fixture
+def inductor(monkeypatch):
+    """A mock that runs each graph as it is. The real one is slow, and `real_kernels` has it."""
+    torch.compiler.reset()
+    monkeypatch.setattr(small_model, "SMALL_QWEN2", small_model.SMALL_QWEN2 | ONE_NARROW_LAYER)
+    compile_fx = mock.Mock(side_effect=lambda graph, *_, **__: graph)
+    monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", compile_fx)
+    return compile_fx
+
+
+def test_the_check_of_compiled_layers_passes(inductor):
+    assert trainer_checks.compiled_layers_match(CUDA)["graphs"] == inductor.call_count > 0
+
+
+def test_the_check_of_compiled_layers_fails_if_inductor_does(inductor):
+    inductor.side_effect = RuntimeError("no compiler")
+    with pytest.raises(AssertionError, match=r"Inductor failed.*no compiler"):
+        trainer_checks.compiled_layers_match(CUDA)
+
+
+def test_the_check_of_compiled_layers_fails_if_dynamo_does(inductor, monkeypatch):
+    stock = InstructionTranslator.run
+
+    def fail_once(translator):
+        monkeypatch.setattr(InstructionTranslator, "run", stock)
+        raise RuntimeError("cannot trace")
+
+    monkeypatch.setattr(InstructionTranslator, "run", fail_once)
+    with pytest.raises(AssertionError, match=r"Dynamo failed.*cannot trace"):
+        trainer_checks.compiled_layers_match(CUDA)
 
 
 def test_the_speed_check_races_the_trainers(model_folder):
