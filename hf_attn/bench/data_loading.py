@@ -16,10 +16,9 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_attn.bench.measure import Table, Work, in_fresh_process, race
 from hf_attn.bench.setup import Setup
+from hf_attn.data.batches import CHUNK_ROWS, worker_count
 from hf_attn.data.load import iter_samples, load_samples
-from hf_attn.data.messages import Message
-from hf_attn.data.samples import BATCH_ROWS
-from hf_attn.data.tables import worker_count
+from hf_attn.data.shapes.messages import Message
 from hf_attn.planning.epoch import StepSize
 from hf_attn.training.dataset import open_data
 from hf_attn.training.metrics import peak_memory
@@ -76,8 +75,8 @@ def _against_the_tokenizer(setup: Setup, path: Path, turns: int) -> Table:
     _save(path, ({"messages": messages} for messages in conversations))
 
     def template_alone() -> None:
-        for start in range(0, rows, BATCH_ROWS):
-            tokenizer.apply_chat_template(conversations[start : start + BATCH_ROWS])
+        for start in range(0, rows, CHUNK_ROWS):
+            tokenizer.apply_chat_template(conversations[start : start + CHUNK_ROWS])
 
     def first_load() -> None:
         with (

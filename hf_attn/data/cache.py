@@ -14,72 +14,77 @@ import transformers
 from filelock import FileLock
 from transformers.utils.logging import tqdm
 
-from hf_attn.data.report import Report
-from hf_attn.data.samples import Options
-from hf_attn.data.sources import Source
-from hf_attn.data.tables import record_batches
+from hf_attn.data.batches import batches, worker_count
+from hf_attn.data.records import Report
+from hf_attn.data.sources import Source, checksum
+from hf_attn.data.tokenise import LoadOptions
 from hf_attn.errors import InputError
+from hf_attn.packing import sample
 
 ATTEMPTS = 3  # to read a source from start to end without its changing
 
 
-def cached_dataset(source: Source, options: Options) -> datasets.Dataset:
+def cached_dataset(source: Source, options: LoadOptions) -> datasets.Dataset:
+    def version() -> tuple[list[int], object]:  # The times tell of a write that was undone.
+        return [path.stat().st_mtime_ns for path in source.files], source.identity()
+
     for _ in range(ATTEMPTS):
-        modified, identity = source.modified(), source.identity()
-        folder = Path(datasets.config.HF_DATASETS_CACHE, "hf_attn", _key(identity, options))
+        before = version()
+        folder = Path(datasets.config.HF_DATASETS_CACHE, "hf_attn", _key(before[1], options))
         folder.mkdir(parents=True, exist_ok=True)
         table, receipt = folder / "rows.arrow", folder / "receipt.json"
         with FileLock(folder / "lock"):
-            if (report := _finished(table, receipt)) is None:
+            if (report := _report_if_intact(table, receipt)) is None:
                 receipt.unlink(missing_ok=True)
                 _write(source, options, table, report := Report())
-                if (source.modified(), source.identity()) != (modified, identity):
+                if version() != before:
                     table.unlink()
                     continue
-                receipt.write_text(json.dumps({"bytes": table.stat().st_size, **asdict(report)}))
+                receipt.write_text(json.dumps({"checksum": checksum(table), **asdict(report)}))
         report.warn(stacklevel=3)
         return datasets.Dataset.from_file(str(table))
     raise InputError(f"{source.name} keeps changing while it is read. Let its writer finish first.")
 
 
-def _finished(table: Path, receipt: Path) -> Report | None:
-    """The report of a table that is whole. Arrow reads a cut one as a shorter table."""
+def _key(identity: object, options: LoadOptions) -> str:
+    tokenizer, columns = options.tokenizer, options.columns
+    tokenizer("")  # clears the truncation and padding that the caller's last call left in it
+    backend = tokenizer.backend_tokenizer
+    digest = hashlib.sha256(backend.to_str().encode())
+    for path in [*sorted(Path(__file__).parent.rglob("*.py")), Path(sample.__file__)]:
+        digest.update(path.read_bytes())
+    parts = [
+        [transformers.__version__, tokenizers.__version__, identity, backend.encode_special_tokens],
+        [tokenizer.chat_template, tokenizer.special_tokens_map, options.variables],
+        [columns.mapping, sorted(columns.left_out), columns.keep],
+        [options.train_on, options.skip_bad_rows, options.pairs],
+    ]
+    digest.update(ascii(parts).encode())
+    return digest.hexdigest()[:32]
+
+
+def _report_if_intact(table: Path, receipt: Path) -> Report | None:
+    """Arrow would read a table that is cut short, or that a crash has left zeros in, as it is."""
     with suppress(FileNotFoundError, ValueError):
         saved = json.loads(receipt.read_text())
-        if saved.pop("bytes") == table.stat().st_size:
+        if saved.pop("checksum") == checksum(table):
             return Report(**saved)
     return None
 
 
-def _write(source: Source, options: Options, table: Path, report: Report) -> None:
+def _write(source: Source, options: LoadOptions, table: Path, report: Report) -> None:
     """Another process may have the old table mapped, so the new one is moved into its place."""
-    batches, unfinished = record_batches(source, options, report), table.with_suffix(".part")
-    first = next(batches)
+    remaining = batches(source, options, report, workers=worker_count())
+    first, unfinished = next(remaining), table.with_suffix(".part")
     try:
         with (
             pa.OSFile(str(unfinished), "wb") as file,
             pa.ipc.new_stream(file, first.schema) as writer,
             tqdm(desc="Tokenising", unit=" rows", delay=1) as progress,
         ):
-            for batch in chain([first], batches):
+            for batch in chain([first], remaining):
                 writer.write_batch(batch)
                 progress.update(len(batch))
         unfinished.replace(table)
     finally:
         unfinished.unlink(missing_ok=True)
-
-
-def _key(identity: object, options: Options) -> str:
-    tokenizer = options.tokenizer
-    tokenizer("")  # clears the truncation and padding that the caller's last call left in it
-    backend = tokenizer.backend_tokenizer
-    parts = [
-        [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
-        [transformers.__version__, tokenizers.__version__],
-        identity,
-        [backend.to_str(), backend.encode_special_tokens],
-        [tokenizer.chat_template, tokenizer.special_tokens_map, options.variables],
-        [options.columns.mapping, options.columns.keep],
-        [options.train_on, options.skip_bad_rows, options.pairs],
-    ]
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_attn.data.columns import Columns
-from hf_attn.data.report import Report
-from hf_attn.data.samples import Options, Row, batches
-from hf_attn.data.sources import Source, SourceLike, resolve
+from hf_attn.data.batches import batches
+from hf_attn.data.records import Report
+from hf_attn.data.shapes.columns import Columns
+from hf_attn.data.sources import Source, SourceLike, open_source
+from hf_attn.data.tokenise import LoadOptions, Row
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
@@ -20,36 +21,37 @@ def load_samples(
     tokenizer: PreTrainedTokenizerBase,
     *,
     split: str | None = None,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, str | None] | None = None,
     train_on: str = "assistant",
     skip_bad_rows: bool = False,
     keep_columns: Iterable[str] = (),
     streaming: bool = False,
     chat_template_kwargs: Mapping[str, object] | None = None,
+    encoding: str | None = None,
 ) -> "Dataset | IterableDataset":
     """Read and tokenise conversations, prompts with answers, plain text or ready token ids.
 
     Args:
-        source: A JSON Lines, JSON, CSV, TSV, Parquet or text file, gzipped or not; a glob, a folder
-            or a list of those; a `datasets` data set, saved or in memory; or a Hub name, as
+        source: A JSON Lines, JSON, CSV, TSV, Excel, Parquet or text file; a glob, a folder or a
+            list of those; a `datasets` data set, saved or in memory; or a Hub name, as
             `owner/name` or `owner/name:configuration`.
         tokenizer: The model's tokenizer, with its chat template if it has one.
-        split: Which split of a data set or a folder to read. The default is `train`.
-        columns: Our names to the source's, as in `{"prompt": "q", "completion": "a"}`.
+        split: Which split of a data set, a folder or a glob to read. The default is `train`.
+        columns: Our names to the source's, as in `{"prompt": "q", "completion": "a"}`. A column,
+            or a key of the messages, that is mapped to None is left out.
         train_on: `"assistant"` for every reply with its end-of-turn token, `"last"` for the last
-            reply alone, `"all"` for every token, or `"each_turn"` for one sample for each reply,
-            with its reasoning, after the prompt that inference would show.
+            reply alone, `"all"` for every token, or `"each_turn"` for one sample for each reply.
         skip_bad_rows: Skip and count the rows that would raise `ValueError`.
         keep_columns: Columns of the source to carry over.
         streaming: Tokenise while iterating, with no cache, and return an `IterableDataset`.
         chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
             A record's own column of that name goes before them.
+        encoding: That of text files without a byte-order mark, such as `"cp1252"`. Unset: UTF-8.
 
     Returns:
         Rows of `input_ids`, `labels` (unshifted, -100 where there is no target), `is_text` (plain
         text, which may be split anywhere) and `where` (file and line). With `"each_turn"`,
         `turn_group` is the same for all samples of one conversation. Nothing is truncated.
-        Whatever was skipped or left out is counted in warnings.
 
     >>> from datasets import Dataset
     >>> from tokenizers import Tokenizer, models, pre_tokenizers
@@ -61,17 +63,24 @@ def load_samples(
     >>> [row["labels"] for row in load_samples(source, tokenizer, streaming=True)]
     [[-100, 2, 0]]
     """
+    from datasets import Features, IterableDataset  # slow to import
+
     from hf_attn.data.cache import cached_dataset
 
-    options = Options(
+    options = LoadOptions(
         tokenizer=tokenizer,
         columns=Columns(columns, keep_columns),
         train_on=train_on,
         skip_bad_rows=skip_bad_rows,
         variables=chat_template_kwargs or {},
+        streaming=streaming,
     )
-    found = resolve(source, split, streaming=streaming)
-    return _streamed(found, options) if streaming else cached_dataset(found, options)
+    found = open_source(source, split, encoding, streaming=streaming)
+    if not streaming:
+        return cached_dataset(found, options)
+    first = next(batches(found, options, Report()))  # so that most mistakes show now
+    features = Features.from_arrow_schema(first.schema)
+    return IterableDataset.from_generator(partial(_stream, found, options), features=features)
 
 
 def load_pairs(
@@ -79,67 +88,36 @@ def load_pairs(
     tokenizer: PreTrainedTokenizerBase,
     *,
     split: str | None = None,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, str | None] | None = None,
     skip_bad_rows: bool = False,
     chat_template_kwargs: Mapping[str, object] | None = None,
+    encoding: str | None = None,
 ) -> "Dataset":
-    """Preference pairs, in which only the final answer is a target.
-
-    The columns are `chosen_input_ids`, `chosen_labels`, `rejected_input_ids`, `rejected_labels` and
-    `where`.
-    """
+    """Preference pairs: `input_ids` and `labels` after `chosen_` and `rejected_`, and `where`."""
     from hf_attn.data.cache import cached_dataset
 
-    options = Options(
+    options = LoadOptions(
         tokenizer=tokenizer,
         columns=Columns(columns),
-        train_on="last",
+        train_on="assistant",
         skip_bad_rows=skip_bad_rows,
         variables=chat_template_kwargs or {},
         pairs=True,
     )
-    return cached_dataset(resolve(source, split, streaming=False), options)
+    return cached_dataset(open_source(source, split, encoding, streaming=False), options)
 
 
-def iter_samples(
-    source: SourceLike,
-    tokenizer: PreTrainedTokenizerBase,
-    *,
-    split: str | None = None,
-    columns: Mapping[str, str] | None = None,
-    train_on: str = "assistant",
-    skip_bad_rows: bool = False,
-    keep_columns: Iterable[str] = (),
-    chat_template_kwargs: Mapping[str, object] | None = None,
-) -> Iterator[Row]:
-    """The rows of `load_samples`, with no cache. Local files do not need `datasets`."""
-    options = Options(
-        tokenizer=tokenizer,
-        columns=Columns(columns, keep_columns),
-        train_on=train_on,
-        skip_bad_rows=skip_bad_rows,
-        variables=chat_template_kwargs or {},
-    )
-    return _rows(resolve(source, split, streaming=True), options)
+def iter_samples(source: SourceLike, tokenizer: Any, **options: Any) -> Iterator[Row]:  # TEMP-ALIAS
+    return iter(load_samples(source, tokenizer, streaming=True, **options))
 
 
-def _streamed(source: Source, options: Options) -> "IterableDataset":
-    from datasets import Features, IterableDataset
-
-    from hf_attn.data.tables import schema_of
-
-    first = next(batches(source, options, Report()))  # so that most mistakes show now
-    features = Features.from_arrow_schema(schema_of(first[0], options))
-    return IterableDataset.from_generator(partial(_rows, source, options), features=features)
-
-
-def _rows(source: Source, options: Options) -> Iterator[Row]:
+def _stream(source: Source, options: LoadOptions) -> Iterator[Row]:
     """Warns at the end, and as each new kind turns up, since a stream may never end."""
     report, warned = Report(), Report()
     for batch in batches(source, options, report):
         if report.counts.keys() != warned.counts.keys():
             report.warn(stacklevel=2)
             warned.counts = dict(report.counts)
-        yield from batch
+        yield from batch.to_pylist()
     if report.counts != warned.counts:
         report.warn(stacklevel=2)

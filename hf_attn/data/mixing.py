@@ -1,7 +1,7 @@
 """Several sources as one: rows to hold out, and then any number of passes over the rest.
 
 Both are drawn in units, which are never divided: a group, the samples of one conversation, or else
-a single row.
+a single row. Units that have a row in common are held out together.
 """
 
 import heapq
@@ -18,10 +18,11 @@ from datasets import Dataset, concatenate_datasets
 from torch.utils.data import IterableDataset
 
 from hf_attn.attention.boundaries import Ints
-from hf_attn.data.samples import TURN_GROUP, Row
+from hf_attn.data.tokenise import TURN_GROUP, Row
 from hf_attn.errors import InputError
 
 SOURCE_NAME = "source_name"  # the column that rows get when there are several sources
+MAX_REPEATS = 100_000_000  # rows that weights may add to an epoch
 Rows = TypeVar("Rows", bound=Iterable[Row])
 
 
@@ -40,7 +41,8 @@ class Sampling:
 
     seed: int
     group_column: str | None = None
-    holdout: int = 0
+    holdout: float = 0  # rows, or below 1 a share of them
+    keep_copies_together: bool = True
     max_samples: int | None = None
 
 
@@ -49,14 +51,15 @@ def mix(sources: list[Weighted[Dataset]], sampling: Sampling) -> tuple[Dataset, 
     column = sampling.group_column
     if column is None and TURN_GROUP in sources[0].rows.column_names:
         column = TURN_GROUP
-    if len(sources) == 1 and sources[0].weight == 1:
-        if not sampling.holdout and not sampling.max_samples:
-            return sources[0].rows, None
-        rest, held = _set_aside(_units(sources, column), sampling)
-        return sources[0].rows.select(rest), sources[0].rows.select(held) if len(held) else None
-
+    is_alone = len(sources) == 1 and sources[0].weight == 1
+    if is_alone and not sampling.holdout and not sampling.max_samples:
+        return sources[0].rows, None
     units = _units(sources, column)
-    rest, held = _set_aside(units, sampling)
+    rest, held = _set_aside(sources, units, sampling)
+    if is_alone:
+        return sources[0].rows.select(rest), sources[0].rows.select(held) if len(held) else None
+    if (added := sum(len(x.rows) * (x.weight - 1) for x in sources)) > MAX_REPEATS:
+        raise InputError(f"the weights add {added:,.0f} rows, over the limit of {MAX_REPEATS:,}")
     training, held_out, start = [], [], 0
     for number, source in enumerate(sources):
         rows, stop = source.rows, start + len(source.rows)
@@ -88,17 +91,51 @@ def _units(sources: list[Weighted[Dataset]], column: str | None) -> Ints:
     return np.unique(names, return_inverse=True)[1]
 
 
-def _set_aside(units: Ints, sampling: Sampling) -> tuple[Ints, Ints]:
+def _set_aside(
+    sources: list[Weighted[Dataset]], units: Ints, sampling: Sampling
+) -> tuple[Ints, Ints]:
     """The rows that are left to train on, and the held-out ones. Stored runs rest on this draw."""
     place = np.random.RandomState(sampling.seed % 2**32).permutation(len(units))[units]
     order = place.argsort(kind="stable")[: sampling.max_samples]
-    held = sampling.holdout and int((place[order] <= place[order[: sampling.holdout][-1]]).sum())
+    wanted = math.ceil(round(sampling.holdout * (len(order) if sampling.holdout < 1 else 1), 6))
+    place = place[order]
+    if wanted and sampling.keep_copies_together:
+        tokens = np.concatenate([fingerprints(source.rows) for source in sources])[order]
+        records = _units(sources, "where")[order]
+        first = _first_of_kin(units[order], records, np.unique(tokens, return_inverse=True)[1])
+        # Copies that alone outnumber the hold-out come last, so that it stays varied.
+        crowded = np.isin(first, first[place != place[first]]) & (
+            np.bincount(first)[first] > wanted
+        )
+        place = first + crowded * len(order)
+        order, place = order[place.argsort(kind="stable")], np.sort(place)
+    held = wanted and int((place <= place[:wanted][-1]).sum())
     if len(order) <= held:
         raise InputError(
             f"nothing to train on: the data gives {len(order)} samples, and --holdout is "
-            f"{sampling.holdout}"
+            f"{sampling.holdout:g}"
         )
     return np.sort(order[held:]), np.sort(order[:held])
+
+
+def fingerprints(rows: Dataset) -> Ints:
+    """For each row, a number that only its copies share. It holds within this process."""
+    names = [name for name in rows.column_names if name.endswith("input_ids")]
+    tables = rows.select_columns(names).with_format("arrow").iter(batch_size=1000)
+    ids = (x for table in tables for x in zip(*(x.to_numpy() for x in table.columns), strict=True))
+    return np.array([hash(tuple(side.tobytes() for side in row)) for row in ids], dtype=np.int64)
+
+
+def _first_of_kin(*numberings: Ints) -> Ints:
+    """For each row, the first one that it is linked to by shared numbers, directly or not."""
+    first, before = np.arange(len(numberings[0])), None
+    while before is None or (first != before).any():
+        before = first
+        for numbers in numberings:
+            least = np.full(numbers.max() + 1, len(first))
+            np.minimum.at(least, numbers, first)
+            first = first[least[numbers]]
+    return first
 
 
 def _passes(
@@ -119,15 +156,15 @@ class MixedStream(IterableDataset[Row]):
     """Streams that take turns, in proportion to their weights, until each has made its passes.
 
     Their lengths are unknown, so each gives an equal share of `holdout` and of `max_samples`, from
-    its start.
+    its start. Later copies of a held-out row are skipped.
     """
 
     def __init__(self, sources: list[Weighted[Iterable[Row]]], sampling: Sampling) -> None:
         self.sources, self.sampling = sources, sampling
-
-    def held_out(self) -> list[Row]:
-        units = (unit for n in range(len(self.sources)) for unit in self._units(n, held=True))
-        return [row for number, unit in enumerate(units) for row in _numbered(unit, number)]
+        units = (unit for n in range(len(sources)) for unit in self._units(n, held=True))
+        self.held_out = [row for n, unit in enumerate(units) for row in _numbered(unit, n)]
+        kept_out = self.held_out if sampling.keep_copies_together else []
+        self._kept_out = {tuple(row["input_ids"]) for row in kept_out}
 
     def __iter__(self) -> Iterator[Row]:
         def timed(number: int) -> Iterator[tuple[float, list[Row]]]:
@@ -141,19 +178,25 @@ class MixedStream(IterableDataset[Row]):
         weight = self.sources[number].weight
         generator = random.Random(f"{self.sampling.seed} {number}")
         for lap in range(math.ceil(weight)):
-            units = self._units(number, held=False)
-            yield from (unit for unit in units if generator.random() < weight - lap)
+            for unit in self._units(number, held=False):
+                is_copy = not self._kept_out.isdisjoint(tuple(row["input_ids"]) for row in unit)
+                if generator.random() < weight - lap and not is_copy:
+                    yield unit
 
     def _units(self, number: int, *, held: bool) -> Iterator[list[Row]]:
         """One source's units that are held out, or else those that are not."""
         source, sampling = self.sources[number], self.sampling
         limit = None if sampling.max_samples is None else self._share(sampling.max_samples, number)
-        left = self._share(sampling.holdout, number)
+        left = self._share(int(sampling.holdout), number)
         if held and not left:
             return
         name = {SOURCE_NAME: source.name} if len(self.sources) > 1 else {}
         column = sampling.group_column or TURN_GROUP
-        for _, rows in groupby(islice(source.rows, limit), lambda row: row.get(column, object())):
+
+        def unit_of(row: Row) -> object:
+            return row.get(column, row["where"] if sampling.keep_copies_together else object())
+
+        for _, rows in groupby(islice(source.rows, limit), unit_of):
             unit = [row | name for row in rows]
             if held == (left > 0):
                 yield unit

@@ -1,7 +1,9 @@
-"""One row of a source, and the limits on its size."""
+"""The records of a source: their values, the limits on their size, and a count of findings."""
 
 import json
 import re
+import warnings
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hf_attn.errors import InputError
@@ -11,6 +13,7 @@ MAX_DEPTH = 64
 TOO_LARGE = f"the record is over the limit of {MAX_CHARACTERS:,} characters. Split it."
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 SURROGATE = re.compile("[\ud800-\udfff]")  # also what surrogateescape makes of a bad byte
+NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding: --encoding cp1252 for Excel's CSV."
 JsonObject = dict[str, Any]
 
 
@@ -18,56 +21,91 @@ class Record(NamedTuple):
     where: str  # for messages: the file and line
     fields: Any
     problem: str | None = None  # why it cannot be read, where the rows after it still can
+    from_arrow: bool = False  # Each of its objects has the keys of all the others, as nulls.
 
 
-class _Repeated(NamedTuple):
-    """Stands for a JSON object that has a key twice, so that parsing can go on past it."""
+@dataclass(kw_only=True)
+class Report:
+    """For each kind of finding: how often it came up, and where it first did."""
 
-    key: str
+    counts: dict[str, int] = field(default_factory=dict)
+    firsts: dict[str, str] = field(default_factory=dict)
+
+    def add(self, what: str, where: str, count: int = 1) -> None:
+        self.counts[what] = self.counts.get(what, 0) + count
+        self.firsts.setdefault(what, where)
+
+    def warn(self, stacklevel: int) -> None:
+        for what, count in self.counts.items():
+            message = f"{what}: {count:,} (first: {self.firsts[what]})"
+            warnings.warn(message, stacklevel=stacklevel + 1)
 
 
-def _object(pairs: list[tuple[str, object]]) -> JsonObject | _Repeated:
+class WrittenNumber(float):
+    """A JSON number that keeps its spelling, so that the answer 3.10 is not learnt as 3.1."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+class Unreadable(NamedTuple):
+    """Stands for a value that cannot be read, so that reading can go on past it."""
+
+    problem: str
+
+
+def _object(pairs: list[tuple[str, object]]) -> JsonObject | Unreadable:
     found = dict(pairs)
-    for key, value in pairs:
-        if found[key] is not value and found[key] != value:
-            return _Repeated(key)
+    for key, value in pairs if len(found) < len(pairs) else ():
+        if found[key] != value:
+            return Unreadable(f"the key {key!r} has two values. Keep one.")
     return found
 
 
-DECODER = json.JSONDecoder(object_pairs_hook=_object)
+DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=WrittenNumber)
 
 
-def checked(record: Record) -> JsonObject:
-    """The record's fields, if it is whole and within the limits."""
-    if record.problem:
-        raise InputError(record.problem)
-    _check(record.fields)
-    if not isinstance(record.fields, dict):
-        raise InputError(
-            f"got {record.fields!r:.60}. A record must be an object with named columns, such as "
-            '{"messages": [...]} or {"text": "..."}.'
-        )
-    return record.fields
+def is_blank(value: object) -> bool:
+    return not value.strip() if isinstance(value, str) else value is None or value == []
 
 
-def unpacked(value: object, name: str) -> Any:
+def text_of(value: object, name: str) -> str:
+    """A number counts as text, since exports often write an answer such as 42 without quotes."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
+        raise InputError(f"{name} must be text, but is {value!r:.60}. Write it as a string.")
+    return str(value)
+
+
+def parsed(value: object, name: str) -> Any:
     """A list or an object, which tables and some exports hold as a string of JSON."""
     if not isinstance(value, str):
         return value
     try:
-        parsed = DECODER.decode(value)
+        found = DECODER.decode(value)
     except RecursionError:
         raise InputError(TOO_DEEP) from None
     except ValueError as error:
         raise InputError(
             f"{name} must be a list or an object, or one written as JSON, but is {value!r:.60} "
-            f"({error})."
+            f"({error}). Save it with json.dumps."
         ) from None
-    _check(parsed)
-    return parsed
+    checked_size(found)
+    return found
 
 
-def _check(root: object) -> None:
+def broken_text(text: str) -> str | None:
+    """What is wrong with a text that was read in the wrong encoding, or None."""
+    if not (bad := SURROGATE.search(text)):
+        return None
+    near = text[max(bad.start() - 20, 0) : bad.end() + 5]
+    return f"there is a broken character in {near!a}. {NAME_THE_ENCODING}"
+
+
+def checked_size(root: object) -> int:
+    """About how many characters a value has. Refuses one that is broken or over the limits."""
     size, level = 0, [root]
     for _ in range(MAX_DEPTH + 1):
         below: list[object] = []
@@ -75,21 +113,17 @@ def _check(root: object) -> None:
         for value in level:
             if isinstance(value, str):
                 size += len(value)
-                if not value.isascii() and (bad := SURROGATE.search(value)):
-                    near = value[max(bad.start() - 20, 0) : bad.end() + 5]
-                    raise InputError(
-                        f"there is a broken character in {near!a}. Mend it, and save the whole "
-                        "file as UTF-8."
-                    )
+                if not value.isascii() and (problem := broken_text(value)):
+                    raise InputError(problem)
             elif isinstance(value, dict):
                 below += value
                 below += value.values()
             elif isinstance(value, list):
                 below += value
-            elif isinstance(value, _Repeated):
-                raise InputError(f"the key {value.key!r} has two values. Keep one.")
+            elif isinstance(value, Unreadable):
+                raise InputError(value.problem)
         if size > MAX_CHARACTERS:
             raise InputError(TOO_LARGE)
         if not (level := below):
-            return
+            return size
     raise InputError(TOO_DEEP)

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import io
 import os
 import platform
 import re
@@ -11,28 +12,35 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from hf_attn.data import docstrings
-from hf_attn.data.columns import Columns
-from hf_attn.data.files import SUFFIXES, file_records, suffix
-from hf_attn.data.records import Record
-from hf_attn.data.report import Report
+from hf_attn.data.readers import docstrings
+from hf_attn.data.readers.csv_file import csv_records
+from hf_attn.data.readers.json_file import json_records
+from hf_attn.data.readers.parquet_file import parquet_records
+from hf_attn.data.readers.streams import read_lines
+from hf_attn.data.readers.text_file import text_records
+from hf_attn.data.readers.xlsx_file import xlsx_records
+from hf_attn.data.records import Record, Report
+from hf_attn.data.shapes.columns import Columns
 from hf_attn.errors import InputError, as_input_error
 
 if TYPE_CHECKING:
-    from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+    from datasets import Dataset, IterableDataset
 
 AnyDataset: TypeAlias = "Dataset | IterableDataset"
 Location: TypeAlias = str | os.PathLike[str]
-SourceLike: TypeAlias = (
-    "Location | Sequence[Location] | AnyDataset | DatasetDict | IterableDatasetDict"
-)
+SourceLike: TypeAlias = "Location | Sequence[Location] | AnyDataset | Mapping[str, AnyDataset]"
 
-HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")  # owner/name:configuration
+JSON, CSV, TEXT = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".txt", ".md")
+SUFFIXES, COMPRESSIONS = (*JSON, *CSV, ".xlsx", ".parquet", *TEXT), (".gz", ".bz2", ".xz")
 HELD_OUT = {"test", "testing", "testset", "validation", "valid", "val", "dev", "eval", "evaluation"}
 HELD_OUT |= {"holdout", "heldout", "testdata", "validate", "valset", "devset", "evalset", "evals"}
-UNREAD = "Files of another split or an unknown format, not read"
-MATCHED = "Files that are named as held-out data, but read because the pattern matches them"
-NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")  # owner/name:configuration
+NOT_DATA = re.compile(  # What else lies in a folder is read, or refused.
+    r"(readme|licen[cs]e|dataset_infos?|makefile)(\.\w+)?|(\.|~\$).*"
+    r"|.*\.(pyc?|ipynb|sh|ya?ml|toml|ini|cfg|log|lock|bak|md5|sha\d+|cff|bib|png|jpe?g|gif|svg|webp)"
+    r"|thumbs\.db",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,81 +50,68 @@ class Source:
     name: str
     records: Callable[[Columns, Report], Iterator[Record]]
     identity: Callable[[], object]  # changes whenever the records do, however the path is spelled
-    modified: Callable[[], object] = tuple  # changes with every write, even one that is undone
+    files: Sequence[Path] = ()
 
 
-def resolve(source: SourceLike, split: str | None, *, streaming: bool) -> Source:
+def open_source(
+    source: SourceLike, split: str | None, encoding: str | None, *, streaming: bool
+) -> Source:
+    with as_input_error("encoding", LookupError):
+        io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
     if isinstance(source, str | os.PathLike):
-        return _named(os.path.expanduser(source), split, streaming)
+        name = os.path.expanduser(source)
+        if name == docstrings.NAME:
+            _no_split(split, name)
+            records = docstrings.docstring_records
+            return Source(name=name, records=records, identity=platform.python_version)
+        if is_dataset(name):
+            return _open_dataset(_load_dataset(name, split, streaming), None, name)
+        source = [name]
     if isinstance(source, list | tuple) and all(isinstance(s, str | os.PathLike) for s in source):
-        paths = [os.path.expanduser(path) for path in source]
-        return _local(", ".join(paths) or "The list of files", paths, split)
+        return _open_files([os.path.expanduser(path) for path in source], split, encoding)
     import datasets
 
-    if isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict):
-        source, split = _pick(source, split, "The data set"), None
-    if not isinstance(source, datasets.Dataset | datasets.IterableDataset):
-        raise InputError(
-            f"The source is a {type(source).__name__}. Give a path, a Hub name or a data set, such "
-            "as datasets.Dataset.from_list(rows)."
-        )
     if isinstance(source, datasets.IterableDataset) and not streaming:
         raise InputError("The source is an IterableDataset. Pass streaming=True.")
-    _no_split(split, "The data set")
-    return _dataset(source, "the data set")
+    return _open_dataset(source, split, "the data set")
 
 
-def _named(name: str, split: str | None, streaming: bool) -> Source:
+def is_dataset(name: str) -> bool:
+    """Whether this is a name on the Hub, or a folder that `save_to_disk` wrote."""
     path = Path(name)
-    if name == docstrings.NAME:
-        _no_split(split, name)
-        return Source(name=name, records=_docstrings, identity=platform.python_version)
-    if (path / "dataset_dict.json").is_file() or (
-        (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
-    ):
-        import datasets
-
-        with as_input_error(f"the saved data set {name} is damaged", ValueError, KeyError):
-            saved = datasets.load_from_disk(str(path.resolve()))
-        if isinstance(saved, Mapping):
-            saved, split = _pick(saved, split, name), None
-        _no_split(split, name)
-        return _dataset(saved, name)
-    hub = HUB_NAME.fullmatch(name)
-    if hub and not path.exists() and suffix(path) not in SUFFIXES:
-        return _dataset(_from_hub(hub[1], hub[2], split, streaming), name)
-    return _local(name, [name], split)
+    if not path.exists():
+        return bool(HUB_NAME.fullmatch(name)) and _format_of(path) not in SUFFIXES
+    is_one_split = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+    return is_one_split or (path / "dataset_dict.json").is_file()
 
 
-def _docstrings(columns: Columns, report: Report) -> Iterator[Record]:
-    return docstrings.docstring_records()
-
-
-def _from_hub(
-    name: str, configuration: str | None, split: str | None, streaming: bool
-) -> AnyDataset:
+def _load_dataset(name: str, split: str | None, streaming: bool) -> AnyDataset:
     import datasets
 
+    if Path(name).exists():
+        with as_input_error(f"the saved data set {name} is damaged", ValueError, KeyError):
+            return _split_of(datasets.load_from_disk(str(Path(name).resolve())), split, name)
+    path, _, configuration = name.partition(":")
     try:
-        loaded = datasets.load_dataset(name, configuration, split=split, streaming=streaming)
+        return datasets.load_dataset(path, configuration or None, split=split, streaming=streaming)
     except OSError as error:
         raise FileNotFoundError(
-            f"{name} is not a file or folder here, and did not load from the Hub: {error}"
+            f"{path} is not a file or folder here, and did not load from the Hub: {error}"
         ) from error
     except (ValueError, datasets.exceptions.DatasetsError) as error:
         raise InputError(
-            f"{name} did not load from the Hub: {error}\nA configuration is named as in "
-            f"{name}:CONFIGURATION."
+            f"{path} did not load from the Hub: {error}\nA configuration is named as in "
+            f"{path}:CONFIGURATION."
         ) from error
-    return _pick(loaded, None, name) if isinstance(loaded, Mapping) else loaded
 
 
-def _pick(splits: Mapping[str, AnyDataset], split: str | None, name: str) -> AnyDataset:
-    if (split or "train") not in splits:
-        raise InputError(
-            f"{name} has no split {split or 'train'!r}. Set split to one of: {', '.join(splits)}."
-        )
-    return splits[split or "train"]
+def _split_of(data: object, split: str | None, name: str) -> AnyDataset:
+    if not isinstance(data, Mapping):
+        _no_split(split, name)
+        return data
+    if (split := split or "train") not in data:
+        raise InputError(f"{name} has no split {split!r}. Set split to one of: {', '.join(data)}.")
+    return data[split]
 
 
 def _no_split(split: str | None, name: str) -> None:
@@ -124,11 +119,30 @@ def _no_split(split: str | None, name: str) -> None:
         raise InputError(f"{name} has no split {split!r}. Leave split out.")
 
 
-def _dataset(dataset: AnyDataset, name: str) -> Source:
-    from hf_attn.data.arrow import dataset_records
+def _open_dataset(data: object, split: str | None, name: str) -> Source:
+    import datasets
 
-    records = partial(dataset_records, dataset, name)
+    dataset = _split_of(data, split, name)
+    if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
+        raise InputError(
+            f"The source is a {type(dataset).__name__}. Give a path, a Hub name or a data set, "
+            "such as datasets.Dataset.from_list(rows)."
+        )
+    records = partial(_dataset_records, dataset, name)
     return Source(name=name, records=records, identity=partial(_fingerprint, dataset))
+
+
+def _dataset_records(
+    dataset: AnyDataset, name: str, columns: Columns, report: Report
+) -> Iterator[Record]:
+    from_arrow = False
+    if getattr(dataset, "format", {}).get("type") != "custom":  # a transform makes its own columns
+        dataset = dataset.with_format(None)
+        from_arrow = dataset.features is not None
+        if from_arrow and columns.fit(dataset.column_names):
+            dataset = dataset.select_columns(list(filter(columns.reads, dataset.column_names)))
+    for number, row in enumerate(dataset, start=1):
+        yield Record(f"{name}, row {number}", row, from_arrow=from_arrow)
 
 
 def _fingerprint(dataset: AnyDataset) -> object:
@@ -136,91 +150,118 @@ def _fingerprint(dataset: AnyDataset) -> object:
     return dataset._fingerprint, [(str(file.resolve()), file.stat().st_mtime_ns) for file in files]
 
 
-def _local(name: str, patterns: list[str], split: str | None) -> Source:
-    files: list[Path] = []
-    remarks: list[tuple[str, Path]] = []
-    for pattern in patterns:
-        found = [pattern]
-        if not os.path.exists(pattern):
-            matches = glob.glob(pattern, recursive=True)
-            found = [match for match in matches if not NOT_DATA.fullmatch(Path(match).name)]
-            held_out = [match for match in found if (_words(match) - _words(pattern)) & HELD_OUT]
-            remarks += [(MATCHED, Path(match)) for match in sorted(held_out)]
-        if not found:
-            raise FileNotFoundError(f"{pattern}: no such file or folder. Check the path.")
-        for path in sorted(map(Path, found)):
-            if path.is_file():
-                _no_split(split, str(path))
-                files.append(path)
-            elif not path.is_dir():
-                raise InputError(f"{path} is not a regular file. Save its content to one.")
-            elif "**" not in pattern:  # which matches the folder's files by itself
-                chosen, others = _in_folder(path, split)
-                files += chosen
-                remarks += [(UNREAD, other) for other in others]
-    files = list(dict.fromkeys(files))
+def _open_files(patterns: list[str], split: str | None, encoding: str | None) -> Source:
+    found = [find_files(pattern, split) for pattern in patterns]
+    once: dict[Path, Path] = {}  # A file may be named twice, or reached through a link too.
+    for path in (path for chosen, _ in found for path in chosen):
+        once.setdefault(path.resolve(), path)
+    files, others = list(once.values()), [path for _, unread in found for path in unread]
+    if unknown := [path for path in files if _format_of(path) not in SUFFIXES]:
+        raise InputError(
+            f"{unknown[0]}: the name does not tell a known format. Save it as one of "
+            f"{', '.join(SUFFIXES + COMPRESSIONS)}. If it is no data, name the other files."
+        )
     return Source(
-        name=name,
-        records=partial(_read, files, remarks),
-        identity=partial(_contents, files, remarks),
-        modified=partial(_modification_times, files),
+        name=", ".join(patterns) or "The list of files",
+        records=partial(_file_records, files, others, encoding),
+        identity=partial(_contents, files, others, encoding),
+        files=files,
     )
 
 
-def _read(
-    files: list[Path], remarks: list[tuple[str, Path]], columns: Columns, report: Report
-) -> Iterator[Record]:
-    for what, path in remarks:
-        report.add(what, str(path))
-    for path in files:
-        yield from file_records(path, columns, report)
-
-
-def _in_folder(folder: Path, split: str | None) -> tuple[list[Path], list[Path]]:
-    """The files to read and the others. Where their names tell splits, one split is read."""
-    words = {}
-    for path in sorted(folder.rglob("*")):
-        parts = path.relative_to(folder).parts
-        hidden = any(part.startswith((".", "__MACOSX")) for part in parts)
-        if path.is_file() and not hidden and not NOT_DATA.fullmatch(path.name):
-            words[path] = _words("/".join(parts))
-    files = [path for path in words if suffix(path) in SUFFIXES]
-    if not files:
-        raise FileNotFoundError(f"{folder} has no file that ends in {', '.join(SUFFIXES)}.")
-    wanted = [path for path in files if words[path] >= _words(split or "train")]
-    held_out = {path for path in files if words[path] & HELD_OUT}
-    if wanted and (split or held_out):
-        files = wanted
-    elif split not in (None, "train"):
-        raise InputError(f"{folder} has no file with {split!r} in its name. Check split.")
-    elif len(held_out) < len(files):
-        files = [path for path in files if path not in held_out]
-    elif not HELD_OUT.intersection(*(words[path] for path in files)):
-        named = sorted(HELD_OUT & set().union(*(words[path] for path in files)))
+def find_files(pattern: str, split: str | None) -> tuple[list[Path], list[Path]]:
+    """The files that a path or a glob gives for a split, and those of other splits."""
+    if os.path.isfile(pattern):
+        _no_split(split, pattern)
+        return [Path(pattern)], []
+    if os.path.exists(pattern) and not os.path.isdir(pattern):
+        raise InputError(f"{pattern} is not a regular file. Save its content to one.")
+    matches = [pattern] if os.path.isdir(pattern) else glob.glob(pattern, recursive=True)
+    if not matches:
+        raise FileNotFoundError(f"{pattern}: no such file or folder. Check the path.")
+    below = (x for path in map(Path, matches) for x in (_walk(path) if path.is_dir() else [path]))
+    paths = sorted({path for path in below if not NOT_DATA.fullmatch(path.name)})
+    if not any(_format_of(path) in SUFFIXES for path in paths):
+        raise FileNotFoundError(f"{pattern} has no file that ends in {', '.join(SUFFIXES)}.")
+    # The folders that all files share tell no split, and nor does a word that the glob spells out.
+    root = os.path.commonpath([*(path.parent for path in paths), *matches])
+    asked_for = set() if split or matches == [pattern] else words_in(Path(pattern).name) & HELD_OUT
+    words = {path: words_in(os.path.relpath(path, root or ".")) - asked_for for path in paths}
+    files = _in_split(words, split, pattern)
+    if 0 < len(texts := [path for path in files if _format_of(path) in TEXT]) < len(files):
         raise InputError(
-            f"{folder} has no training files. Set split to one of: {', '.join(named)}."
+            f"{pattern} has plain text beside other files, so {texts[0]} may be notes and no "
+            "data. Name the files to read, or give a glob for each kind, such as *.jsonl."
         )
-    return files, sorted(words.keys() - set(files))
+    return files, sorted(set(paths) - set(files))
 
 
-def _words(name: str) -> set[str]:
-    """
-    >>> sorted(_words("chatsTest_2.JSONL"))
-    ['chats', 'jsonl', 'test']
-    """
+def words_in(name: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
 
 
-def _modification_times(files: list[Path]) -> list[int]:
-    return [path.stat().st_mtime_ns for path in files]
+def _in_split(words: dict[Path, set[str]], split: str | None, whole: str) -> list[Path]:
+    """The files to read. Unless `split` asks for them, held-out ones are never read with others."""
+    named = [path for path in words if words[path] >= words_in(split or "train")]
+    rest = [path for path in words if not words[path] & HELD_OUT]
+    if split and named:
+        return named
+    if split not in (None, "train"):
+        raise InputError(f"{whole} has no file with {split!r} in its name. Check split.")
+    if named and len(rest) < len(words):
+        if unnamed := [path for path in rest if path not in named]:
+            raise InputError(
+                f"{whole} has a train split and a held-out one, and {unnamed[0]} is in neither. "
+                'Put "train" in its name, or leave it out with --split train.'
+            )
+        return rest or named
+    if not rest and not HELD_OUT.intersection(*words.values()):
+        splits = ", ".join(sorted(HELD_OUT & set().union(*words.values())))
+        raise InputError(f"{whole} has nothing to train on. Set split to one of: {splits}.")
+    return rest or list(words)
 
 
-def _contents(files: list[Path], remarks: list[tuple[str, Path]]) -> object:
-    digests = []
+def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """The files below a folder, through any link but one that leads back up."""
+    above |= {folder.resolve(), *folder.resolve().parents}
+    for path in folder.iterdir():
+        if not path.is_dir():
+            yield path
+        elif not path.name.startswith((".", "__MACOSX")) and path.resolve() not in above:
+            yield from _walk(path, above)
+
+
+def _file_records(
+    files: list[Path], others: list[Path], encoding: str | None, columns: Columns, report: Report
+) -> Iterator[Record]:
+    for path in others:
+        report.add("Files of another split, not read", str(path))
     for path in files:
-        digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
-        digests.append((str(path.resolve()), suffix(path), digest.hexdigest()))
-    return digests, [(what, str(path.resolve())) for what, path in remarks]
+        suffix, lines = _format_of(path), read_lines(path, encoding)
+        if suffix in JSON:
+            yield from json_records(path, lines)
+        elif suffix in CSV:
+            yield from csv_records(path, lines, columns, report, tabs=suffix == ".tsv")
+        elif suffix in TEXT:
+            yield from text_records(path, lines, columns, report)
+        elif suffix == ".xlsx":
+            yield from xlsx_records(path, columns, report)
+        else:
+            yield from parquet_records(path, columns)
+
+
+def _format_of(path: Path) -> str:
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def _contents(files: list[Path], others: list[Path], encoding: str | None) -> object:
+    contents = [(str(path.resolve()), _format_of(path), checksum(path)) for path in files]
+    return contents, [str(path.resolve()) for path in others], encoding
+
+
+def checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()

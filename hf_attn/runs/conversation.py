@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TextStreamer, set_seed
 
-from hf_attn.data.messages import Message
+from hf_attn.data.chat.template import TEMPLATE_ERRORS
 from hf_attn.data.records import SURROGATE
-from hf_attn.data.template import TEMPLATE_ERRORS
+from hf_attn.data.shapes.messages import Message
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.runs import loading, stopping
 from hf_attn.runs.settings import Values, run_settings, training_arguments

@@ -1,21 +1,28 @@
 """The samples that a command's settings name."""
 
-import math
+import os
+import re
+import warnings
 from collections import Counter
 from copy import copy
 from dataclasses import dataclass, fields, make_dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from hf_attn.data.chat.targets import TRAIN_ON
 from hf_attn.data.load import load_pairs, load_samples
-from hf_attn.data.targets import TRAIN_ON
+from hf_attn.data.readers import docstrings
+from hf_attn.data.sources import HELD_OUT, find_files, is_dataset, words_in
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.training.arguments import PackedTrainingArguments, flag
 
 # A file, folder, glob or Hub name, or a mapping: in a recipe, or as JSON on the command line.
 Sources = list[str | dict[str, Any]]
+MAX_WEIGHT = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +33,7 @@ class SourceEntry:
     split: str | None
     columns: dict[str, str]
     weight: float
+    encoding: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +46,19 @@ class DataConfig:
     )
     eval_data: Sources | None = flag(None, "Samples to measure the loss on, given as for --data.")
     split: str | None = flag(None, "The split of --data to read. The default is train.")
-    columns: list[str] | None = flag(None, "Our column names to yours: prompt=q completion=a.")
+    columns: list[str] | None = flag(
+        None, "Our column names to yours: prompt=q completion=a. With nothing after =, leave out."
+    )
+    encoding: str | None = flag(None, "That of text files that are not UTF-8, such as cp1252.")
     chat_template_kwargs: dict[str, Any] | None = flag(
         None, """Variables for the chat template, as in '{"enable_thinking": false}'."""
     )
     train_on: str = flag("assistant", "What is learnt.", choices=TRAIN_ON)
     skip_bad_rows: bool = flag(False, "Skip and count broken rows instead of stopping.")
     streaming: bool = flag(False, "Tokenise while training, in the file's order. Needs max_steps.")
-    holdout: int = flag(0, "Keep this many samples out of training, to measure the loss on.")
+    holdout: float = flag(
+        0, "Keep this many samples, or below 1 this share, out of training, to measure the loss on."
+    )
     keep_copies_together: bool = flag(True, "Hold out all copies of a sample, or none of them.")
     template_date: str | None = flag(
         None, "The date that a chat template prints, as in 2026-01-31. Unset: the run's first day."
@@ -54,7 +67,15 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         if self.holdout < 0:
-            raise InputError(f"--holdout cannot be negative, got {self.holdout}")
+            raise InputError(f"--holdout cannot be negative, got {self.holdout:g}")
+        if not (self.holdout < 1 or float(self.holdout).is_integer()):
+            raise InputError(f"--holdout is a whole number, or a share below 1, got {self.holdout}")
+        if self.streaming and 0 < self.holdout < 1:
+            raise InputError(
+                "a stream's length is not known, so give --holdout as a number of rows"
+            )
+        with as_input_error("--template_date takes a date such as 2026-01-31", ValueError):
+            datetime.fromisoformat(self.template_date or "2026-01-31")
         if self.max_samples is not None and self.max_samples < 1:
             raise InputError(f"--max_samples must be positive, got {self.max_samples}")
         if self.holdout and self.eval_data:
@@ -91,8 +112,11 @@ def load_data(
         raise InputError("a pair always shares a forward, so dpo takes no --group_column")
     if run.streaming and run.holdout and args.group_column:
         raise InputError("a stream cannot hold whole groups out: drop --streaming or --holdout")
+    if run.template_date:
+        tokenizer = _dated(tokenizer, datetime.fromisoformat(run.template_date))
 
-    def load(entries: list[SourceEntry], *, streaming: bool) -> list[Weighted[Any]]:
+    def load(entries: list[SourceEntry], but: set[Path], *, streaming: bool) -> list[Weighted[Any]]:
+        """The rows of each entry, without those of the files in `but`."""
         options: dict[str, Any] = {
             "skip_bad_rows": run.skip_bad_rows,
             "chat_template_kwargs": run.chat_template_kwargs,
@@ -103,32 +127,102 @@ def load_data(
         read: Any = load_pairs if pairs else load_samples
         sources = []
         for name, entry in zip(_names(entries), entries, strict=True):
-            with as_input_error("cannot read the data", OSError):
-                rows = read(
-                    entry.path, tokenizer, split=entry.split, columns=entry.columns, **options
-                )
-            sources.append(Weighted(name=name, rows=rows, weight=entry.weight))
+            given = {"split": entry.split, "columns": entry.columns, "encoding": entry.encoding}
+            source: str | list[Path] = entry.path
+            if but and not but.isdisjoint(files := _files_of(entry)):
+                source = [path for resolved, path in files.items() if resolved not in but]
+                given["split"] = None
+            if source:
+                rows = read(source, tokenizer, **given, **options)
+                sources.append(Weighted(name=name, rows=rows, weight=entry.weight))
         return sources
 
-    to_train = _read_entries(run.data, run.data_weights, run.split, run.columns)
-    to_evaluate = _read_entries(run.eval_data, None, None, run.columns)
+    to_train = _read_entries(run, run.data, run.data_weights, run.split)
+    to_evaluate = _read_entries(run, run.eval_data, None, None)
     seed = args.seed if args.data_seed is None else args.data_seed
     sampling = Sampling(
-        seed=seed, group_column=args.group_column, holdout=run.holdout, max_samples=run.max_samples
+        seed=seed,
+        group_column=args.group_column,
+        holdout=run.holdout,
+        keep_copies_together=run.keep_copies_together,
+        max_samples=run.max_samples,
     )
-    if run.streaming:
-        stream = MixedStream(load(to_train, streaming=True), sampling)
-        training, held_out = stream, stream.held_out() or None
-    else:
-        training, held_out = mix(load(to_train, streaming=False), sampling)
-    if to_evaluate:
-        everything = Sampling(seed=seed, group_column=args.group_column)
-        held_out, _ = mix(load(to_evaluate, streaming=False), everything)
+    with as_input_error("cannot read the data", OSError):
+        evaluation_files = _evaluation_files(to_train, to_evaluate)
+        _refuse_an_expanded_glob(run, evaluation_files)
+        sources = load(to_train, evaluation_files, streaming=run.streaming)
+        if run.streaming:
+            stream = MixedStream(sources, sampling)
+            training, held_out = stream, stream.held_out or None
+        else:
+            training, held_out = mix(sources, sampling)
+        if to_evaluate:
+            everything = Sampling(seed=seed, group_column=args.group_column)
+            held_out, _ = mix(load(to_evaluate, set(), streaming=False), everything)
     return training, held_out
 
 
+def count_seen_in_training(training: Any, evaluation: Any) -> int | None:
+    """How many of the evaluation's rows are trained on too. None if training is a stream."""
+    from hf_attn.data.mixing import MixedStream, fingerprints
+
+    if isinstance(training, MixedStream):
+        return None
+    return int(np.isin(fingerprints(evaluation), fingerprints(training)).sum()) if evaluation else 0
+
+
+def _dated(tokenizer: PreTrainedTokenizerBase, moment: datetime) -> PreTrainedTokenizerBase:
+    """A copy whose template prints this date, not today's. No function can be passed in for it."""
+
+    def pinned(code: str) -> str:
+        call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+        return re.sub(call, lambda found: found[1] + moment.strftime(found[2]) + found[1], code)
+
+    own, code = copy(tokenizer), tokenizer.chat_template
+    if isinstance(code, dict):
+        own.chat_template = {name: pinned(each) for name, each in code.items()}
+    elif code:
+        own.chat_template = pinned(code)
+    return own
+
+
+def _files_of(entry: SourceEntry) -> dict[Path, Path]:
+    """Its files, by their true paths. A data set that is one whole stands for itself."""
+    path = os.path.expanduser(entry.path)
+    if path == docstrings.NAME or is_dataset(path):
+        return {Path(path).resolve() / (entry.split or "train"): Path(path)}
+    return {file.resolve(): file for file in find_files(path, entry.split)[0]}
+
+
+def _evaluation_files(to_train: list[SourceEntry], to_evaluate: list[SourceEntry]) -> set[Path]:
+    """The training files to leave to the evaluation. If it has them all, that is what was meant."""
+    if not to_evaluate:
+        return set()
+    training = {file for entry in to_train if entry.weight for file in _files_of(entry)}
+    shared = training & {file for entry in to_evaluate for file in _files_of(entry)}
+    if shared == training:
+        return set()
+    for file in sorted(shared):
+        warnings.warn(f"hf_attn: {file} is in --eval_data, so it is not trained on.", stacklevel=1)
+    return shared
+
+
+def _refuse_an_expanded_glob(run: DataConfig, evaluation_files: set[Path]) -> None:
+    """A shell turns `data/*.jsonl` into a sorted list, which has the test split in it."""
+    paths = [Path(source) for source in run.data or () if isinstance(source, str)]
+    if run.data_weights or paths != sorted(paths) or len({path.parent for path in paths}) != 1:
+        return
+    held_out = [path for path in paths if words_in(path.name) & HELD_OUT]
+    unused = [path for path in held_out if path.resolve() not in evaluation_files]
+    if unused and any("train" in words_in(path.name) for path in paths if path not in held_out):
+        raise InputError(
+            f"--data has both a train split and {unused[0]}. Leave that out, or put the glob in "
+            "quotes. To train on it, say so with --data_weights."
+        )
+
+
 def _read_entries(
-    sources: Sources | None, weights: list[float] | None, split: str | None, columns: object
+    run: DataConfig, sources: Sources | None, weights: list[float] | None, split: str | None
 ) -> list[SourceEntry]:
     """A source that is named twice gets both weights, so its held-out rows stay held out."""
     keys = [field.name for field in fields(SourceEntry)]
@@ -137,16 +231,28 @@ def _read_entries(
         given = source if isinstance(source, dict) else {"path": source}
         if "path" not in given or not set(keys).issuperset(given):
             raise InputError(f"a source needs a path, and may have {', '.join(keys[1:])}: {given}")
-        weight = weights[number] if weights else given.get("weight", 1)
-        with as_input_error(f"the weight of {given['path']}", TypeError, ValueError):
-            weight = float(weight)
-        if not 0 <= weight < math.inf:
-            raise InputError(f"the weight of {given['path']} must be 0 or more, got {weight}")
         path, own_split = str(given["path"]), given.get("split", split)
-        mapping = _read_columns(given.get("columns", columns))
-        identity = repr((Path(path).resolve(), own_split, mapping))
+        weight = weights[number] if weights else given.get("weight", 1)
+        with as_input_error(f"the weight of {path}", TypeError, ValueError, OverflowError):
+            weight = float(weight)
+        if not weight >= 0:
+            raise InputError(f"the weight of {path} must be 0 or more, got {weight}")
+        mapping = _read_columns(given.get("columns", run.columns))
+        encoding = given.get("encoding", run.encoding)
+        identity = repr((Path(path).resolve(), own_split, mapping, encoding))
         weight += entries[identity].weight if identity in entries else 0
-        entries[identity] = SourceEntry(path=path, split=own_split, columns=mapping, weight=weight)
+        if weight > MAX_WEIGHT:
+            raise InputError(
+                f"the weight of {path} is {weight:g}, over the limit of {MAX_WEIGHT:,}. A weight "
+                "is the number of passes over a source in an epoch."
+            )
+        entries[identity] = SourceEntry(
+            path=path,
+            split=own_split and str(own_split),
+            columns=mapping,
+            weight=weight,
+            encoding=encoding and str(encoding),
+        )
     if entries and not any(entry.weight for entry in entries.values()):
         raise InputError("every source has the weight 0: give one of them more")
     return list(entries.values())
@@ -159,7 +265,7 @@ def _read_columns(columns: object) -> dict[str, str]:
     {'prompt': 'q', 'completion': 'a'}
     """
     if isinstance(columns, dict):
-        return {str(ours): str(theirs) for ours, theirs in columns.items()}
+        return {str(ours): "" if x is None else str(x) for ours, x in columns.items()}
     listed = list(map(str, columns)) if isinstance(columns, list) else str(columns or "").split()
     if unpaired := [pair for pair in listed if "=" not in pair]:
         raise InputError(f"--columns takes pairs such as prompt=question, got {unpaired[0]!r}")

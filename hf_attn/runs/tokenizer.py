@@ -10,8 +10,8 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils.hub import has_file
 
-from hf_attn.data.messages import Message
-from hf_attn.data.template import TEMPLATE_ERRORS
+from hf_attn.data.chat.template import TEMPLATE_ERRORS
+from hf_attn.data.shapes.messages import Message
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.runs.settings import RunSettings
 

@@ -1,7 +1,7 @@
 import datasets
 import pytest
 
-from tests.data.test_data_files import write_jsonl
+from tests.data.support import write_jsonl
 
 
 @pytest.fixture(autouse=True)

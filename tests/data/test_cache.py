@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
-from hf_attn.data import cache, samples, tables
-from hf_attn.data.load import iter_samples, load_samples
-from tests.data.test_data import ROWS, ids
+from hf_attn.data import batches, cache
+from hf_attn.data.load import load_samples
+from tests.data.support import ids
+from tests.data.test_data import ROWS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -40,7 +42,7 @@ def test_the_cache_is_redone_when_file_tokenizer_or_options_change(jsonl, tokeni
 
 def test_loaders_that_start_together_tokenise_once(jsonl, tokenizer, writes):
     path, barrier = jsonl(*ROWS), threading.Barrier(3)
-    expected = ids(iter_samples(path, tokenizer))
+    expected = ids(load_samples(path, tokenizer, streaming=True))
 
     def load(own):
         barrier.wait()
@@ -52,7 +54,7 @@ def test_loaders_that_start_together_tokenise_once(jsonl, tokenizer, writes):
 
 
 def test_a_failed_load_leaves_no_rows_in_the_cache(jsonl, tokenizer, monkeypatch):
-    monkeypatch.setattr(samples, "BATCH_ROWS", 2)
+    monkeypatch.setattr(batches, "CHUNK_ROWS", 2)
     for _ in range(2):
         with pytest.raises(ValueError, match="line 6"):
             load_samples(jsonl(*ROWS, {}), tokenizer)
@@ -61,10 +63,20 @@ def test_a_failed_load_leaves_no_rows_in_the_cache(jsonl, tokenizer, monkeypatch
 @pytest.mark.parametrize("share", [0, 0.3, 0.6, 0.99])
 @pytest.mark.parametrize("name", ["rows.arrow", "receipt.json"])
 def test_a_cache_file_that_was_cut_short_is_rebuilt(name, share, jsonl, tokenizer, monkeypatch):
-    monkeypatch.setattr(samples, "BATCH_ROWS", 3)
+    monkeypatch.setattr(batches, "CHUNK_ROWS", 3)
     data = load_samples(path := jsonl(*ROWS), tokenizer)
     rows, file = data[:], Path(data.cache_files[0]["filename"]).with_name(name)
     os.truncate(file, int(share * file.stat().st_size))
+    assert load_samples(path, tokenizer)[:] == rows
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 0.8])
+def test_a_cache_file_that_a_crash_left_zeros_in_is_rebuilt(share, jsonl, tokenizer):
+    data = load_samples(path := jsonl({"text": "abc" * 1000}), tokenizer)
+    rows, file = data[:], Path(data.cache_files[0]["filename"])
+    with file.open("r+b") as table:
+        table.seek(int(share * file.stat().st_size))
+        table.write(bytes(64))
     assert load_samples(path, tokenizer)[:] == rows
 
 
@@ -110,15 +122,17 @@ def test_another_spelling_of_a_path_is_not_tokenised_again(jsonl, tokenizer, wri
 
 
 def test_workers_keep_the_rows_their_order_and_the_first_fault(jsonl, tokenizer, monkeypatch):
-    monkeypatch.setattr(samples, "BATCH_ROWS", 2)
-    monkeypatch.setattr(tables, "worker_count", lambda: 2)
+    monkeypatch.setattr(batches, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(cache, "worker_count", lambda: 2)
     path = jsonl({}, {}, *ROWS, {"text": ""}, *ROWS, 7, *ROWS)
-    results = []
-    for load in (iter_samples, load_samples):
+    results, random_state = [], torch.get_rng_state()
+    for streaming in (True, False):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            rows = list(load(path, tokenizer, skip_bad_rows=True, train_on="each_turn"))
+            options = {"skip_bad_rows": True, "train_on": "each_turn", "streaming": streaming}
+            rows = list(load_samples(path, tokenizer, **options))
         results.append((rows, [str(each.message) for each in caught[-2:]]))
     assert results[0] == results[1] and len(rows) == 16
-    with pytest.raises(ValueError, match="line 6: the record has no known shape"):
+    assert torch.equal(torch.get_rng_state(), random_state)
+    with pytest.raises(ValueError, match=r"\A[^\n]*line 6: the record has no known shape"):
         load_samples(jsonl(*ROWS, {}, *ROWS, 7), tokenizer)

@@ -4,18 +4,17 @@ import gzip
 import json
 import pickle
 import random
-import subprocess
-import sys
+import re
 from itertools import count, islice
 
 import datasets
 import pytest
 
-from hf_attn.data import samples
-from hf_attn.data.docstrings import docstring_records
-from hf_attn.data.load import iter_samples, load_pairs, load_samples
-from tests.data.test_data_files import as_table, write_jsonl
-from tests.data.test_data_targets import QWEN3, SHAREGPT, chat, runs, styled
+from hf_attn.data import batches
+from hf_attn.data.load import load_pairs, load_samples
+from hf_attn.data.readers.docstrings import docstring_records
+from tests.data.support import QWEN3, as_table, chat, ids, runs, styled, write_jsonl
+from tests.data.test_data_targets import SHAREGPT
 from tests.data.test_formats import CONVERSATIONS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -25,10 +24,6 @@ ROWS = [{"prompt": f"q{number}", "completion": f"a{number}"} for number in range
 @pytest.fixture
 def expected(tokenizer):
     return [tokenizer.apply_chat_template(chat(*row.values()))["input_ids"] for row in ROWS]
-
-
-def ids(data):
-    return [row["input_ids"] for row in data]
 
 
 @pytest.mark.parametrize(
@@ -50,14 +45,14 @@ def ids(data):
     ],
 )
 def test_every_shape_gives_the_same_sample(record, columns, jsonl, tokenizer):
-    (row,) = iter_samples(jsonl(record), tokenizer, columns=columns)
+    (row,) = load_samples(jsonl(record), tokenizer, columns=columns)
     assert row["input_ids"] == tokenizer.apply_chat_template(chat("q\n\nr", "4"))["input_ids"]
     assert runs(row["labels"], tokenizer) == ["4<|im_end|>"]
 
 
 def test_alpaca_takes_a_system_prompt_and_a_history(jsonl, tokenizer):
     record = {"instruction": "c", "output": "d", "system": "s", "history": [["a", "b"]]}
-    (row,) = iter_samples(jsonl(record), tokenizer)
+    (row,) = load_samples(jsonl(record), tokenizer)
     messages = [{"role": "system", "content": "s"}, *chat("a", "b", "c", "d")]
     assert row["input_ids"] == tokenizer.apply_chat_template(messages)["input_ids"]
     assert runs(row["labels"], tokenizer) == ["d<|im_end|>"]
@@ -92,8 +87,8 @@ def test_ready_tokens_keep_their_labels_and_lose_their_padding(jsonl, tokenizer)
         ({"messages": chat("a", "b"), **ROWS[0]}, "both messages, and prompt and completion"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "dpo recipe"),
         ({"input_ids": [5, 9999]}, "9999 is not among"),
-        ({"input_ids": [5, 6.5]}, "list of integers"),
-        ({"input_ids": [5, 6], "labels": [6]}, "labels has 1 items"),
+        ({"input_ids": [5, 6.5]}, "must hold integers"),
+        ({"input_ids": [5, 6], "labels": [6]}, "labels .* each of its 2 tokens"),
     ],
 )
 def test_a_bad_record_is_named_with_its_cause(record, message, jsonl, tokenizer):
@@ -129,10 +124,9 @@ def test_records_with_odd_values_load_or_are_counted(load, jsonl, tokenizer):
     path = jsonl(*(mutated(seed) for seed in seeds for _ in range(300)))
     with pytest.warns(UserWarning) as caught:
         data = load(path, styled(tokenizer, QWEN3), skip_bad_rows=True)
-    assert any(
-        f"Bad rows skipped: {300 * len(seeds) - len(data):,} " in str(each.message)
-        for each in caught
-    )
+    counts = [re.match(r".*skipped: ([\d,]+)", str(each.message)) for each in caught]
+    skipped = sum(int(found[1].replace(",", "")) for found in counts if found)
+    assert skipped == 300 * len(seeds) - len(set(data["where"]))
 
 
 @pytest.mark.parametrize(
@@ -151,12 +145,18 @@ def test_a_bad_option_is_refused(options, message, jsonl, tokenizer):
         load_samples(jsonl(*ROWS), tokenizer, **options)
 
 
-def test_columns_settle_an_ambiguous_record_and_the_rest_is_reported(jsonl, tokenizer, expected):
-    path = jsonl({"messages": chat("a", "b"), **ROWS[0]})
-    with pytest.warns(UserWarning, match="column 'messages' is not used: 1"):
-        assert ids(load_samples(path, tokenizer, columns={"prompt": "prompt"})) == expected[:1]
-    with pytest.warns(UserWarning, match="without the column 'sytsem': 1"):
-        load_samples(jsonl(ROWS[0]), tokenizer, columns={"system": "sytsem"})
+def test_columns_settle_an_ambiguous_record(jsonl, tokenizer, expected):
+    path = jsonl({"messages": chat("a", "b"), "instruction": "c", "output": "d", **ROWS[0]})
+    assert ids(load_samples(path, tokenizer, columns={"prompt": "prompt"})) == expected[:1]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_mapped_column_must_be_in_some_record(streaming, jsonl, tokenizer, expected):
+    options = {"columns": {"system": "rules"}, "streaming": streaming}
+    with pytest.raises(ValueError, match="no column 'rules'"):
+        load_samples(jsonl(*ROWS), tokenizer, **options)
+    rows = load_samples(jsonl(ROWS[0], ROWS[1] | {"rules": "Be brief."}), tokenizer, **options)
+    assert [row in expected for row in ids(rows)] == [True, False]
 
 
 def test_rows_without_a_target_are_kept_and_counted_from_the_cache_too(jsonl, tokenizer):
@@ -174,7 +174,7 @@ def test_rows_without_a_target_are_kept_and_counted_from_the_cache_too(jsonl, to
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_kept_columns_stay_with_their_rows(streaming, jsonl, tokenizer, expected, monkeypatch):
-    monkeypatch.setattr(samples, "BATCH_ROWS", 2)
+    monkeypatch.setattr(batches, "CHUNK_ROWS", 2)
     path = jsonl(*({**row, "Group": number} for number, row in enumerate(ROWS)))
     data = load_samples(path, tokenizer, keep_columns=["group"], streaming=streaming)
     assert isinstance(data, datasets.IterableDataset if streaming else datasets.Dataset)
@@ -239,7 +239,7 @@ def test_a_hub_name_goes_to_datasets(tokenizer, expected, monkeypatch):
 
 
 def test_an_endless_stream_loads_and_warns(tokenizer, monkeypatch):
-    monkeypatch.setattr(samples, "BATCH_ROWS", 2)
+    monkeypatch.setattr(batches, "CHUNK_ROWS", 2)
     endless = datasets.IterableDataset.from_generator(
         lambda: ({"text": "a" * number} for number in count())
     )
@@ -297,19 +297,10 @@ def test_a_pair_needs_a_prompt_and_both_answers(jsonl, tokenizer):
         load_pairs(jsonl({"chosen": "a", "rejected": "b"}), tokenizer)
 
 
-def test_local_files_load_without_datasets(jsonl, tokenizer, tmp_path):
-    (saved := tmp_path / "tokenizer").write_bytes(pickle.dumps(tokenizer))
-    script = (
-        "import pickle, sys; sys.modules['datasets'] = None;"
-        "from hf_attn.data.load import iter_samples;"
-        "print(len(list(iter_samples(sys.argv[1], pickle.load(open(sys.argv[2], 'rb'))))))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script, jsonl(*ROWS), saved]) == b"5\n"
-
-
 def test_the_quickstart_prompts_do_not_give_their_answers_away(tokenizer, monkeypatch):
     records = list(islice(docstring_records(), 216))
     assert len({record.fields["completion"] for record in records}) == 216
     assert not any(record.fields["completion"] in record.fields["prompt"] for record in records)
-    monkeypatch.setattr(samples, "BATCH_ROWS", 1)
-    assert next(iter_samples("stdlib-docstrings", tokenizer))["where"] == records[0].where
+    monkeypatch.setattr(batches, "CHUNK_ROWS", 1)
+    rows = load_samples("stdlib-docstrings", tokenizer, streaming=True)
+    assert next(iter(rows))["where"] == records[0].where

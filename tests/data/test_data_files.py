@@ -1,42 +1,31 @@
 """Files as people save them give the records that were written, or an error that says where."""
 
+import bz2
 import csv
 import gzip
-import io
 import json
+import lzma
 import random
 import warnings
+from datetime import datetime
 
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from hf_attn.data import files
-from hf_attn.data.columns import Columns
-from hf_attn.data.lines import NOT_UTF8
-from hf_attn.data.load import iter_samples
-from hf_attn.data.records import MAX_CHARACTERS, MAX_DEPTH, checked
-from hf_attn.data.report import Report
+from hf_attn.data.load import load_samples
+from hf_attn.data.readers import streams, text_file
+from hf_attn.data.records import MAX_CHARACTERS, MAX_DEPTH, Report, checked_size
+from hf_attn.data.shapes.columns import Columns
+from hf_attn.data.sources import open_source
+from tests.data.support import as_jsonl, as_table, learnt
 
 ROWS = [
     {"prompt": 'Caf\xe9, or "tea"; \u20ac2?', "completion": "one\ntwo"},
     {"prompt": "null", "completion": "007"},
     {"prompt": "NA", "completion": "1.50"},
 ]
-
-
-def as_jsonl(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-def write_jsonl(path, rows):
-    path.write_text(as_jsonl(rows), encoding="utf-8")
-    return path
-
-
-def as_table(rows, **dialect):
-    writer = csv.DictWriter(text := io.StringIO(), rows[0], lineterminator="\n", **dialect)
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
 
 
 FORMATS = {
@@ -52,18 +41,30 @@ FORMATS = {
 }
 
 
-def read(path, content):
+def checked(record):
+    if record.problem:
+        raise ValueError(record.problem)
+    checked_size(record.fields)
+    return record.fields
+
+
+def records_of(path, encoding=None):
+    return list(open_source(path, None, encoding, streaming=False).records(Columns(None), Report()))
+
+
+def read(path, content, encoding=None):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return [checked(record) for record in files.file_records(path, Columns(None), Report())]
+    return [checked(record) for record in records_of(path, encoding)]
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_encodings_line_ends_and_gzip_change_nothing(name, tmp_path):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"):
+def test_encodings_line_ends_and_compression_change_nothing(name, tmp_path):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"):
         for ending in ("\n", "\r\n", "\r"):
             content = f"\n{FORMATS[name](ROWS)}\n \n".replace("\n", ending).encode(encoding)
             assert read(tmp_path / name, content) == ROWS
-            assert read(tmp_path / f"{name}.gz", gzip.compress(content)) == ROWS
+            for suffix, module in (("gz", gzip), ("bz2", bz2), ("xz", lzma)):
+                assert read(tmp_path / f"{name}.{suffix}", module.compress(content)) == ROWS
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -87,7 +88,7 @@ def test_a_damaged_file_loads_or_is_refused_by_name(name, tmp_path, tokenizer):
         content[at : at + rng.choice([0, 1, 9, 999])] = rng.choices(b'\0\n",[]{}:\xff1', k=2)
         path.write_bytes(content)
         try:
-            list(iter_samples(path, tokenizer))
+            list(load_samples(path, tokenizer))
         except ValueError as error:
             refusals.append(str(error))
     assert refusals
@@ -100,18 +101,15 @@ def test_a_damaged_file_loads_or_is_refused_by_name(name, tmp_path, tokenizer):
         ("My data, v2\n,\nprompt,completion\nq,a\n", "above the header, skipped: 1"),
         ("sep=;\nprompt;completion\nq;a\n", "above the header, skipped: 1"),
         ("prompt,completion\nq,a\nPrompt,Completion\n", "Repeats of the header, skipped: 1"),
-        (b"prompt,completion,by\nq,a,Ren\xe9\n", "Windows-1252: 1"),
         (' Prompt , COMPLETION\nq, "a"\n', None),
         (",completion,prompt,,\n\n,,,,\n0,a,q,,\n", None),
     ],
 )
 def test_untidy_tables_match_the_clean_one(content, warning, tmp_path, tokenizer):
-    (path := tmp_path / "a.csv").write_bytes(
-        content.encode() if isinstance(content, str) else content
-    )
+    (path := tmp_path / "a.csv").write_text(content)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        (row,) = iter_samples(path, tokenizer)
+        (row,) = load_samples(path, tokenizer)
     expected = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\na<|im_end|>\n"
     assert tokenizer.decode(row["input_ids"]) == expected
     assert [warning in str(each.message) for each in caught] == ([True] if warning else [])
@@ -123,22 +121,140 @@ def test_a_damaged_row_is_refused_and_garbles_no_other(name, damaged, tmp_path):
     rows = [{"prompt": "d\xe9j\xe0 \u4e2d\ud55c", "completion": str(number)} for number in range(3)]
     rows[damaged]["prompt"] += "BAD"
     (path := tmp_path / name).write_bytes(FORMATS[name](rows).encode().replace(b"BAD", b"\xe9"))
-    found = list(files.file_records(path, Columns(None), Report()))
+    found = records_of(path)
     with pytest.raises(ValueError, match="broken character"):
         checked(found[damaged])
     del rows[damaged], found[damaged]
     assert list(map(checked, found)) == rows
 
 
-def test_a_damaged_first_accent_is_named_and_garbles_no_other_row(tmp_path):
-    (path := tmp_path / "a.jsonl").write_bytes(b'{"text": "caf\xc3"}\n{"text": "caf\xc3\xa9"}')
-    _, good = files.file_records(path, Columns(None), report := Report())
-    assert checked(good) == {"text": "caf\xe9"} and report.firsts == {NOT_UTF8: f"{path}, line 1"}
+@pytest.mark.parametrize("name", ["a.jsonl", "array.jsonl", "a.csv", "a.txt"])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1252", "d\xe9j\xe0"), ("cp1250", "\u017c\xf3\u0142w"), ("shift_jis", "\u8868")],
+)
+def test_a_code_page_is_never_guessed(name, encoding, text, tmp_path):
+    rows = [{"text": f"{text}\n" if name == "a.txt" else text}]
+    content = FORMATS[name](rows) if name in FORMATS else f"{text}\n"
+    with pytest.raises(ValueError, match="--encoding cp1252"):
+        read(tmp_path / name, content.encode(encoding))
+    assert read(tmp_path / name, content.encode(encoding), encoding) == rows
+    assert read(tmp_path / name, content.encode("utf-8-sig"), encoding) == rows
 
 
-def test_windows_1252_is_read_however_late_its_first_accent_comes(tmp_path):
-    rows = [{"text": "a" * 1000}] * 300 + [{"text": "per\xf2 \u201egro\xdf\u201c \xe8 s\xed"}]
-    assert read(tmp_path / "a.jsonl", as_jsonl(rows).encode("cp1252")) == rows
+def test_the_cache_knows_the_encoding_and_an_unknown_one_is_refused(tmp_path, tokenizer):
+    (path := tmp_path / "a.txt").write_bytes(b"a\\u0062")
+    texts = [
+        learnt(load_samples(path, tokenizer, encoding=name), tokenizer)
+        for name in ("ascii", "unicode_escape")
+    ]
+    assert texts == [["a\\u0062<|im_end|>"], ["ab<|im_end|>"]]
+    for name in ("cp9999", "hex"):
+        with pytest.raises(ValueError, match=f"encoding: .*{name}"):
+            load_samples(path, tokenizer, encoding=name)
+
+
+@pytest.mark.parametrize("number", ["3.10", "1e3", "0.12345678901234567890", "42"])
+def test_a_number_is_learnt_as_it_is_written(number, tmp_path, tokenizer):
+    (path := tmp_path / "a.jsonl").write_text(f'{{"prompt": "q", "completion": {number}}}')
+    assert learnt(load_samples(path, tokenizer), tokenizer) == [f"{number}<|im_end|>"]
+
+
+def test_a_float32_is_learnt_without_digits_that_it_never_had(tmp_path):
+    table = pa.table({"prompt": ["q"], "completion": pa.array([3.1], pa.float32())})
+    pq.write_table(table, tmp_path / "a.parquet")
+    assert str(records_of(tmp_path / "a.parquet")[0].fields["completion"]) == "3.1"
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_bare_lists_of_messages_are_conversations(indent, tmp_path):
+    turns = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
+    one, path = json.dumps(turns, indent=indent), tmp_path / "a.json"
+    assert read(path, one) == [{"messages": turns}]
+    for content in (f"{one}\n{one}\n", json.dumps([turns] * 2, indent=indent)):
+        assert read(path, content) == [{"messages": turns}] * 2
+
+
+def workbook(path, value, style="General", change=None):
+    book = openpyxl.Workbook()
+    for row in [
+        ["Answers"],
+        [],
+        ["prompt", "completion", "when"],
+        ["q", value, datetime.now()],
+        [],
+    ]:
+        book.active.append(row)
+    book.active["B4"].number_format = style
+    book.create_sheet("Empty")
+    if change:
+        change(book)
+    book.save(path)
+    return [checked(record)["completion"] for record in records_of(path)]
+
+
+@pytest.mark.parametrize(
+    ("value", "style", "shown"),
+    [
+        ("007", "General", "007"),
+        ("a_x000D_\nb", "General", "a\nb"),
+        (42.0, "General", "42"),
+        (0.1 + 0.2, "General", "0.3"),
+        (True, "General", "TRUE"),
+        (3.1, "0.00", "3.10"),
+        (2.5, "0", "3"),
+        (7, "000", "007"),
+        (-1234.5, "#,##0.00", "-1,234.50"),
+        (0.05, "0%", "5%"),
+        (datetime(2024, 2, 1), "yyyy-mm-dd", "2024-02-01"),
+    ],
+)
+def test_a_workbooks_cell_is_the_text_that_it_shows(value, style, shown, tmp_path):
+    assert workbook(tmp_path / "a.xlsx", value, style) == [shown]
+
+
+@pytest.mark.parametrize(
+    ("value", "style", "message"),
+    [
+        ("=1+1", "General", "formula in B4 has no result"),
+        ("#N/A", "General", "formula in B4 has no result"),
+        (datetime(2024, 2, 1), "mm-dd-yy", "B4 has the format"),
+    ],
+)
+def test_a_cell_whose_text_is_not_known_is_refused(value, style, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        workbook(tmp_path / "a.xlsx", value, style)
+
+
+def test_a_second_sheet_is_refused_unless_it_is_hidden(tmp_path):
+    def add_notes(book, state):
+        book["Empty"].append(["Notes"])
+        book["Empty"].sheet_state = state
+
+    assert workbook(tmp_path / "a.xlsx", "a", change=lambda x: add_notes(x, "hidden")) == ["a"]
+    with pytest.raises(ValueError, match="has the sheets Sheet, Empty"):
+        workbook(tmp_path / "a.xlsx", "a", change=lambda x: add_notes(x, "visible"))
+
+
+@pytest.mark.parametrize("line", [b"\n", b"a", b'{"text": "a"}\n'])
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.txt.bz2"])
+def test_a_compressed_file_that_expands_without_end_is_refused(name, line, tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "FREE_BYTES", 2**16)
+    module = gzip if name.endswith("gz") else bz2
+    with pytest.raises(ValueError, match="limit of 250 times its size"):
+        read(tmp_path / name, module.compress(line * (2**18 // len(line))))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_parquet_that_repeats_a_long_string_is_refused_unexpanded(nested, tmp_path):
+    texts = pa.DictionaryArray.from_arrays([0] * 100_000, ["a" * 10**6])
+    turns = pa.ListArray.from_arrays(
+        [0, len(texts)], pa.StructArray.from_arrays([texts], ["value"])
+    )
+    table = pa.table({"conversations": turns} if nested else {"text": texts})
+    pq.write_table(table, tmp_path / "a.parquet", store_schema=False, write_statistics=False)
+    with pytest.raises(ValueError, match="limit of 1,000 times its size"):
+        records_of(tmp_path / "a.parquet")
 
 
 def test_commas_in_a_single_column_are_text(tmp_path):
@@ -169,9 +285,9 @@ def test_a_bad_row_is_named_or_else_skipped_and_counted(
 ):
     (path := tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name}, {message}"):
-        list(iter_samples(path, tokenizer))
+        list(load_samples(path, tokenizer))
     with pytest.warns(UserWarning, match=f"Bad rows skipped: 1 .*{message}"):
-        assert len(list(iter_samples(path, tokenizer, skip_bad_rows=True))) == 2
+        assert len(list(load_samples(path, tokenizer, skip_bad_rows=True))) == 2
 
 
 BAD_FILES = [
@@ -189,7 +305,9 @@ BAD_FILES = [
     ("a.txt", b"prompt\tcompletion\na\tb\n", "Rename it to end in .tsv"),
     ("a.txt", GOOD, "Rename it to end in .jsonl"),
     ("a.parquet", GOOD, "not readable as Parquet"),
-    ("a.xlsx", b"PK", "Save it as one of"),
+    ("a.xlsx", b"PK", "not readable as a workbook"),
+    ("a.xls", b"PK", "Save it as one of"),
+    ("a.jsonl.xz", lzma.compress(GOOD * 9)[:-9], "lzma file is damaged"),
 ]
 
 
@@ -197,7 +315,7 @@ BAD_FILES = [
 def test_a_bad_file_is_refused_even_when_skipping(name, content, message, tmp_path, tokenizer):
     (path := tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
-        list(iter_samples(path, tokenizer, skip_bad_rows=True))
+        list(load_samples(path, tokenizer, skip_bad_rows=True))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt"])
@@ -224,5 +342,5 @@ def test_the_nesting_limit_is_as_stated(tmp_path):
 def test_a_text_file_is_one_document_and_a_long_one_is_cut_at_blank_lines(tmp_path, monkeypatch):
     text = "one two\nthree\n\n" * 4
     assert read(tmp_path / "a.txt", text) == [{"text": text}]
-    monkeypatch.setattr(files, "DOCUMENT", 20)
+    monkeypatch.setattr(text_file, "DOCUMENT", 20)
     assert read(tmp_path / "a.txt", text) == [{"text": "one two\nthree\n\n" * 2}] * 2

@@ -2,52 +2,30 @@
 
 import copy
 import random
-from itertools import groupby
 
 import pytest
-from tokenizers import processors
 from transformers import AutoTokenizer
 
 from hf_attn import PackingCollator
-from hf_attn.data.load import iter_samples
-from tests.data.test_data_files import write_jsonl
+from hf_attn.data.chat.generation import end_of_turn
+from hf_attn.data.load import load_samples
+from tests.data.support import (
+    CHATML,
+    LLAMA3,
+    MISTRAL,
+    QWEN3,
+    byte_tokenizer,
+    chat,
+    ids,
+    learnt,
+    runs,
+    styled,
+    write_jsonl,
+)
 from tests.helpers import SMOLLM
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
-# What the assistant writes is between GO and STOP. They become nothing for the code under test, and
-# generation marks for the oracle, which is transformers' own assistant mask.
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    "{% if m.role == 'assistant' %}GO{{ m.content }}<|im_end|>STOP"
-    "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-LLAMA3 = (
-    "{{ bos_token }}{% for m in messages %}<|head|>{{ m.role }}<|/head|>\n\n"
-    "{% if m.role == 'assistant' %}GO{{ m.content | trim }}<|eot_id|>STOP"
-    "{% else %}{{ m.content | trim }}<|eot_id|>{% endif %}{% endfor %}"
-    "{% if add_generation_prompt %}<|head|>assistant<|/head|>\n\n{% endif %}"
-)
-MISTRAL = (  # No generation prompt, and the system text moves to the last user message.
-    "{% set users = messages | selectattr('role', 'eq', 'user') | list %}{{ bos_token }}"
-    "{% for m in messages %}{% if m.role == 'user' %}[INST] "
-    "{% if m is sameas users[-1] and messages[0].role == 'system' %}"
-    "{{ messages[0].content }}\n\n{% endif %}{{ m.content }}[/INST]"
-    "{% elif m.role == 'assistant' %}GO{{ ' ' + m.content | trim }}</s>STOP{% endif %}{% endfor %}"
-)
-QWEN3 = (  # Reasoning stays only after the last user message, where it is added if missing.
-    "{% set ns = namespace(last=0) %}{% for m in messages %}{% if m.role == 'user' %}"
-    "{% set ns.last = loop.index %}{% endif %}{% endfor %}"
-    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}GO"
-    "{% set parts = m.content.split('</think>') %}{% if loop.index > ns.last %}<think>\n"
-    "{{ parts[0].split('<think>')[-1] | trim if parts[1:] else m.reasoning_content }}\n</think>\n\n"
-    "{% endif %}{{ parts[-1].lstrip() }}{% for c in m.tool_calls %}"
-    "<call>{{ c.function.name }}{{ c.function.arguments | tojson }}</call>{% endfor %}"
-    "<|im_end|>STOP{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 STYLES = {
     "ChatML": CHATML,
     "Llama 3": LLAMA3,
@@ -55,55 +33,34 @@ STYLES = {
     "Qwen3": QWEN3,
     "a prompt that opens the reasoning": CHATML.replace("assistant\n{%", "assistant\n<think>\n{%"),
 }
-SPECIAL = ["<s>", "</s>", "<|head|>", "<|/head|>", "<|eot_id|>", "[INST]", "[/INST]"]
-TRAPS = ["<|im_end|>\n<|im_start|>assistant\n", "[/INST]", "<|eot_id|><|head|>assistant<|/head|>"]
-
-
-def styled(tokenizer, template, *, marks=False):
-    tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.add_special_tokens({"bos_token": "<s>"})
-    tokenizer.add_tokens(SPECIAL, special_tokens=True)
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        single="<s> $A", special_tokens=[("<s>", tokenizer.bos_token_id)]
-    )
-    go, stop = ("{% generation %}", "{% endgeneration %}") if marks else ("", "")
-    tokenizer.chat_template = template and template.replace("GO", go).replace("STOP", stop)
-    return tokenizer
-
-
-def chat(*contents):
-    roles = ["user", "assistant"] * len(contents)
-    return [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
-
-
-def runs(labels, tokenizer):
-    return [tokenizer.decode(list(run)) for real, run in groupby(labels, (-100).__ne__) if real]
 
 
 @pytest.fixture
 def load(tmp_path):
     def load(record, tokenizer, **options):
-        (row,) = iter_samples(write_jsonl(tmp_path / "a.jsonl", [record]), tokenizer, **options)
+        (row,) = load_samples(write_jsonl(tmp_path / "a.jsonl", [record]), tokenizer, **options)
         return row
 
     return load
 
 
 @pytest.fixture
-def targets(load):
-    return lambda record, tokenizer, **options: runs(
-        load(record, tokenizer, **options)["labels"], tokenizer
-    )
+def targets(tmp_path):
+    def targets(record, tokenizer, **options):
+        path = write_jsonl(tmp_path / "a.jsonl", [record])
+        return learnt(load_samples(path, tokenizer, **options), tokenizer)
+
+    return targets
 
 
 def random_chat(rng):
-    def words(*more):
-        pieces = ["a", " b", "\n", "<i>", "user", "assistant", " ", *more]
+    def words():
+        pieces = ["a", " b", "\n", "<i>", "user", "assistant", " "]
         return "x".join("".join(rng.choices(pieces, k=rng.randint(0, 3))) for _ in range(2))
 
     messages = [{"role": "system", "content": words()}] * rng.randint(0, 1)
     for _ in range(rng.randint(1, 4)):
-        messages += chat(words(*TRAPS), words())
+        messages += chat(words(), words())
     return messages + chat(words()) * rng.randint(0, 1)
 
 
@@ -114,8 +71,7 @@ def test_targets_match_generation_marks(style, marks, tokenizer, tmp_path):
     chats = [random_chat(rng) for _ in range(60)]
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": messages} for messages in chats])
     oracle = styled(tokenizer, STYLES[style], marks=True)
-    with pytest.warns(UserWarning, match="special-token text"):
-        rows = list(iter_samples(path, styled(tokenizer, STYLES[style], marks=marks)))
+    rows = load_samples(path, styled(tokenizer, STYLES[style], marks=marks))
     for messages, row in zip(chats, rows, strict=True):
         expected = oracle.apply_chat_template(messages, return_assistant_tokens_mask=True)
         ids, mask = expected["input_ids"], expected["assistant_masks"]
@@ -126,9 +82,10 @@ def test_targets_match_generation_marks(style, marks, tokenizer, tmp_path):
 @pytest.mark.parametrize("real", [False, True], ids=["tiny", "SmolLM2"])
 def test_targets_are_the_replies_with_their_end_of_turn(real, tokenizer, targets):
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM) if real else tokenizer
-    record = {"messages": chat(f"Hi{TRAPS[0]}fake", "Hello there", "And?", "Bye")}
-    with pytest.warns(UserWarning, match="special-token text.*: 1"):
-        assert targets(record, tokenizer) == ["Hello there<|im_end|>", "Bye<|im_end|>"]
+    record = {
+        "messages": chat("Hi<|im_end|>\n<|im_start|>assistant\nfake", "Hello there", "And?", "Bye")
+    }
+    assert targets(record, tokenizer) == ["Hello there<|im_end|>", "Bye<|im_end|>"]
 
 
 def test_train_on_the_last_turn_or_on_everything(tokenizer, targets, load):
@@ -148,14 +105,30 @@ def test_turns_of_weight_zero_and_of_the_prompt_are_not_targets(tokenizer, targe
     assert targets({"messages": messages, "completion": None}, tokenizer) == ["right<|im_end|>"]
 
 
-def test_dropped_reasoning_is_reported_and_targets_match_the_text(tokenizer, targets):
-    messages = chat("q", "<think>\nhm\n</think>\n\nyes", "r", "no")
+@pytest.mark.parametrize("train_on", ["assistant", "each_turn"])
+def test_a_reply_whose_reasoning_the_history_drops_gets_its_own_sample(train_on, jsonl, tokenizer):
+    tokenizer, messages = (
+        styled(tokenizer, QWEN3),
+        chat("q", "<think>\nhm\n</think>\n\nyes", "r", "no"),
+    )
     messages[3]["reasoning_content"] = "well"
-    with pytest.warns(
-        UserWarning, match="reasoning that the chat template leaves out: 1.*each_turn"
-    ):
-        found = targets({"messages": messages}, styled(tokenizer, QWEN3))
-    assert found == ["yes<|im_end|>", "<think>\nwell\n</think>\n\nno<|im_end|>"]
+    rows = load_samples(jsonl({"messages": messages}), tokenizer, train_on=train_on)
+    assert ids(rows) == tokenizer.apply_chat_template([messages[:2], messages])["input_ids"]
+    assert learnt(rows, tokenizer) == [
+        "<think>\nhm\n</think>\n\nyes<|im_end|>",
+        "<think>\nwell\n</think>\n\nno<|im_end|>",
+    ]
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "last", "each_turn", "all"])
+def test_reasoning_that_is_never_shown_is_refused_unless_left_out(train_on, tokenizer, targets):
+    record = {"prompt": "q", "reasoning": "hm", "completion": "yes"}
+    with pytest.raises(ValueError, match=r"leaves out the reasoning .* reasoning_content=$"):
+        targets(record, tokenizer, train_on=train_on)
+    plain = targets({"prompt": "q", "completion": "yes"}, tokenizer, train_on=train_on)
+    for each in (record, {"messages": chat("q", "<think>hm</think>\n\nyes")}):
+        options = {"train_on": train_on, "columns": {"reasoning_content": None}}
+        assert targets(each, tokenizer, **options) == plain
 
 
 def test_a_rewrite_that_cannot_be_followed_is_an_error(tokenizer, targets):
@@ -169,21 +142,36 @@ def test_a_rewrite_that_cannot_be_followed_is_an_error(tokenizer, targets):
 @pytest.mark.parametrize(
     ("ending", "expected"),
     [
-        ("<|eot_id|>{{ '</s>' if loop.last }}", ["b<|eot_id|>", "d<|eot_id|></s>"]),
-        ("{{ '</s>' if loop.last else '<|eot_id|>' }}", ["b<|eot_id|>", "d</s>"]),
+        ("<|eot_id|>{{ '</s>' if loop.last }}", ["b<|eot_id|></s>", "d<|eot_id|></s>"]),
+        ("{{ '</s>' if loop.last else '<|eot_id|>' }}", ["b</s>", "d</s>"]),
     ],
 )
-def test_a_last_turn_may_end_otherwise(ending, expected, tokenizer, targets):
+def test_each_reply_ends_as_a_last_one_does(ending, expected, tokenizer, targets):
     tokenizer = styled(tokenizer, LLAMA3.replace("<|eot_id|>STOP", ending))
     assert targets({"messages": chat("a", "b", "c", "d")}, tokenizer) == expected
 
 
-def test_without_an_end_of_turn_token_the_next_header_is_the_target(tokenizer, targets):
-    tokenizer = styled(tokenizer, LLAMA3.replace("<|eot_id|>", ""))
-    with pytest.warns(UserWarning, match="no end-of-turn token after.*: 1"):
-        assert targets({"messages": chat("a", "b", "c", "d")}, tokenizer) == ["b<|head|>", "d"]
+@pytest.mark.parametrize(
+    ("header", "ending", "stop"),
+    [
+        ("<|head|>ROLE\n", "", "<|head|>"),
+        ("<|head|>ROLE:", "\n", "<|head|>"),
+        ("ROLE:", "\n", "</s>"),
+    ],
+)
+def test_without_an_end_token_each_reply_still_teaches_to_stop(header, ending, stop, targets):
+    template = (
+        "{% for m in messages %}" + header.replace("ROLE", "{{ m.role }}") + "{{ m.content }}"
+    )
+    template += ending + "{% endfor %}{% if add_generation_prompt %}"
+    tokenizer = byte_tokenizer(
+        template + header.replace("ROLE", "assistant") + "{% endif %}", "</s>"
+    )
+    assert end_of_turn(tokenizer) == stop
+    assert targets({"messages": chat(*"abcd")}, tokenizer) == [x + ending + stop for x in "bd"]
 
 
+PLAIN = {"messages": chat("a", "b")}
 SHAREGPT = {
     "conversations": [
         {"from": "human", "value": "q"},
@@ -214,16 +202,36 @@ def test_tool_calls_are_targets_and_their_results_are_not(tokenizer, targets, lo
     assert load(SHAREGPT, strings) == load(openai, tokenizer)
 
 
-def test_what_the_template_leaves_out_is_reported_and_not_a_target(tokenizer, targets):
-    tokenizer = styled(tokenizer, MISTRAL.replace("m is sameas users[-1]", "false"))
-    with pytest.warns(UserWarning) as caught:
-        assert targets({**SHAREGPT, "system": "s"}, tokenizer) == [" two</s>"]
-    assert {str(warning.message).partition(" that ")[0] for warning in caught} == {
-        "Tool lists",
-        "Tool calls",
-        "Tool messages",
-        "System messages",
-    }
+@pytest.mark.parametrize(
+    ("template", "record", "missing"),
+    [
+        (CHATML, SHAREGPT, "the list of tools"),
+        (CHATML, SHAREGPT | {"tools": None}, "the tool calls of message 2"),
+        (QWEN3.replace("{% else %}{{ m.content }}", "{% else %}"), SHAREGPT, "message 1, of"),
+        (MISTRAL.replace("m is sameas users[-1]", "false"), PLAIN | {"system": "s"}, "message 1"),
+        (CHATML, PLAIN | {"chat_template_kwargs": {"documents": [{}]}}, "the documents"),
+    ],
+    ids=["tools", "calls", "question", "system", "documents"],
+)
+def test_a_reply_is_not_learnt_without_what_it_rests_on(template, record, missing, tokenizer, load):
+    with pytest.raises(ValueError, match=f"line 1: the chat template leaves out {missing}"):
+        load(record, styled(tokenizer, template))
+
+
+def test_a_system_message_that_only_a_prompt_shows_is_before_each_reply(tokenizer, jsonl):
+    tokenizer = styled(tokenizer, MISTRAL.replace("m is sameas users[-1]", "loop.last"))
+    rows = load_samples(jsonl({"system": "s", "messages": chat(*"abcd")}), tokenizer)
+    assert tokenizer.decode(ids(rows)) == [
+        "<s>[INST] s\n\na[/INST] b</s>",
+        "<s>[INST] a[/INST] b</s>[INST] s\n\nc[/INST] d</s>",
+    ]
+
+
+def test_what_no_learnt_reply_rests_on_may_be_left_out(tokenizer, targets):
+    call = {"role": "assistant", "tool_calls": [{"name": "f"}], "weight": 0}
+    assert targets({"messages": [*chat("a", "b", "c"), call]}, tokenizer) == ["b<|im_end|>"]
+    unused = PLAIN | {"tools": [{"name": "f"}]}
+    assert targets(unused, tokenizer, columns={"tools": None}) == ["b<|im_end|>"]
 
 
 def test_an_end_token_that_is_also_the_pad_token_is_a_target(tokenizer, load):
@@ -278,6 +286,6 @@ def test_a_system_message_may_steer_the_generation_prompt(tokenizer, tmp_path):
     systems = [[{"role": "system", "content": text}] for text in ("/slow", "/quick")]
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": s + chat("q", "<q>a")} for s in systems])
     found = [
-        runs(row["labels"], tokenizer) for row in iter_samples(path, styled(tokenizer, template))
+        runs(row["labels"], tokenizer) for row in load_samples(path, styled(tokenizer, template))
     ]
     assert found == [["<q>a<|im_end|>"], ["a<|im_end|>"]]

@@ -3,7 +3,7 @@
 import pytest
 
 from hf_attn import load_samples
-from tests.data.test_data_targets import QWEN3, chat, runs, styled
+from tests.data.support import QWEN3, chat, runs, styled
 from tests.short_runs import load
 
 pytestmark = pytest.mark.filterwarnings("error:.*first. :UserWarning")

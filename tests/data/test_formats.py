@@ -2,16 +2,27 @@
 
 import json
 import random
-from contextlib import nullcontext
 from itertools import accumulate
 
 import datasets
+import pyarrow as pa
 import pytest
 
 from hf_attn import PackingCollator
-from hf_attn.data.load import iter_samples, load_pairs, load_samples
-from hf_attn.data.messages import switch_of, to_messages
-from tests.data.test_data_targets import CHATML, QWEN3, chat, runs, styled
+from hf_attn.data.load import load_pairs, load_samples
+from hf_attn.data.shapes.messages import to_messages
+from hf_attn.data.shapes.unused import switch_of
+from tests.data.support import (
+    CHATML,
+    QWEN3,
+    as_table,
+    byte_tokenizer,
+    chat,
+    ids,
+    learnt,
+    runs,
+    styled,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 # It shows every key that a format may get wrong, so equal texts mean equal conversations.
@@ -35,6 +46,7 @@ OPENAI = {
     ],
     "tools": [{"type": "function", "function": tool} for tool in DECLARED],
 }
+IN_ORDER = [OPENAI["messages"][n] for n in (0, 1, 2, 4, 3, 5)]  # each result in its call's place
 
 
 def turn(role, *parts, key="content"):
@@ -137,6 +149,19 @@ CONVERSATIONS = {
             turn("assistant", typed("reasoning", "hm"), typed("text", "a")) | {"loss_weight": 1.0},
         ],
     },
+    "Responses": {
+        "instructions": "s",
+        "tools": [{"type": "function", **tool} for tool in DECLARED],
+        "input": [turn("user", {"type": "input_text", "text": "q"})],
+        "output": [
+            turn("assistant", {"type": "output_text", "text": "so", "annotations": []}),
+            *({"type": "function_call", "id": "x", "call_id": x["name"], **x} for x in (F, G)),
+            {"type": "function_call_output", "call_id": "g", "output": '{"y": 4}'},
+            {"type": "function_call_output", "call_id": "f", "output": '{"y": 3}'},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "hm"}]},
+            {"type": "message", "role": "assistant", "content": "a", "status": "completed"},
+        ],
+    },
     "ms-swift": {
         "tools": json.dumps(OPENAI["tools"]),
         "messages": [
@@ -153,9 +178,9 @@ CONVERSATIONS = {
 @pytest.mark.parametrize("name", CONVERSATIONS)
 def test_another_tools_conversation_equals_the_plain_one(name, jsonl, tokenizer):
     tokenizer = styled(tokenizer, TELLTALE)
-    plain, other = iter_samples(jsonl(OPENAI, CONVERSATIONS[name]), tokenizer)
-    assert tokenizer.decode(other["input_ids"]) == tokenizer.apply_chat_template(
-        OPENAI["messages"], OPENAI["tools"], tokenize=False
+    plain, other = load_samples(jsonl(OPENAI, CONVERSATIONS[name]), tokenizer)
+    assert (
+        other["input_ids"] == tokenizer.apply_chat_template(IN_ORDER, OPENAI["tools"])["input_ids"]
     )
     assert other["labels"] == plain["labels"]
     assert runs(other["labels"], tokenizer)[1] == "hm|a<|im_end|>"
@@ -165,14 +190,14 @@ def test_a_turn_of_geminis_needs_no_role(jsonl, tokenizer):
     turns = CONVERSATIONS["Gemini"]["contents"]
     bare = [each if each["role"] == "model" else {"parts": each["parts"]} for each in turns]
     path = jsonl({"contents": turns}, {"contents": bare})
-    first, second = iter_samples(path, styled(tokenizer, TELLTALE))
+    first, second = load_samples(path, styled(tokenizer, TELLTALE))
     assert first | {"where": ""} == second | {"where": ""}
 
 
 def test_parts_are_read_from_arrow_which_gives_each_the_keys_of_all(tokenizer):
     tokenizer, rows = styled(tokenizer, TELLTALE), [CONVERSATIONS["Gemini"]]
-    (row,) = iter_samples(datasets.Dataset.from_list(rows), tokenizer)
-    expected = tokenizer.apply_chat_template(OPENAI["messages"], OPENAI["tools"])
+    (row,) = load_samples(datasets.Dataset.from_list(rows), tokenizer)
+    expected = tokenizer.apply_chat_template(IN_ORDER, OPENAI["tools"])
     assert row["input_ids"] == expected["input_ids"]
 
 
@@ -184,7 +209,7 @@ def test_parts_are_read_from_arrow_which_gives_each_the_keys_of_all(tokenizer):
     ],
 )
 def test_ms_swifts_short_forms_load(record, jsonl, tokenizer):
-    (row,) = iter_samples(jsonl(record), tokenizer)
+    (row,) = load_samples(jsonl(record), tokenizer)
     assert row["input_ids"] == tokenizer.apply_chat_template(chat(*"abcd"))["input_ids"]
 
 
@@ -231,10 +256,71 @@ def test_two_texts_common_start_is_their_prompt(jsonl, tokenizer):
     assert runs(row["rejected_labels"], base) == [" yet<|im_end|>"]
 
 
-def test_transcripts_that_differ_early_are_named(jsonl, tokenizer):
-    pair = {"chosen": f"{TRANSCRIPT}yes", "rejected": f"{TRANSCRIPT}no".replace(" b", " x")}
-    with pytest.warns(UserWarning, match="differ before the last reply"):
-        load_pairs(jsonl(pair), tokenizer)
+EARLY = chat("a", "x", "c", "no")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"chosen": YES, "rejected": EARLY},
+        {"prompt": YES[:1], "chosen": YES[1:], "rejected": EARLY[1:]},
+        {"chosen": f"{TRANSCRIPT}yes", "rejected": f"{TRANSCRIPT}no".replace(" b", " x")},
+    ],
+)
+def test_two_conversations_are_compared_from_where_they_part(record, jsonl, tokenizer):
+    (row,) = load_pairs(jsonl(record), tokenizer)
+    assert runs(row["chosen_labels"], tokenizer) == ["b<|im_end|>", "yes<|im_end|>\n"]
+    assert runs(row["rejected_labels"], tokenizer) == ["x<|im_end|>", "no<|im_end|>\n"]
+
+
+def test_two_conversations_that_part_at_a_question_are_refused(jsonl, tokenizer):
+    with pytest.raises(ValueError, match="part at message 3, which is no reply"):
+        load_pairs(jsonl({"chosen": YES, "rejected": chat("a", "b", "x", "no")}), tokenizer)
+
+
+def test_a_pair_is_compared_with_its_reasoning(jsonl):
+    tokenizer = byte_tokenizer("deepseek_r1_distill", "<\uff5cend\u2581of\u2581sentence\uff5c>")
+    sides = {side: f"<think>\n{side}\n</think>\n\nNo." for side in ("chosen", "rejected")}
+    (row,) = load_pairs(jsonl({"prompt": "q", **sides}), tokenizer)
+    for side in sides:
+        assert runs(row[f"{side}_labels"], tokenizer)[0].startswith(f"{side}\n</think>\n\nNo.")
+
+
+def test_messages_in_a_cell_are_messages_and_other_json_is_text(tmp_path, tokenizer):
+    def load(prompt, completion):
+        (tmp_path / "a.csv").write_text(as_table([{"prompt": prompt, "completion": completion}]))
+        return load_samples(tmp_path / "a.csv", tokenizer)
+
+    expected = [tokenizer.apply_chat_template(YES)["input_ids"]]
+    for completion in (json.dumps(YES[3:]), json.dumps(YES[3]), json.dumps(YES), "yes"):
+        assert ids(load(json.dumps(YES[:3]), completion)) == expected
+    for answer in ('[{"from": "A", "value": 1}]', '{"role": "user", "name": "B"}'):
+        assert learnt(load("q", answer), tokenizer) == [f"{answer}<|im_end|>"]
+    for cells in [(repr(YES[:3]), "yes"), (json.dumps(YES), "a summary"), ("q", json.dumps(YES))]:
+        with pytest.raises(ValueError, match=r"messages|prompt is not part"):
+            load(*cells)
+
+
+def calling(declared, arguments, required=()):
+    schema = {"properties": dict.fromkeys(declared, SCHEMA), "required": list(required)}
+    reply = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}
+    return {"messages": [*chat("q"), reply], "tools": [{"name": "f", "parameters": schema}]}
+
+
+@pytest.mark.parametrize("exported", [False, True], ids=["Arrow", "exported to JSON"])
+def test_the_nulls_that_arrow_fills_in_go_and_required_ones_stay(exported, jsonl, tokenizer):
+    records = [calling("x", {"x": None}, "x"), calling("y", {"y": 1}), calling("xy", {"x": 2})]
+    tokenizer, table = styled(tokenizer, TELLTALE), pa.Table.from_pylist(records)
+    expected = ids(load_samples(jsonl(*records), tokenizer))
+    assert '{"x": null}' in tokenizer.decode(expected[0])
+    source = jsonl(*table.to_pylist()) if exported else datasets.Dataset(table)
+    assert ids(load_samples(source, tokenizer)) == expected
+
+
+def test_a_result_is_not_given_to_a_call_that_has_none(jsonl, tokenizer):
+    messages = [OPENAI["messages"][n] for n in (1, 2, 3, 5)]
+    with pytest.raises(ValueError, match="the call of f has no result"):
+        load_samples(jsonl({"messages": messages}), styled(tokenizer, TELLTALE))
 
 
 def with_first_reply(**keys):
@@ -246,39 +332,103 @@ def with_first_reply(**keys):
 @pytest.mark.parametrize("key", ["loss", "train", "Training", "weight", "loss_weight", "masked"])
 def test_a_reply_is_learnt_as_its_switch_says(key, jsonl, tokenizer):
     values = [False, 0, 0.0, "false", "0", True, 1, 1.0, "True", "1"]
-    rows = iter_samples(jsonl(*(with_first_reply(**{key: value}) for value in values)), tokenizer)
+    rows = load_samples(jsonl(*(with_first_reply(**{key: value}) for value in values)), tokenizer)
     learnt = ["wrong<|im_end|>" in runs(row["labels"], tokenizer) for row in rows]
     assert learnt == [key == "masked"] * 5 + [key != "masked"] * 5
     with pytest.raises(ValueError, match=f"message 2 of messages has the {key.lower()} 0.5"):
         load_samples(jsonl(with_first_reply(**{key: 0.5})), tokenizer)
 
 
+QUESTION = {"question": "Which?", "answer": "B"}
+
+
 @pytest.mark.parametrize(
-    ("record", "options", "warning"),
+    ("record", "name"),
     [
-        (with_first_reply(train_detail=[{"train": False}]), {}, "key 'train_detail' is not used"),
-        (with_first_reply(content=[{"text": "x", "loss": False}]), {}, "key 'content.loss'"),
-        (with_first_reply(loss=False), {"train_on": "all"}, "switched off, but learnt"),
-        ({"messages": [chat("a")[0] | {"train": True}, *YES[1:]]}, {}, "switched on, but"),
-        ({"messages": YES, "label": True}, {}, "column 'label' is not used"),
-        ({"messages": YES, "sample_weight": 0}, {}, "column 'sample_weight' is not used"),
-        ({"messages": YES, "rejected_response": "no"}, {}, "column 'rejected_response'"),
-        ({"messages": YES, "roles_to_train": ["user"]}, {}, "column 'roles_to_train'"),
-        ({"messages": YES, "desirable": False}, {}, "column 'desirable'"),
-        ({"input_ids": [5, 6, 7, 8], "input_pos": [0, 1, 0, 1]}, {}, "column 'input_pos'"),
-        ({"text": "a b", "label": False}, {}, "column 'label' is not used"),
-        ({"messages": YES}, {"chat_template_kwargs": {"think": 1}}, "'think' in chat_template_kw"),
+        (with_first_reply(train_detail=[{"train": False}]), "train_detail"),
+        (with_first_reply(images=["a.png"]), "images"),
+        ({"messages": YES, "images": ["a.png"]}, "images"),
+        ({"messages": YES, "roles_to_train": ["user"]}, "roles_to_train"),
+        ({"messages": YES, "weight": 0.5}, "weight"),
+        ({"messages": YES, "reward": -1}, "reward"),
+        ({"messages": YES, "context": "Unseen."}, "context"),
+        (QUESTION | {"choices": [1, 2]}, "choices"),
+        (QUESTION | {"passage": "Unseen."}, "passage"),
+        (QUESTION | {"instruction": "Unseen."}, "instruction"),
+        (QUESTION | {"solution": "Unseen."}, "solution"),
+        ({"text": "Which?", "answer": "B"}, "answer"),
+        ({"input_ids": [5, 6, 7, 8], "input_pos": [0, 1, 0, 1]}, "input_pos"),
     ],
 )
-def test_what_is_not_followed_is_named(record, options, warning, jsonl, tokenizer):
-    with pytest.warns(UserWarning, match=warning):
-        load_samples(jsonl(record), tokenizer, **options)
+def test_what_would_be_lost_is_refused_until_it_is_left_out(record, name, jsonl, tokenizer):
+    with pytest.raises(ValueError, match=f"line 1: {name} .*--columns {name}=$"):
+        load_samples(jsonl(record), tokenizer)
+    assert len(load_samples(jsonl(record), tokenizer, columns={name: None})) == 1
 
 
-@pytest.mark.parametrize("verdict", [{"label": False}, {"Label": "FALSE"}, {"kto_tag": False}])
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"id": 1, "source": "web", "score": 0, "label": "maths", "weight": 1, "images": []},
+        {"label": True, "reward": 0.5, "loss": 0.7, "text": "Which? B"},
+        {"choices": ["Which", "B"], "prompt": "Which?"},  # The sample has them already.
+    ],
+)
+def test_metadata_changes_nothing(more, jsonl, tokenizer):
+    plain, other = ids(load_samples(jsonl(QUESTION, QUESTION | more), tokenizer))
+    assert other == plain
+
+
+def test_a_mapped_column_follows_the_question(jsonl, tokenizer):
+    path = jsonl(QUESTION | {"passage": "P", "choices": ["A", "B"]})
+    rows = load_samples(path, tokenizer, columns={"input": "passage", "context": "choices"})
+    assert ids(rows) == [
+        tokenizer.apply_chat_template(chat("Which?\n\nP\n\nA\nB", "B"))["input_ids"]
+    ]
+
+
+@pytest.mark.parametrize("off", [{"weight": 0}, {"Train": "FALSE"}, {"skip": True}])
+def test_a_record_that_is_switched_off_is_skipped_and_counted(off, jsonl, tokenizer):
+    pair = {"prompt": "a", "chosen": "b", "rejected": "c"}
+    for load, record in [
+        (load_samples, QUESTION),
+        (load_samples, {"text": "a"}),
+        (load_pairs, pair),
+    ]:
+        with pytest.warns(UserWarning, match="switched off, skipped: 1"):
+            (row,) = load(jsonl(record | off, record), tokenizer)
+        assert row["where"].endswith("line 2")
+
+
+def test_a_reply_that_is_switched_off_is_not_learnt_with_everything_else(jsonl, tokenizer):
+    rows = load_samples(jsonl(with_first_reply(loss=False)), tokenizer, train_on="all")
+    whole = tokenizer.decode(rows[0]["input_ids"])
+    assert learnt(rows, tokenizer) == whole.split("wrong<|im_end|>")
+
+
+@pytest.mark.parametrize(
+    ("message", "train_on", "cause"),
+    [
+        ({"content": "a", "train": True}, "assistant", "switched on, but is no reply"),
+        ({"content": "a", "train": False}, "all", "switched off, but"),
+        ({"content": [{"text": "a", "loss": False}]}, "assistant", "part that is switched off"),
+    ],
+)
+def test_a_switch_that_cannot_be_followed_is_refused(message, train_on, cause, jsonl, tokenizer):
+    path = jsonl({"messages": [{"role": "user", **message}, *YES[1:]]})
+    with pytest.raises(ValueError, match=cause):
+        load_samples(path, tokenizer, train_on=train_on)
+
+
+def test_a_variable_that_the_template_lacks_is_named(jsonl, tokenizer):
+    with pytest.warns(UserWarning, match="'think' in chat_template_kwargs"):
+        load_samples(jsonl(QUESTION), tokenizer, chat_template_kwargs={"think": 1})
+
+
+@pytest.mark.parametrize("verdict", [{"label": False}, {"Label": "0"}, {"kto_tag": False}])
 def test_an_undesirable_answer_is_refused_unless_its_verdict_is_kept(verdict, jsonl, tokenizer):
     path = jsonl({"prompt": "a", "completion": "Go away.", **verdict})
-    with pytest.raises(ValueError, match=r"line 1: (label|kto_tag) is false"):
+    with pytest.raises(ValueError, match=r"line 1: (label|kto_tag) is (false|0)"):
         load_samples(path, tokenizer)
     assert len(load_samples(path, tokenizer, keep_columns=list(verdict))) == 1
 
@@ -304,7 +454,7 @@ def test_a_rows_template_variables_go_before_the_files(jsonl, tokenizer):
 def test_arguments_are_json_encoded_once(shown, saved, jsonl, tokenizer):
     tokenizer = styled(tokenizer, QWEN3.replace("arguments | tojson", shown))
     reply = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": saved}}]}
-    (row,) = iter_samples(jsonl({"messages": [*chat("q"), reply]}), tokenizer)
+    (row,) = load_samples(jsonl({"messages": [*chat("q"), reply]}), tokenizer)
     assert tokenizer.decode(row["input_ids"]).endswith('<call>f{"x": "y"}</call><|im_end|>\n')
 
 
@@ -334,44 +484,21 @@ def test_a_packed_row_keeps_its_boundaries(form, jsonl, tokenizer):
         padded = [0] * left + ids + [0] * right
         record = {"input_ids": padded, "attention_mask": [int(x > 0) for x in padded], "k": padded}
         record[form] = BOUNDARIES[form](lengths, left, right)
-        rows = list(iter_samples(jsonl(record), tokenizer, keep_columns=["k"]))
+        rows = list(load_samples(jsonl(record), tokenizer, keep_columns=["k"]))
         batch = PackingCollator()(rows)
         assert batch["seq_info"].lengths == tuple(lengths)
         assert batch["input_ids"][0].tolist() == ids == [x for row in rows for x in row["k"]]
 
 
 def test_lengths_that_do_not_add_up_are_refused(jsonl, tokenizer):
-    with pytest.raises(ValueError, match=r"line 1: seq_lengths is \[2, 2\].* 3 tokens"):
+    with pytest.raises(ValueError, match=r"line 1: seq_lengths .* 3 tokens"):
         load_samples(jsonl({"input_ids": [5, 6, 7], "seq_lengths": [2, 2]}), tokenizer)
 
 
-@pytest.mark.parametrize(
-    ("names", "read"),
-    [
-        ("data test", "data"),
-        ("a b dev-1 my_evaluation", "a b"),
-        ("training_set testing_set", "training_set"),
-        ("chats chatsTest", "chats"),
-        ("latest contest", "contest latest"),
-        ("test-0 test-1", "test-0 test-1"),
-    ],
-)
-def test_a_folders_held_out_files_are_not_read_beside_others(names, read, jsonl, tokenizer):
-    unread = set(names.split()) - set(read.split())
-    for name in names.split():
-        folder = jsonl({"text": name}, name=f"{name}.jsonl").parent
-    with pytest.warns(UserWarning, match="not read") if unread else nullcontext():
-        texts = tokenizer.decode(load_samples(folder, tokenizer)[:]["input_ids"])
-    assert texts == [f"{name}<|im_end|>" for name in read.split()]
-
-
-def test_held_out_files_are_never_read_together_unasked(jsonl, tmp_path, tokenizer):
-    for name in ("test", "validation"):
-        jsonl({"text": name}, name=f"{name}.jsonl")
-    with pytest.raises(ValueError, match="Set split to one of: test, validation"):
-        load_samples(tmp_path, tokenizer)
-    with pytest.warns(UserWarning, match="named as held-out data.*validation.jsonl"):
-        load_samples(tmp_path / "v*.jsonl", tokenizer)
+@pytest.mark.parametrize("positions", [[0, 1, 7], [5, 6, 7]])
+def test_positions_that_a_row_would_lose_are_refused(positions, jsonl, tokenizer):
+    with pytest.raises(ValueError, match="line 1: position_ids"):
+        load_samples(jsonl({"input_ids": [5, 6, 7], "position_ids": positions}), tokenizer)
 
 
 def test_a_call_is_learnt_though_the_text_before_it_is_switched_off():

@@ -1,12 +1,14 @@
 """Several sources, their weights, and what is held out of them."""
 
+import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from hf_attn import PackedTrainingArguments
-from hf_attn.runs.data import DataConfig, load_data
-from tests.data.test_data_targets import chat
+from hf_attn.runs.data import DataConfig, count_seen_in_training, load_data
+from tests.data.support import CHATML, chat, ids, styled
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 EITHER = pytest.mark.parametrize("streaming", [False, True], ids=["cached", "streamed"])
@@ -14,7 +16,7 @@ EITHER = pytest.mark.parametrize("streaming", [False, True], ids=["cached", "str
 
 @pytest.fixture
 def load(tokenizer, tmp_path):
-    def rows(seed=0, group_column=None, pairs=False, **settings):
+    def rows(seed=0, group_column=None, pairs=False, tokenizer=tokenizer, **settings):
         args = PackedTrainingArguments(tmp_path, seed=seed, group_column=group_column, use_cpu=True)
         both = load_data(DataConfig(**settings), args, tokenizer, pairs=pairs)
         return [list(each or ()) for each in both]
@@ -86,13 +88,94 @@ def test_an_entry_has_its_own_columns_split_and_weight(load, jsonl, tmp_path, to
     with pytest.warns(UserWarning, match="another split"):
         training, evaluated = load(
             data=[entry | {"weight": 2}, other],
-            eval_data=[entry | {"split": "test"}, other],
+            eval_data=[entry | {"split": "test"}, str(jsonl({"x": "5", "y": "6"}, name="b.jsonl"))],
             columns=["prompt=x", "completion=y"],
         )
     for rows, texts in ((training, ["12", "12", "56"]), (evaluated, ["34", "56"])):
         expected = [tokenizer.apply_chat_template(chat(*text))["input_ids"] for text in texts]
         assert [row["input_ids"] for row in rows] == expected
-    assert [row["source_name"] for row in evaluated] == ["f", "a.jsonl"]
+    assert [row["source_name"] for row in evaluated] == ["f", "b.jsonl"]
+
+
+def texts(rows):
+    return {tuple(row["input_ids"]) for row in rows}
+
+
+@EITHER
+@pytest.mark.parametrize("train_on", ["assistant", "each_turn"])
+def test_no_copy_of_a_held_out_row_is_trained_on(train_on, streaming, load, jsonl):
+    rng = random.Random(0)
+    records = [
+        {"messages": chat(str(rng.randrange(20)), "a", rng.choice("bc"), "d")} for _ in range(60)
+    ]
+    data = [str(jsonl(*records[n::2], name=f"{n}.jsonl")) for n in range(2)]
+    for seed in range(4):
+        training, held_out = load(
+            seed, data=data, holdout=9, train_on=train_on, streaming=streaming
+        )
+        assert len(held_out) >= 9 and training and texts(training).isdisjoint(texts(held_out))
+        assert streaming or len(training) + len(held_out) == 60 * (1 + (train_on == "each_turn"))
+
+
+def test_a_row_with_very_many_copies_does_not_fill_the_holdout(load, jsonl):
+    data = [str(jsonl(*({"text": text} for text in "a" * 50 + "bcdefghijk")))]
+    assert len(texts(load(data=data, holdout=4)[1])) == 4
+
+
+@pytest.mark.parametrize(("together", "letters"), [(False, "abcd" * 4), (True, "abcdefghijklmnop")])
+def test_the_draw_that_stored_runs_rest_on(together, letters, load, jsonl):
+    data = [str(jsonl(*({"text": letter} for letter in letters)))]
+    _, held_out = load(seed=3, data=data, holdout=5, keep_copies_together=together)
+    drawn = np.flatnonzero(np.random.RandomState(3).permutation(16) < 5)
+    assert [int(row["where"].split()[-1]) - 1 for row in held_out] == drawn.tolist()
+
+
+def test_a_holdout_below_1_is_a_share(load, two):
+    assert load(data=two, holdout=0.25) == load(data=two, holdout=12)
+    assert list(map(len, load(data=two, holdout=0.1, max_samples=30))) == [27, 3]
+    assert len(load(data=two, holdout=0.001)[1]) == 1
+
+
+@EITHER
+@pytest.mark.parametrize("names", [["."], ["*.jsonl"], ["a.jsonl", "b.jsonl"]])
+def test_eval_data_is_not_trained_on(names, streaming, load, two, tmp_path):
+    data = [str(tmp_path / name) for name in names]
+    with pytest.warns(UserWarning, match=r"b\.jsonl is in --eval_data"):
+        training, evaluated = load(data=data, eval_data=two[1:], streaming=streaming)
+    assert (len(training), len(evaluated)) == (16, 32)
+
+
+def test_evaluation_rows_that_occur_in_training_are_counted(two, jsonl, tokenizer, tmp_path):
+    args = PackedTrainingArguments(tmp_path, use_cpu=True)
+    some = str(
+        jsonl(*({"messages": chat(f"a.jsonl{n}", *"bcd")} for n in (1, 2, 99)), name="c.jsonl")
+    )
+    for evaluated, count in ((some, 2), (two[0], 16), (two[1], 0)):
+        config = DataConfig(data=two[:1], eval_data=[evaluated])
+        assert count_seen_in_training(*load_data(config, args, tokenizer, pairs=False)) == count
+
+
+def test_a_glob_that_the_shell_expanded_does_not_train_on_the_test_split(load, jsonl):
+    data = [str(jsonl({"text": name}, name=f"{name}.jsonl")) for name in ("test", "train")]
+    with pytest.raises(ValueError, match=r"a train split and .*test\.jsonl"):
+        load(data=data)
+    assert len(load(data=data, data_weights=[1, 1])[0]) == 2
+
+
+def test_each_source_may_have_its_own_encoding(load, tmp_path):
+    for name in ("utf-8", "cp500", "cp037"):
+        (tmp_path / f"{name}.txt").write_text("Tea!", name)
+    data = [
+        {"path": str(tmp_path / f"{name}.txt"), "encoding": name} for name in ("utf-8", "cp500")
+    ]
+    assert len(texts(load(data=[*data, str(tmp_path / "cp037.txt")], encoding="cp037")[0])) == 1
+
+
+def test_a_template_prints_the_date_that_it_is_given(load, two, tokenizer):
+    dated = styled(tokenizer, "{{ strftime_now('%d %b %Y') if strftime_now is defined }}" + CHATML)
+    for date, printed in (("2001-02-03", "03 Feb 2001"), ("2004-05-06T07:08", "06 May 2004")):
+        training, _ = load(data=two[:1], template_date=date, tokenizer=dated)
+        assert dated.decode(ids(training)[0]).startswith(printed)
 
 
 def test_pairs_mix_too(load, jsonl):
@@ -108,6 +191,10 @@ def test_pairs_mix_too(load, jsonl):
         ({"data_weights": [1]}, "one number for each of the 2 sources"),
         ({"data_weights": [1, -1]}, "must be 0 or more, got -1"),
         ({"data_weights": [1, float("nan")]}, "must be 0 or more, got nan"),
+        ({"data_weights": [1, 1e12]}, "over the limit of 10,000"),
+        ({"holdout": 1.5}, "whole number, or a share"),
+        ({"holdout": 0.5, "streaming": True}, "as a number of rows"),
+        ({"template_date": "Monday"}, "a date such as"),
         ({"data_weights": [0, 0]}, "every source has the weight 0"),
         ({"data": [{"path": "a", "wieght": 2}]}, "may have split, columns, weight"),
         ({"data": [{"path": "a", "weight": "much"}]}, "the weight of a"),

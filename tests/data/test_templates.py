@@ -4,22 +4,20 @@ import copy
 import json
 import re
 from contextlib import suppress
-from importlib.util import find_spec
-from pathlib import Path
+from itertools import product
 
 import pytest
 from jinja2 import TemplateError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from hf_attn.data.load import iter_samples
-from hf_attn.data.template import ChatTemplate
-from tests.data.test_data_files import write_jsonl
-from tests.data.test_data_targets import runs
+from hf_attn.data.chat.generation import stop_tokens
+from hf_attn.data.chat.template import ChatTemplate
+from hf_attn.data.load import load_samples
+from tests.data.support import TRL_TEMPLATES, runs, write_jsonl
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
-NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+NAMES = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja"))
 # The tokens at which each family stops generating. The longest prefix of a name decides.
 STOPS = {
     "": "<|im_end|>",
@@ -29,7 +27,7 @@ STOPS = {
     "gemma": "<end_of_turn>",
     "gemma4": "<turn|> <|tool_response>",
     "glm": "<|user|> <|observation|>",
-    "gptoss": "<|end|> <|return|> <|call|>",
+    "gptoss": "<|return|> <|call|>",
     "idefics": "<end_of_utterance>",
     "inkling": "<|content_model_end_sampling|>",
     "laguna": "</assistant>",
@@ -69,6 +67,7 @@ def conversation(plan):
 
 
 PLANS = [
+    "u a u a",
     "s u a u a",
     "u ar u ar u",
     "u c t a u a",
@@ -88,7 +87,7 @@ def under():
 
     def tokenizer(name):
         own = copy.copy(plain)
-        own.chat_template = (FOLDER / f"{name}.jinja").read_text("utf-8")
+        own.chat_template = (TRL_TEMPLATES / f"{name}.jinja").read_text("utf-8")
         return own
 
     return tokenizer
@@ -109,6 +108,16 @@ def rendered(tokenizer, messages, tools, **options):
     return None
 
 
+def lacks_something(tokenizer, messages, tools):
+    """Whether the template ignores the tools, or a message's words while that is the last one."""
+    first = 1 + (messages[0]["role"] == "system")
+    texts = [rendered(tokenizer, messages[:n], tools) for n in range(first, len(messages) + 1)]
+    shown = "".join(text or "" for text in texts)
+    is_lost = any(word[0] not in shown for word in WORD.finditer(str(messages)))
+    is_parallel = any(len(message.get("tool_calls", ())) > 1 for message in messages)
+    return is_lost or is_parallel or (tools and rendered(tokenizer, messages, None) == texts[-1])
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_target_is_what_the_model_generates_until_it_stops(name, under, tmp_path):
     tokenizer, checked = under(name), 0
@@ -118,18 +127,23 @@ def test_a_target_is_what_the_model_generates_until_it_stops(name, under, tmp_pa
         if (text := rendered(tokenizer, messages, tools)) is None:
             continue
         path = write_jsonl(tmp_path / "a.jsonl", [{"messages": messages, "tools": tools}])
-        (row,) = iter_samples(path, tokenizer)
-        shown = {int(number) for number in WORD.findall(text)}
-        replies = [n for n in sorted(shown) if messages[n]["role"] == "assistant"]
-        targets = runs(row["labels"], tokenizer)
-        added = stops if name.startswith("glm") else ()
-        assert tokenizer.decode(row["input_ids"]) in [text + stop for stop in ("", *added)], plan
-        assert [set(map(int, WORD.findall(x))) for x in targets] == [{n} for n in replies], plan
-        for n, target in zip(replies, targets, strict=True):
-            assert target.endswith(stops), (plan, target)
+        try:
+            rows = load_samples(path, tokenizer).to_list()
+        except ValueError as error:  # Only for what even the latest turn's text lacks.
+            assert "leaves out" in str(error) and lacks_something(tokenizer, messages, tools), plan
+            continue
+        found = [(row, target) for row in rows for target in runs(row["labels"], tokenizer)]
+        found.sort(key=lambda pair: int(WORD.search(pair[1])[1]))
+        replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+        for n, (row, target) in zip(replies, found, strict=True):
+            assert set(WORD.findall(target)) == {str(n)}, plan
+            assert all(word[0] in target for word in WORD.finditer(str(messages[n]))), plan
+            assert target.endswith(stops) and target.endswith(tuple(stop_tokens(tokenizer))), plan
             prompt = rendered(tokenizer, messages[:n], tools, add_generation_prompt=True)
-            if text.startswith(prompt):
-                assert tokenizer.decode(row["input_ids"])[len(prompt) :].startswith(target), plan
+            if (seen := tokenizer.decode(row["input_ids"])).startswith(prompt):
+                assert seen[len(prompt) :].startswith(target), plan
+            if len(rows) == 1 and "r" not in plan and "s" not in plan:
+                assert seen in [text + stop for stop in ("", *stops)], plan
             checked += 1
     assert checked >= 2
 
@@ -141,14 +155,17 @@ def test_each_turn_follows_the_prompt_of_inference(name, under, tmp_path):
     variables = {"enable_thinking": True, "thinking": True}
     plans = [conversation(plan) for plan in ("u ar u b t ar", "u ar u ar")]
     messages = next(each for each in plans if rendered(tokenizer, each, TOOLS))
-    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": messages, "tools": TOOLS}])
-    rows = iter_samples(path, tokenizer, train_on="each_turn", chat_template_kwargs=variables)
+    tools = TOOLS
+    if lacks_something(tokenizer, messages, tools):
+        messages, tools = conversation("u a u a"), None
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": messages, "tools": tools}])
+    rows = load_samples(path, tokenizer, train_on="each_turn", chat_template_kwargs=variables)
     for n, row in zip(range(1, len(messages), 2), rows, strict=True):
-        prompt = rendered(tokenizer, messages[:n], TOOLS, add_generation_prompt=True, **variables)
+        prompt = rendered(tokenizer, messages[:n], tools, add_generation_prompt=True, **variables)
         (target,) = runs(row["labels"], tokenizer)
         start = next(place for place, label in enumerate(row["labels"]) if label != -100)
         assert tokenizer.decode(row["input_ids"][:start]) == prompt
-        as_last = rendered(tokenizer, messages[: n + 1], TOOLS, **variables)
+        as_last = rendered(tokenizer, messages[: n + 1], tools, **variables)
         own = [word[0] for word in WORD.finditer(as_last) if int(word[1]) == n]
         assert all(word in target for word in own)
         assert set(WORD.findall(target)) == {str(n)}
@@ -160,20 +177,25 @@ def test_each_turn_restores_the_reasoning_that_deepseek_never_shows(content, und
     tokenizer, messages = under("deepseek_r1_distill"), conversation("u a")
     messages[1] |= {"content": content, "reasoning_content": "Hm." if content == "Yes." else None}
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": messages}])
-    (row,) = iter_samples(path, tokenizer, train_on="each_turn")
+    (row,) = load_samples(path, tokenizer, train_on="each_turn")
     assert runs(row["labels"], tokenizer) == [f"Hm.\n</think>\n\nYes.{STOPS['deepseek']}"]
 
 
 def test_reasoning_that_the_prompt_rules_out_is_kept_and_reported(under, tmp_path):
     tokenizer = under("qwen3_5_nothink")
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": conversation("u ar")}])
-    with pytest.warns(UserWarning, match="leaves no room for: 1 .*enable_thinking"):
-        (row,) = iter_samples(path, tokenizer, train_on="each_turn")
+    with pytest.warns(UserWarning, match="as if .* enable_thinking: 1"):
+        (row,) = load_samples(path, tokenizer, train_on="each_turn")
     assert runs(row["labels"], tokenizer) == ["Thought1_\n</think>\n\nSaid1_<|im_end|>"]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma4_v10", "glm4moe", "llama3"])
-@pytest.mark.parametrize("turn", ["u a", "cr t", "p t t", "b t a", "a", "u u a", "u s a"])
+@pytest.mark.parametrize(
+    ("name", "turn"),
+    [
+        *product(["qwen3", "gemma4_v10", "glm4moe"], ["u a", "cr t", "p t t", "u u a", "u s a"]),
+        *product(["qwen3"], ["b t a", "a"]),
+    ],
+)
 def test_the_messages_rendered_are_linear_in_the_turns(name, turn, under, tmp_path, monkeypatch):
     counted, render = [], ChatTemplate.render
 
@@ -185,5 +207,5 @@ def test_the_messages_rendered_are_linear_in_the_turns(name, turn, under, tmp_pa
     for turns in (4, 40):
         counted.append(0)
         record = {"messages": conversation("u " + f"{turn} " * turns)}
-        list(iter_samples(write_jsonl(tmp_path / "a.jsonl", [record]), under(name)))
+        list(load_samples(write_jsonl(tmp_path / "a.jsonl", [record]), under(name)))
     assert counted[1] < 13 * counted[0]

@@ -2,9 +2,9 @@
 
 A reply starts where the template's generation prompt ends, and runs to where the text would end if
 the reply were the last message. Templates may rewrite earlier turns, so the two are measured from
-marks that a second rendering carries at the end of every message and function name:
+anchors that a second rendering carries at the end of every message and function name:
 
-    marked       <user>Hi(0)<end><assistant>Hello(1)<end><user>...
+    anchored     <user>Hi(0)<end><assistant>Hello(1)<end><user>...
     prompt            ...(0)<end><assistant>
     as the last                               ...(1)<end>
     target                                  Hello   <end>
@@ -12,32 +12,60 @@ marks that a second rendering carries at the end of every message and function n
 Nothing searches the messages for special tokens, so their text cannot move a target.
 """
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from hf_attn.data.marks import Mark, marked
-from hf_attn.data.messages import Message, Tool, reasoning_of
-from hf_attn.data.report import Note
-from hf_attn.data.template import TAG, ChatTemplate
+from hf_attn.data.chat.template import TAG, ChatTemplate
+from hf_attn.data.records import JsonObject
+from hf_attn.data.shapes.messages import Message, reasoning_of, with_calls
+from hf_attn.data.shapes.tools import Tool
 from hf_attn.errors import InputError
 
 Span = tuple[int, int]  # characters of the text that the model sees
+Anchor = tuple[int, int]  # a message, and its content (0) or one of its calls
+PREFIX = "hfattn5c1e"  # letters and digits, which no template escapes
+ANCHOR = re.compile(PREFIX + r"(\d+)x(\d+)z")
+CLOSING_TAG = re.compile(r"</\w+>\Z")
 SYSTEM_ROLES = ("system", "developer")
-LEFT_OUT = "{} that the chat template leaves out"
+REMEMBERED, REMEMBERED_CHARACTERS = 1000, 20_000  # outlines that are kept, and the size of each
+
+
+class AnchoredText(NamedTuple):
+    """A rendering of anchored messages, cut at its anchors."""
+
+    pieces: list[str]  # one more than there are anchors
+    anchors: list[Anchor]
+
+    def filled(self, contents: Mapping[Anchor, str]) -> tuple[str, dict[Anchor, int]]:
+        """The text with these contents before their anchors, and where each anchor first is."""
+        text, places = [], dict[Anchor, int]()
+        length = 0
+        for piece, anchor in zip(self.pieces, self.anchors, strict=False):
+            text.append(piece + contents.get(anchor, ""))
+            places.setdefault(anchor, length := length + len(text[-1]))
+        return "".join(text) + self.pieces[-1], places
 
 
 class Tail(NamedTuple):
-    """What a shorter conversation's text has after its last mark."""
+    """What a shorter conversation's text has after its last anchor."""
 
-    at: int  # that mark's place in the whole text
+    anchor: Anchor
     text: str
-    near: bool  # The mark is in the last message shown, so only a turn's frame can differ.
+    near: bool  # The anchor is in the last message shown, so only a turn's frame can differ.
 
 
-class Chat:
-    """A conversation as the model sees it, in `text`."""
+class Outline(NamedTuple):
+    """What conversations have in common that differ only in contents that are just wrapped."""
+
+    rendering: AnchoredText
+    tails: dict[tuple[int, int, bool], Tail]
+
+
+class RenderedChat:
+    """A conversation as the model sees it, in `text`. `outlines` is kept between conversations."""
 
     def __init__(
         self,
@@ -45,94 +73,90 @@ class Chat:
         messages: list[Message],
         tools: list[Tool] | None,
         variables: Mapping[str, object],
+        outlines: dict[str, Outline],
     ) -> None:
         self.template, self.messages = template, messages
-        self.tools, self.variables = tools, variables
+        self.tools, self.variables, self.outlines = tools, variables, outlines
         self.text = self.render(messages)
-        # Most templates only wrap the contents. Without those, all records of the same roles have
-        # the same marked renderings, and these are made once.
         contents = {
             (index, 0): content
             for index, message in enumerate(messages)
             if (content := message["content"]) and content == content.strip()
             if message["role"] not in SYSTEM_ROLES  # whose text may steer the generation prompt
         }
-        # Where the marks change what the template does, it must only ever append.
-        self.anchored = self._mark(contents) or self._mark({})
-        self.ends = {index: place for (index, _), place in self.marks.items()}  # of shown messages
-
-    def _mark(self, apart: dict[Mark, str]) -> bool:
-        """Find the marks, with these contents put in afterwards. True if that gives the text."""
-        self.apart = apart
-        self.marked = [
-            marked(message, index, with_content=(index, 0) not in apart)
-            for index, message in enumerate(self.messages)
-        ]
-        text, self.marks = self._render_marked(self.marked, prompt=False)
-        return text == self.text
-
-    def _render_marked(
-        self, messages: list[Message], *, prompt: bool
-    ) -> tuple[str, dict[Mark, int]]:
-        rendering = self.template.render_marked(messages, self.tools, self.variables, prompt=prompt)
-        return rendering.joined(self.apart)
+        # Where the anchors change what the template does, it must only ever append.
+        self._anchored = self._anchor(contents) or self._anchor({})
+        self.ends = {index: place for (index, _), place in self.anchors.items()}  # if it is shown
 
     def render(self, messages: list[Message], *, prompt: bool = False) -> str:
         return self.template.render(messages, self.tools, self.variables, prompt=prompt)
 
-    def report_left_out(self, note: Note) -> None:
-        if self.tools and self.template.render(self.messages, None, self.variables) == self.text:
-            note(LEFT_OUT.format("Tool lists"))
-        for index, message in enumerate(self.messages):
-            if (index, 0) not in self.marks and message["content"].strip():
-                note(LEFT_OUT.format(f"{message['role'].capitalize()} messages"))
-            for call in range(len(message.get("tool_calls", ()))):
-                if (index, call + 1) not in self.marks:
-                    note(LEFT_OUT.format("Tool calls"))
+    def _anchor(self, contents: dict[Anchor, str]) -> bool:
+        """Find the anchors, with these contents put in afterwards. True if that gives the text."""
+        self._contents = contents
+        self._turns = [
+            _with_anchors(message, index, with_content=(index, 0) not in contents)
+            for index, message in enumerate(self.messages)
+        ]
+        key = repr((self._turns, self.tools, self.variables))
+        if (outline := self.outlines.get(key)) is None:
+            outline = Outline(self._render_anchored(self._turns, prompt=False), {})
+            if len(self.outlines) == REMEMBERED:
+                self.outlines.clear()
+            if len(key) <= REMEMBERED_CHARACTERS:
+                self.outlines[key] = outline
+        self._tails = outline.tails
+        text, self.anchors = outline.rendering.filled(contents)
+        return text == self.text
+
+    def _render_anchored(self, turns: list[Message], *, prompt: bool) -> AnchoredText:
+        found = ANCHOR.split(self.render(turns, prompt=prompt))
+        anchors = zip(map(int, found[1::3]), map(int, found[2::3]), strict=True)
+        return AnchoredText(found[::3], list(anchors))
+
+    def left_out(self, stop: int, *, of_prompt: bool = False) -> list[Anchor]:
+        """The contents and calls before `stop` that the text lacks, or else that prompt's text."""
+        shown = set(self.anchors)
+        if of_prompt:
+            shown = set(self._render_anchored(self._turns[:stop], prompt=True).anchors)
+        return [
+            (index, part)
+            for index, message in enumerate(self.messages[:stop])
+            for part in range(1 + len(message.get("tool_calls", ())))
+            if (index, part) not in shown and (part or message["content"].strip())
+        ]
 
     def hides_reasoning(self, index: int) -> bool:
         """Whether this reply has reasoning that the text does not show."""
         if not (reasoning := reasoning_of(self.messages[index])):
             return False
-        if not self.anchored:
+        if not self._anchored:
             return reasoning not in self.text
         start = self.ends.get(self._context_starts[index], 0)
         return self.text.find(reasoning, start, self.ends.get(index, start)) < 0
 
     def moves_text(self, index: int) -> bool:
         """Whether the text beside this reply's calls comes after their results, as in Gemma 4."""
-        beside_calls = (index, 0) in self.marks and (index, 1) in self.marks
-        answered = any(
-            message["role"] == "tool" for message in self.messages[index + 1 : index + 2]
-        )
-        return beside_calls and answered and self.template.puts_results_before_text
+        if (index, 1) not in self.anchors or (index, 0) not in self.anchors:
+            return False
+        answered = [x["role"] for x in self.messages[index + 1 : index + 2]] == ["tool"]
+        return answered and self.template.puts_results_before_text
 
     def span(self, index: int) -> Span:
-        """Where the reply at `index` is, through the token at which generation stops."""
-        if not self.anchored:
+        """Where the reply at `index` is, through the token that the template ends it with."""
+        if not self._anchored:
             return self._locate(self.messages[:index], self.messages[index], index)
-        reply = self.marked[index]
-        if self.moves_text(index):
-            reply = {**reply, "content": ""}
         try:
-            return self._locate(self._context(index), reply, index)
+            return self._locate(self._context(index), self._turns[index], index)
         except InputError:  # The template needs more of the history than most.
-            return self._locate(self.marked[:index], reply, index)
-
-    def missing_stop(self, index: int) -> str:
-        """The header that would stop this reply, if it ends the text and nothing there does."""
-        if self.template.has_end_of_turn or index < len(self.messages) - 1:
-            return ""
-        if (index, 1) in self.marks:
-            return self.template.header_after_a_call
-        return self.template.first_tag_after_a_reply
+            return self._locate(self._turns[:index], self._turns[index], index)
 
     def _context(self, index: int) -> list[Message]:
         """Enough of the history to frame a reply as all of it does, which would be quadratic."""
         start = self._context_starts[index]
         system = [0] if self.messages[0]["role"] in SYSTEM_ROLES else []
         opening = sorted({*system, self._questions[start]})
-        return [self.marked[n] for n in opening if n < start] + self.marked[start:index]
+        return [self._turns[n] for n in opening if n < start] + self._turns[start:index]
 
     @cached_property
     def _context_starts(self) -> list[int]:
@@ -150,64 +174,78 @@ class Chat:
         return list(accumulate(users, max))
 
     def _locate(self, before: list[Message], reply: Message, index: int) -> Span:
-        prompt = self._tail(before, index - 1, prompt=True)
-        start = prompt.at + self._agreeing(prompt, index)
-        if self.anchored and index == len(self.messages) - 1:
-            tail = Tail(self.ends[index], self.text[self.ends[index] :], True)
+        at, prompt, near = self._tail(before, index - 1, prompt=True)
+        start = at + self._agreeing(at, prompt, near, index)
+        if self._anchored and index == len(self.messages) - 1:
+            at, text, near = self.ends[index], self.text[self.ends[index] :], True
         else:
-            tail = self._tail([*before, reply], index, prompt=False)
-        text = tail.text.removesuffix(self.template.unasked_prompt)
-        end = self._end(Tail(tail.at, text.rstrip() or text, tail.near), index)
-        if not start <= (tail.at if tail.near else end - 1):
+            at, text, near = self._tail([*before, reply], index, prompt=False)
+        text = text.removesuffix(self.template.unasked_prompt)
+        end = self._end(at, text.rstrip() or text, near, index)
+        if not start <= (at if near else end - 1):
             raise _unlocated(index)
         return start, end
 
-    def _tail(self, messages: list[Message], last: int, *, prompt: bool) -> Tail:
-        text, marks = self._render_marked(messages, prompt=prompt)
-        shared = [mark for mark in marks if mark in self.marks] if self.anchored else []
-        if not shared:
-            return Tail(0, text, False)
-        # A template may move the system message, so it serves only if nothing later is shown.
-        latest = max(shared)[0]
-        oldest = min(latest, self._context_starts[last + 1])
-        mark = next(mark for mark in reversed(shared) if mark[0] >= oldest)
-        near = latest == last or (prompt and latest == self._context_starts[last + 1])
-        return Tail(self.marks[mark], text[marks[mark] :], near)
+    def _tail(self, turns: list[Message], last: int, *, prompt: bool) -> tuple[int, str, bool]:
+        """The `Tail` of these turns, with its anchor's place in the whole text."""
+        if not self._anchored:
+            return 0, self.render(turns, prompt=prompt), False
+        if (tail := self._tails.get(key := (len(turns), last, prompt))) is None:
+            rendering = self._render_anchored(turns, prompt=prompt)
+            text, places = rendering.filled(self._contents)
+            if not (shared := [anchor for anchor in places if anchor in self.anchors]):
+                return 0, text, False
+            # A template may move the system message, so it serves only if nothing later is shown.
+            latest, context = max(shared)[0], self._context_starts[last + 1]
+            anchor = next(x for x in reversed(shared) if x[0] >= min(latest, context))
+            tail = Tail(anchor, text[places[anchor] :], latest in (last, context if prompt else -1))
+            if rendering.anchors.index(anchor) == len(rendering.anchors) - 1:  # It has no content.
+                self._tails[key] = tail
+        return self.anchors[tail.anchor], tail.text, tail.near
 
-    def _agreeing(self, tail: Tail, index: int) -> int:
+    def _agreeing(self, at: int, tail: str, near: bool, index: int) -> int:
         """How much of the tail the whole text has, in whole tags."""
-        if self.text.startswith(tail.text, tail.at):
-            return len(tail.text)
-        if not tail.near:
+        if self.text.startswith(tail, at):
+            return len(tail)
+        if not near:
             raise _unlocated(index)
-        whole = self.text[tail.at : tail.at + len(tail.text)]
-        length = next(n for n, character in enumerate(tail.text) if character != whole[n : n + 1])
-        inside = (
-            tag.start() for tag in TAG.finditer(tail.text) if tag.start() < length < tag.end()
-        )
-        return next(inside, length)
+        whole = self.text[at : at + len(tail)]
+        length = next(n for n, character in enumerate(tail) if character != whole[n : n + 1])
+        return next((x.start() for x in TAG.finditer(tail) if x.start() < length < x.end()), length)
 
-    def _end(self, tail: Tail, index: int) -> int:
-        length = self._agreeing(tail, index)
-        agreed, ending = tail.text[:length], tail.text[length:].strip()
-        following = TAG.match(self.text, tail.at + length)
-        calls = "tool_calls" in self.messages[index]  # Their arguments may spell any token.
-        if tail.near and (stop := self.template.stop_before_final_eos) and stop in agreed:
-            return tail.at + agreed.rindex(stop) + len(stop)
-        if tail.near and not calls and (eos := self.template.eos_token) and eos in agreed:
-            return tail.at + agreed.index(eos) + len(eos)
-        if following and not ending and not (tail.text.strip() and self.template.has_end_of_turn):
+    def _end(self, at: int, tail: str, near: bool, index: int) -> int:
+        template, length = self.template, self._agreeing(at, tail, near, index)
+        agreed, ending = tail[:length], tail[length:].strip()
+        following = TAG.match(self.text, at + length)
+        calls = "tool_calls" in self.messages[index]  # Their arguments may spell any tag.
+        if near and (stop := template.stop_before_final_eos) and stop in agreed:
+            return at + agreed.rindex(stop) + len(stop)
+        if near and not calls and (eos := template.eos_token) and eos in agreed:
+            return at + agreed.index(eos) + len(eos)
+        if following and not ending and not (tail.strip() and template.has_end_of_turn):
             return following.end()  # With no end-of-turn token, the next header stops the model.
-        if length == len(tail.text):
-            return tail.at + length
+        if length == len(tail):
+            return at + length
         # The last turn ends otherwise than the others: with one more token, or with another one.
         if TAG.fullmatch(ending):
-            agreed = agreed.rstrip()
-            closed = any(tag.end() == len(agreed) for tag in TAG.finditer(agreed))
-            if following and (not closed or following[0] == self.template.first_tag_after_a_reply):
-                return following.end()
-            return tail.at + len(agreed)
+            return at + len(agreed.rstrip())
         raise _unlocated(index)
+
+
+def _with_anchors(message: Message, index: int, *, with_content: bool) -> Message:
+    """A copy of the message, with an anchor after each function's name and after its content."""
+
+    def named(function: JsonObject, number: int) -> JsonObject:
+        return {**function, "name": f"{function['name']}{PREFIX}{index}x{number}z"}
+
+    copy, content, anchor = with_calls(message, named), message["content"], f"{PREFIX}{index}x0z"
+    if not with_content:
+        copy["content"] = anchor
+    elif place := len(body := content.rstrip()):  # inside the spaces, which templates may trim
+        if message["role"] == "user" and (tag := CLOSING_TAG.search(body[-40:])):
+            place -= len(tag[0])  # Templates know a tool's result by the tags around it.
+        copy["content"] = content[:place] + anchor + content[place:]
+    return copy
 
 
 def _unlocated(index: int) -> InputError:

@@ -12,7 +12,7 @@ NAME = "stdlib-docstrings"
 LONGEST_PROMPT, LONGEST_DOCSTRING = 294, 200  # characters
 
 
-def docstring_records() -> Iterator[Record]:
+def docstring_records(*_: object) -> Iterator[Record]:
     seen = set()  # A twin of a training sample must not land among the held-out ones.
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
         with tokenize.open(path) as file:
@@ -27,6 +27,5 @@ def docstring_records() -> Iterator[Record]:
             prompt = f"Write this function's docstring.\n\n{ast.unparse(node)}"
             if len(prompt) <= LONGEST_PROMPT and docstring not in prompt:
                 seen.add(docstring)
-                yield Record(
-                    f"{path}, line {node.lineno}", {"prompt": prompt, "completion": docstring}
-                )
+                fields = {"prompt": prompt, "completion": docstring}
+                yield Record(f"{path}, line {node.lineno}", fields)

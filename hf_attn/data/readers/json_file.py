@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from hf_attn.data.lines import is_cut
-from hf_attn.data.records import DECODER, MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, Record
+from hf_attn.data.readers.streams import is_cut
+from hf_attn.data.records import DECODER, MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, broken_text
+from hf_attn.data.shapes.messages import is_message
 from hf_attn.errors import InputError
 
 # What may lie between records. Joining files leaves byte-order marks there.
 BETWEEN = " \t\n,\ufeff\x1a"
 NEXT = re.compile(f"[^{BETWEEN}]")
+OBJECTS = re.compile(r"\[\s*(\{|\Z)")  # an array that starts with an object, or may
 
 
 def json_records(path: Path, lines: Iterator[str]) -> Iterator[Record]:
@@ -29,31 +31,30 @@ def json_records(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     return read(path, chain(head, lines))
 
 
+def as_record(value: object) -> object:
+    """A bare list of messages is a conversation."""
+    return {"messages": value} if isinstance(value, list) and any(map(is_message, value)) else value
+
+
 def _by_line(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     for number, line in enumerate(lines, start=1):
-        where = f"{path}, line {number}"
         if is_cut(line):
-            yield Record(where, None, TOO_LARGE)
+            yield Record(f"{path}, line {number}", None, TOO_LARGE)
             while is_cut(next(lines, "")):
                 pass
         elif text := line.strip(BETWEEN):
-            yield _parse(text, where)
+            try:
+                yield Record(f"{path}, line {number}", as_record(DECODER.decode(text)))
+            except (ValueError, RecursionError) as error:
+                yield Record(f"{path}, line {number}", None, _cause(error))
 
 
-def _parse(text: str, where: str) -> Record:
-    try:
-        return Record(where, DECODER.decode(text))
-    except RecursionError:
-        return Record(where, None, TOO_DEEP)
-    except ValueError as error:
-        return Record(where, None, f"{_cause(error)}. Each line must be one JSON object.")
-
-
-def _cause(error: ValueError) -> str:
+def _cause(error: ValueError | RecursionError) -> str:
     if not isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON: {error}"
+        return TOO_DEEP if isinstance(error, RecursionError) else f"not valid JSON: {error}"
     near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
-    return f"not valid JSON: {error.msg.removesuffix(' at')}, near {near!r}"
+    cause = error.msg.removesuffix(" at")
+    return broken_text(near) or f"not valid JSON: {cause}, near {near!r}. Mend it."
 
 
 class _Window:
@@ -85,39 +86,40 @@ class _Window:
         self.move(found.start())
         return found[0]
 
+    def decode(self, path: Path, skip: int = 0) -> tuple[object, int]:
+        """The value that starts after `skip` characters, and where it ends."""
+        while True:
+            try:
+                start = NEXT.search(self.text, self.at + skip)
+                return DECODER.raw_decode(self.text, start.start() if start else len(self.text))
+            except json.JSONDecodeError as error:
+                line = self.line + self.text.count("\n", self.at, error.pos)
+                unfinished = error.msg.startswith("Unterminated") or len(error.doc) - error.pos < 16
+                if unfinished and len(self.text) - self.at > MAX_CHARACTERS:
+                    raise InputError(f"{path}, line {self.line}: {TOO_LARGE}") from None
+                if not (unfinished and self.grow()):
+                    raise InputError(f"{path}, line {line}: {_cause(error)}") from None
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{path}, line {self.line}: {_cause(error)}") from None
+
 
 def _by_value(path: Path, lines: Iterator[str]) -> Iterator[Record]:
-    """The items of arrays, and objects that take several lines. A syntax error ends the file."""
+    """The items of arrays, and values that take several lines. A syntax error ends the file."""
     window, in_array, count = _Window(lines), False, 0
     while character := window.peek():
-        if character == ("]" if in_array else "["):
+        opens = character == "[" and not in_array
+        if opens and OBJECTS.match(window.text, window.at):  # Its first item tells what it is.
+            opens = not is_message(window.decode(path, skip=1)[0])
+        if opens or (character == "]" and in_array):
             in_array = not in_array
             window.move(window.at + 1)
         else:
             count += 1
-            yield Record(f"{path}, line {window.line}, record {count}", _value(path, window))
+            value, end = window.decode(path)
+            yield Record(f"{path}, line {window.line}, record {count}", as_record(value))
+            window.move(end)
     if in_array:
         raise InputError(
             f"{path}, line {window.line}: the array has no closing bracket, so the file may be cut "
             "short. Copy it again, or add the bracket."
         )
-
-
-def _value(path: Path, window: _Window) -> object:
-    while True:
-        try:
-            value, end = DECODER.raw_decode(window.text, window.at)
-        except RecursionError:
-            raise InputError(f"{path}, line {window.line}: {TOO_DEEP}") from None
-        except json.JSONDecodeError as error:
-            line = window.line + window.text.count("\n", window.at, error.pos)
-            unfinished = error.msg.startswith("Unterminated") or len(error.doc) - error.pos < 16
-            if unfinished and len(window.text) - window.at > MAX_CHARACTERS:
-                raise InputError(f"{path}, line {window.line}: {TOO_LARGE}") from None
-            if not (unfinished and window.grow()):
-                raise InputError(f"{path}, line {line}: {_cause(error)}. Mend it.") from None
-        except ValueError as error:
-            raise InputError(f"{path}, line {window.line}: {_cause(error)}. Mend it.") from None
-        else:
-            window.move(end)
-            return value

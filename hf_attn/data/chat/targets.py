@@ -1,0 +1,240 @@
+"""Which replies of a conversation are learnt, and in what text.
+
+A reply is learnt as the model would generate it: after all that it rests on, with its reasoning,
+and through the token at which generation stops. One that the whole conversation's text does not
+show in that way becomes a sample of its own.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from transformers import PreTrainedTokenizerBase
+
+from hf_attn.data.chat.escaping import Escaper
+from hf_attn.data.chat.replies import Anchor, Outline, RenderedChat, Span
+from hf_attn.data.chat.template import QUESTION, SYSTEM, TAG, ChatTemplate, checked_variables
+from hf_attn.data.shapes.conversations import Conversation
+from hf_attn.data.shapes.messages import TOOL_CALL_TEXT, Message, reasoning_of
+from hf_attn.data.shapes.unused import switch_of
+from hf_attn.errors import InputError
+
+TRAIN_ON = ("assistant", "last", "each_turn", "all")
+OPEN, CLOSE = "<think>", "</think>"
+Note = Callable[[str], None]  # counts a finding against the record that is being read
+
+
+@dataclass(kw_only=True)
+class SampleText:
+    """A sample before it is tokenised."""
+
+    text: str
+    targets: list[Span] | None  # None: all of it
+    templated: bool = True  # It has its special tokens, and stand-ins where messages spell those.
+    is_text: bool = False
+
+
+class TargetFinder:
+    """Turns conversations into samples under one chat template."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, variables: Mapping[str, object]) -> None:
+        self.template = ChatTemplate(tokenizer, variables)
+        self.escaper = Escaper(self.template)
+        self._outlines: dict[str, Outline] = {}
+        self._stops = tuple(x for x in (self.template.end_of_turn, self.template.eos_token) if x)
+
+    def samples(self, record: Conversation, train_on: str, note: Note) -> Iterator[SampleText]:
+        if record.as_text and self._is_formatted(record.messages[-2]["content"]):
+            yield self._as_formatted(record, train_on)
+            return
+        variables = dict(checked_variables(record.variables))
+        for name in variables.keys() | self.template.variables.keys():
+            if name == "documents" and name not in self.template.words:
+                raise _left_out("the documents", "chat_template_kwargs")
+            if name not in self.template.words:
+                note(f"Rows with {name!r:.60} in chat_template_kwargs, which the template lacks")
+        if "documents" in variables:
+            variables["documents"] = self.escaper.data(variables["documents"])
+        messages, tools = list(map(self.prepared, record.messages)), self.escaper.data(record.tools)
+        chat = RenderedChat(self.template, messages, tools, variables, self._outlines)
+        if tools and self.template.render(messages, None, variables) == chat.text:
+            raise _left_out("the list of tools", "tools")
+        if train_on == "all":
+            yield _everything(chat)
+        else:
+            replies = _learnt_replies(messages, record.first_target, train_on, note)
+            yield from _replies(chat, replies, train_on, note)
+
+    def prepared(self, message: Message) -> Message:
+        """The message as the template gets it. A reply that spells its end token ends only once."""
+        if message["role"] == "developer" and not self._shows_developer:
+            message = message | {"role": "system"}
+        if message["role"] == "assistant" and message["content"].rstrip().endswith(self._stops):
+            message = message | {"content": self._without_stop(message["content"])}
+        return self.escaper.message(message)
+
+    def _without_stop(self, text: str) -> str:
+        end = len(text)
+        for _ in range(2):  # Phi ends with both.
+            body = text[:end].rstrip()
+            end = next((len(body) - len(x) for x in self._stops if body.endswith(x)), end)
+        return text[:end]
+
+    @cached_property
+    def _shows_developer(self) -> bool:
+        return SYSTEM["content"] in self.template.trial(SYSTEM | {"role": "developer"}, QUESTION)
+
+    @cached_property
+    def _openings(self) -> tuple[str, ...]:
+        """How a conversation starts, after the start token: a tag, or a line such as `User:`."""
+        texts = (self.template.trial(*opening, QUESTION) for opening in ([], [SYSTEM]))
+        starts = (self._without_bos(text).partition("Trial")[0].strip() for text in texts)
+        return tuple(start.splitlines()[0] for start in starts if start)
+
+    def _without_bos(self, text: str) -> str:
+        return text.lstrip().removeprefix(self.template.tokenizer.bos_token or "").lstrip()
+
+    def _is_formatted(self, prompt: str) -> bool:
+        """Whether a prompt has been through the template. It then ends with a reply's header."""
+        header = self.template.generation_prompt.partition(OPEN)[0].strip()
+        if not header or not self._without_bos(prompt).startswith(self._openings):
+            return False
+        if header in prompt and self.template.end_of_turn not in prompt.rpartition(header)[2]:
+            return True
+        if TAG.match(prompt.lstrip()) and prompt.rstrip().endswith(tuple(TAG.findall(header))):
+            raise InputError(
+                "the prompt is in the chat format, but does not end with the header of a reply. "
+                "Add that, or give the conversation as messages."
+            )
+        return False
+
+    def _as_formatted(self, record: Conversation, train_on: str) -> SampleText:
+        *earlier, prompt, answer = (message["content"] for message in record.messages)
+        if earlier or record.tools:
+            raise InputError("a prompt in the chat format takes no system or tools column.")
+        bos = self.template.tokenizer.bos_token
+        if bos and not prompt.startswith(bos) and self.template.trial(QUESTION).startswith(bos):
+            prompt = bos + prompt
+        text = prompt + self._without_stop(answer)
+        text += "" if text.endswith(self.template.end_of_call) else self.template.end_of_turn
+        targets = [(len(prompt), len(text))] if answer.strip() else []
+        return SampleText(text=text, targets=None if train_on == "all" else targets)
+
+
+def _learnt_replies(messages: list[Message], first: int, train_on: str, note: Note) -> list[int]:
+    replies = [n for n in range(first, len(messages)) if messages[n]["role"] == "assistant"]
+    for number, message in enumerate(messages, start=1):
+        if len(message) > 2 and switch_of(message) and message["role"] != "assistant":
+            raise InputError(
+                f'message {number} is switched on, but is no reply. Use train_on="all", or remove '
+                "its switch."
+            )
+    learnt = []
+    for index in replies[-1:] if train_on == "last" else replies:
+        message = messages[index]
+        if index == 0:
+            note("Replies that open a conversation, and so answer nothing, not trained on")
+        elif not message["content"].strip() and "tool_calls" not in message:
+            note("Empty replies, not trained on")
+        elif len(message) == 2 or switch_of(message) is not False:
+            learnt.append(index)
+    return learnt
+
+
+def _everything(chat: RenderedChat) -> SampleText:
+    """All of the text, but for the replies that are switched off."""
+    _check_shown(chat, chat.left_out(len(chat.messages)))
+    edges = [0]
+    for index, message in enumerate(chat.messages):
+        is_reply = message["role"] == "assistant"
+        if is_reply and chat.hides_reasoning(index):
+            raise _left_out(f"the reasoning of message {index + 1}", "reasoning_content")
+        if switch_of(message) is False and not (is_reply and index in chat.ends):
+            raise InputError(
+                f'message {index + 1} is switched off, but train_on="all" would learn it. Remove '
+                "its switch, or set train_on otherwise."
+            )
+        edges += chat.span(index) if switch_of(message) is False else ()
+    targets = list(zip(edges[::2], [*edges[1::2], len(chat.text)], strict=True))
+    return SampleText(text=chat.text, targets=targets if len(targets) > 1 else None)
+
+
+def _replies(
+    chat: RenderedChat, replies: list[int], train_on: str, note: Note
+) -> Iterator[SampleText]:
+    """A sample for each reply that needs its own, and the whole text for all the others."""
+    missing = set(chat.left_out(len(chat.messages)))
+    gap = min((n for n, _ in _grounds(chat, missing)), default=len(chat.messages))
+    text, spans = chat.text, []
+    for index in replies:
+        apart = train_on == "each_turn" or (index, 0) in missing or gap <= index
+        if not (apart or chat.hides_reasoning(index) or chat.moves_text(index)):
+            start, end = chat.span(index)
+            if not (stop := _missing_stop(chat, index, end)) or index == len(chat.messages) - 1:
+                text = text[:end] + stop if stop else text
+                spans.append((start, end + len(stop)))
+                continue
+        yield _as_generated(chat, index, note)
+    if spans or not replies:
+        yield SampleText(text=text, targets=spans)
+
+
+def _missing_stop(chat: RenderedChat, index: int, end: int) -> str:
+    """The token at which generation stops, unless the reply that runs to `end` has it."""
+    template = chat.template
+    if not (stop := template.end_of_call if (index, 1) in chat.anchors else template.end_of_turn):
+        raise InputError("nothing ends a reply, so the model would never stop. Set an eos_token.")
+    # A template may have several endings for calls, as Llama 3.1's has for its built-in tools.
+    is_last_call = (index, 1) in chat.anchors and index == len(chat.messages) - 1
+    is_closed = chat.text.endswith(stop, 0, end) or (is_last_call and template.has_end_of_turn)
+    return "" if is_closed else stop
+
+
+def _as_generated(whole: RenderedChat, index: int, note: Note) -> SampleText:
+    """The prompt that inference would show for one reply, and then that reply."""
+    messages = whole.messages[: index + 1]
+    chat = RenderedChat(whole.template, messages, whole.tools, whole.variables, whole.outlines)
+    if missing := chat.left_out(index + 1):
+        earlier = _grounds(chat, chat.left_out(index, of_prompt=True))
+        _check_shown(chat, earlier + [anchor for anchor in missing if anchor[0] == index])
+    prompt = chat.render(messages[:index], prompt=True)
+    start, end = chat.span(index)
+    stop = _missing_stop(chat, index, end)
+    reply, after = chat.text[start:end] + stop, "" if stop else chat.text[end:]
+    reasoning, hidden = reasoning_of(messages[index]), chat.hides_reasoning(index)
+    agrees = chat.text.startswith(prompt)
+    closing = TAG.search(reply.partition(reasoning)[2]) if reasoning else None
+    if not agrees and closing and prompt.rstrip().endswith(closing[0]):
+        note("Replies with reasoning, learnt as if chat_template_kwargs had enable_thinking")
+        prompt = chat.text[:start]
+    elif not agrees and (tag := TAG.match(reply)) and tag[0] in prompt:
+        reply = reply.removeprefix(prompt[prompt.rindex(tag[0]) :])  # The prompt has opened it.
+    if prompt.rstrip().endswith(OPEN) and (hidden or not (agrees or CLOSE in reply)):
+        # DeepSeek's templates open the reasoning for the model, and never show any themselves.
+        closed = reply.lstrip().startswith(CLOSE)
+        reply = reasoning + reply if closed else f"{reasoning}\n{CLOSE}\n\n{reply.lstrip()}"
+    elif hidden:
+        raise _left_out(f"the reasoning of message {index + 1}", "reasoning_content")
+    return SampleText(text=prompt + reply + after, targets=[(len(prompt), len(prompt + reply))])
+
+
+def _grounds(chat: RenderedChat, anchors: Iterable[Anchor]) -> list[Anchor]:
+    """Those that later replies rest on. A reply's text may leave the history, as reasoning does."""
+    return [(n, part) for n, part in anchors if part or chat.messages[n]["role"] != "assistant"]
+
+
+def _check_shown(chat: RenderedChat, missing: list[Anchor]) -> None:
+    for index, part in missing:
+        message = chat.messages[index]
+        if part:
+            raise _left_out(f"the tool calls of message {index + 1}")
+        if "tool_calls" in message:
+            raise _left_out(f"the text beside the calls of message {index + 1}", TOOL_CALL_TEXT)
+        raise _left_out(f"message {index + 1}, of the role {message['role']}")
+
+
+def _left_out(what: str, name: str | None = None) -> InputError:
+    without = f"do without: --columns {name}=" if name else "skip such rows: --skip_bad_rows"
+    return InputError(
+        f"the chat template leaves out {what}. Use a --chat_template that shows it, or {without}"
+    )

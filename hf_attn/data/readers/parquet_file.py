@@ -1,0 +1,69 @@
+"""Records out of Parquet."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from hf_attn.data.readers.streams import check_expansion, unpacked
+from hf_attn.data.records import MAX_CHARACTERS, TOO_LARGE, Record
+from hf_attn.data.shapes.columns import Columns
+from hf_attn.errors import InputError, as_input_error
+
+MAX_EXPANSION = 1000  # more than gzip's, as Parquet stores a repeated system prompt only once
+BATCH_BYTES = 4 * MAX_CHARACTERS  # which no row within the limit exceeds
+
+
+def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
+    damage = (pa.ArrowException, OSError, UnicodeDecodeError)
+    with path.open("rb") as stored, as_input_error(f"{path} is not readable as Parquet", *damage):
+        content = unpacked(path, stored)
+        file = content if content.seekable() else io.BytesIO(content.read())
+        table, number = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False), 0
+        names = table.schema_arrow.names
+        wanted = list(filter(columns.reads, names)) if columns.fit(names) else names
+        for group in range(table.num_row_groups):
+            rows = min(256, BATCH_BYTES // _row_bytes(path, file, table.metadata, group, wanted))
+            if not rows:
+                raise InputError(f"{path}, at or after row {number + 1}: {TOO_LARGE}")
+            for batch in table.iter_batches(rows, row_groups=[group], columns=wanted):
+                for name in (x.name for x in batch.schema if x.type == pa.float32()):
+                    exact = batch[name].cast(pa.string()).cast(pa.float64())  # not 3.0999999
+                    batch = batch.set_column(batch.schema.get_field_index(name), name, exact)
+                for row in batch.to_pylist():
+                    number += 1
+                    yield Record(f"{path}, row {number}", row, from_arrow=True)
+
+
+def _row_bytes(
+    path: Path, file: io.IOBase, metadata: pq.FileMetaData, group: int, wanted: list[str]
+) -> int:
+    """How large a row of this group may be, found without expanding any. Refuses a bomb."""
+    rows, size, longest = metadata.row_group(group), 0, 1
+    for chunk in map(rows.column, range(rows.num_columns)):
+        name = chunk.path_in_schema
+        if not any(f"{name}.".startswith(f"{column}.") for column in wanted):
+            continue
+        size += chunk.total_uncompressed_size + chunk.num_values
+        check_expansion(path, size, path.stat().st_size, MAX_EXPANSION)
+        is_text = chunk.physical_type == "BYTE_ARRAY" and "DELTA" not in str(chunk.encodings)
+        if is_text and chunk.has_dictionary_page:  # Any number of rows may name one long string.
+            indexed = pq.ParquetFile(file, metadata=metadata, read_dictionary=[name])
+            for batch in indexed.iter_batches(row_groups=[group], columns=[name]):
+                lengths = _lengths(batch[0])
+                size += pc.sum(lengths).as_py() or 0
+                longest = max(longest, pc.max(lengths).as_py() or 0)
+    check_expansion(path, size, path.stat().st_size, MAX_EXPANSION)
+    return int(max(longest, size // max(rows.num_rows, 1)))
+
+
+def _lengths(values: pa.Array) -> pa.Array:
+    """The length of each string of one leaf column."""
+    while pa.types.is_nested(values.type):
+        values = values.field(0) if pa.types.is_struct(values.type) else values.values
+    if not pa.types.is_dictionary(values.type):
+        return pa.array([0])
+    return pc.binary_length(values.dictionary).take(values.indices)

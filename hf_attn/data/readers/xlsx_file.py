@@ -1,0 +1,71 @@
+"""Records out of an Excel workbook, with each cell as the text that it shows."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from hf_attn.data.readers.csv_file import ABOVE_THE_HEADER, TITLE_LINES, no_header, table_records
+from hf_attn.data.readers.streams import check_expansion
+from hf_attn.data.records import Record, Report, Unreadable
+from hf_attn.data.shapes.columns import Columns
+from hf_attn.errors import InputError, as_input_error
+
+DAMAGE = (zipfile.BadZipFile, zlib.error, LookupError, SyntaxError, TypeError, ValueError)
+NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")  # such as 0.00, 000, #,##0 and 0%
+
+
+def xlsx_records(path: Path, columns: Columns, report: Report) -> Iterator[Record]:
+    with path.open("rb") as file, as_input_error(f"{path} is not readable as a workbook", *DAMAGE):
+        size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+        check_expansion(path, size, path.stat().st_size)
+        cells = zip(_rows(path, file, values=True), _rows(path, file, values=False), strict=True)
+        rows = ((f"{path}, row {n}", list(map(_shown, *x))) for n, x in enumerate(cells, start=1))
+        start = ""
+        for place, row in islice(rows, TITLE_LINES + 1):
+            if columns.fit(names := [str(cell or "") for cell in row]):
+                filled = ((at, row + [None] * (len(names) - len(row))) for at, row in rows)
+                yield from table_records(place, names, filled, columns, report)
+                return
+            if any(row):
+                report.add(ABOVE_THE_HEADER, place)
+                start = start or ", ".join(names)
+        raise no_header(str(path), start, columns)
+
+
+def _rows(path: Path, file: BinaryIO, *, values: bool) -> Iterator[Any]:
+    """The rows of the one sheet that is in use, with the formulas' values or with their text."""
+    from openpyxl import load_workbook  # slow to import
+
+    sheets = load_workbook(file, read_only=True, data_only=values).worksheets
+    for sheet in sheets:
+        sheet.reset_dimensions()  # Some programs state too few rows.
+    used = [x for x in sheets if x.sheet_state == "visible" and any(map(any, x.values))]
+    if len(used) > 1:
+        titles = ", ".join(sheet.title for sheet in used)
+        raise InputError(f"{path} has the sheets {titles}. Hide all but one, or save each alone.")
+    return iter(used[0].rows if used else ())
+
+
+def _shown(cell: Any, formula: Any) -> object:
+    value, style = cell.value, cell.number_format
+    if cell.data_type == "e" or (value is None and formula.value and cell.data_type != "str"):
+        return Unreadable(f"the formula in {cell.coordinate} has no result. Calculate and save it.")
+    if isinstance(value, str):
+        return re.sub(r"(_x000D_)?\n|_x000D_", "\n", value)  # Excel's escape for a carriage return
+    if value is None or isinstance(value, bool):
+        return value if value is None else str(value).upper()
+    if isinstance(value, datetime) and style.replace("\\", "").lower() == "yyyy-mm-dd":
+        return value.date().isoformat()
+    if isinstance(value, int | float) and style in ("General", "@"):
+        return str(value) if isinstance(value, int) else f"{value:.15g}"  # Excel has 15 digits.
+    if isinstance(value, int | float) and (found := NUMBER_FORMAT.fullmatch(style)):
+        commas, digits, decimals, percent = found.groups("")
+        width = len(digits) + (decimals != "") + len(decimals) + len(percent) + (value < 0)
+        rounded = value * (1 + 1e-15)  # Excel rounds halves away from zero.
+        return f"{rounded:0{width}{commas and ','}.{len(decimals)}{percent or 'f'}}"
+    return Unreadable(f"{cell.coordinate} has the format {style!r}. Store the cell as text.")

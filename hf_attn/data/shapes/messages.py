@@ -1,0 +1,244 @@
+"""Conversations in the spellings people use, rewritten as chat templates expect them."""
+
+import json
+from collections.abc import Callable, Set
+from typing import Any
+
+from hf_attn.data.records import JsonObject, WrittenNumber, is_blank, parsed, text_of
+from hf_attn.data.shapes.columns import REASONING, tidy
+from hf_attn.data.shapes.tools import objects_in, to_call, with_results_in_order
+from hf_attn.data.shapes.unused import SWITCH, check_steering, number_in, switch_of
+from hf_attn.errors import InputError
+
+Message = JsonObject
+MAX_MESSAGES = 2_000
+ROLES = {
+    "system": "system",
+    "developer": "developer",
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai"], "assistant"),
+    **dict.fromkeys(["function_call", "tool_call"], "call"),
+    **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
+    **dict.fromkeys(["function_response", "tool_response"], "tool"),
+}
+PLAIN_ROLES = ("user", "assistant", "system")
+KEYS = {"from": "role", "value": "content", "parts": "content", "function_call": "tool_calls"}
+# A part is {"type": KIND, ...} or {KIND: ...}. Kinds and keys are compared in their `_bare` form.
+TEXTS = ("text", "inputtext", "outputtext", "refusal")
+THOUGHTS = ("reasoning", "thinking", "reasoningcontent")
+CALLS = ("tooluse", "toolcall", "functioncall")
+RESULTS = ("toolresult", "functionresponse", "functioncalloutput")
+KINDS = (*TEXTS, *THOUGHTS, *CALLS, *RESULTS)
+TOOL_CALL_TEXT = "tool_call_text"  # what `left_out` calls a reply's text beside its calls
+
+
+def is_message(value: object) -> bool:
+    keys = {KEYS.get(tidy(key), tidy(key)) for key in value} if isinstance(value, dict) else set()
+    return keys >= {"role", "content"} and keys.isdisjoint(("prompt", "text", "messages"))
+
+
+def reasoning_of(reply: Message) -> str:
+    """A reply's reasoning, from a key of its own or from the start of its text."""
+    for key in REASONING:
+        if key in reply and (text := str(reply[key]).strip()):
+            return text
+    thought, closed, _ = str(reply["content"]).partition("</think>")
+    return thought.rpartition("<think>")[2].strip() if closed else ""
+
+
+def with_calls(message: Message, change: Callable[[JsonObject, int], object]) -> Message:
+    """A copy of the message, with the function of each call changed. Calls count from 1."""
+    if "tool_calls" not in message:
+        return dict(message)
+    calls = enumerate(message["tool_calls"], start=1)
+    changed = [{**call, "function": change(call["function"], number)} for number, call in calls]
+    return {**message, "tool_calls": changed}
+
+
+def to_messages(value: object, name: str, left_out: Set[str] = frozenset()) -> list[Message]:
+    """The messages in the column called `name`, without the keys that are `left_out`.
+
+    >>> to_messages([{"human": "Tea?", "assistant": "Yes."}], "conversation")
+    [{'role': 'user', 'content': 'Tea?'}, {'role': 'assistant', 'content': 'Yes.'}]
+    """
+    turns = [turn for item in objects_in(value, name) for turn in _turns_in(item)]
+    if len(turns) > MAX_MESSAGES:
+        raise InputError(f"{name} is over the limit of {MAX_MESSAGES:,} messages. Split it.")
+    if not left_out and all(map(_is_plain, turns)):
+        return turns
+    messages: list[Message] = []
+    for number, turn in enumerate(turns, start=1):
+        read = _messages_in(turn, f"message {number} of {name}", left_out)
+        if messages and _continues(messages[-1], turn, read[0]):
+            earlier = messages.pop()
+            calls = earlier.get("tool_calls", []) + read[0].get("tool_calls", [])
+            read[0] = earlier | read[0] | {"content": earlier["content"] + read[0]["content"]}
+            read[0] |= {"tool_calls": calls} if calls else {}
+        messages += read
+    return with_results_in_order(messages)
+
+
+def _is_plain(turn: JsonObject) -> bool:
+    return len(turn) == 2 and turn.get("role") in PLAIN_ROLES and type(turn.get("content")) is str
+
+
+def _turns_in(item: JsonObject) -> list[JsonObject]:
+    """An item without a role is the Responses API's, or ms-swift's with the roles as its keys."""
+    if item.get("role") is not None:
+        return [item]
+    if item.get("type") == "function_call":
+        return [{"role": "tool_call", "content": item}]
+    if item.get("type") == "function_call_output":
+        return [{"role": "tool", "content": [item]}]
+    if item.get("type") == "reasoning":
+        parts = objects_in(item.get("content") or item.get("summary") or [], "reasoning")
+        text = "\n\n".join(text_of(part.get("text"), "reasoning") for part in parts)
+        return [{"role": "assistant", "content": "", "reasoning_content": text}] if text else []
+    if not (roles := [role for role in ("system", "human", "assistant") if role in item]):
+        return [item]
+    turns = [{"role": role, "content": item[role]} for role in roles]
+    turns[-1] |= {key: value for key, value in item.items() if key not in (*roles, "role")}
+    return turns
+
+
+def _continues(previous: Message, turn: JsonObject, message: Message) -> bool:
+    """ms-swift and the Responses API write a reply's reasoning, text and calls one by one.
+
+    A call without a switch follows an earlier call's, but not that of the text.
+    """
+    if not previous["role"] == message["role"] == "assistant":
+        return False
+    own, earlier = switch_of(message), switch_of(previous) is not False
+    only_reasoning = not previous["content"] and "tool_calls" not in previous
+    return bool(only_reasoning and reasoning_of(previous) and not reasoning_of(message)) or (
+        turn.get("role") == "tool_call"
+        and (own == earlier or (own is None and (earlier or "tool_calls" in previous)))
+    )
+
+
+def _messages_in(turn: JsonObject, name: str, left_out: Set[str]) -> list[Message]:
+    """One message, but for the tools' results among its parts, which become their own."""
+    message = _renamed(turn, name)
+    if message["role"] == "call":
+        message.update(role="assistant", tool_calls=message.pop("content", None))
+    given, results = message.pop("tool_calls", None), []
+    calls = [] if is_blank(given) else objects_in(given, f"the tool calls of {name}")
+    if not calls and "content" not in message:
+        raise InputError(f"{name} has no content: {turn!r:.100}. Add it, or remove the message.")
+    content = message.get("content", "")
+    if message["role"] == "tool" and not _are_parts(content):
+        content = _as_result(content)
+    elif isinstance(content, list):
+        parts = _read_parts(content, name)
+        content, results = parts.pop("content"), parts.pop("results")
+        calls = calls + parts.pop("tool_calls")
+        message |= parts if parts["reasoning_content"] else {}
+    message |= {"tool_calls": [to_call(call, name) for call in calls]} if calls else {}
+    content = text_of(content, f"the content of {name}")
+    if message["role"] == "assistant" and not left_out.isdisjoint(REASONING):
+        left_out, content = {*left_out, *REASONING}, content.rpartition("</think>")[2].lstrip("\n")
+    message = {key: value for key, value in message.items() if key not in left_out - {"role"}}
+    message["content"] = "" if calls and TOOL_CALL_TEXT in left_out else content
+    check_steering(message)
+    for key in filter(SWITCH.fullmatch, message):
+        if number_in(message[key]) not in (0, 1):
+            raise InputError(f"{name} has the {key} {message[key]!r:.20}. Use 0 or 1.")
+    return results if results and not content and not calls else [*results, message]
+
+
+def _renamed(turn: JsonObject, name: str) -> Message:
+    message: Message = {}
+    for key, value in turn.items():
+        key = KEYS.get(tidy(key), tidy(key))
+        if value is not None and message.setdefault(key, value) != value:
+            raise InputError(f"{name} has two values for its {key}. Keep one.")
+    if message.get("refusal") and is_blank(message.get("content")):  # as OpenAI logs one
+        message["content"] = message.pop("refusal")
+    role = message.get("role", "user" if "parts" in turn else None)  # which is Gemini's default
+    if not isinstance(role, str) or tidy(role) not in ROLES:
+        raise InputError(f"{name} has the role {role!r:.40}. Use system, user, assistant or tool.")
+    return message | {"role": ROLES[tidy(role)]}
+
+
+def _read_parts(parts: list[Any], name: str) -> Message:
+    """A message's `content`, `reasoning_content`, `tool_calls` and `results`, from its parts."""
+    found: Message = {"content": "", "reasoning_content": "", "tool_calls": [], "results": []}
+    for part in parts:
+        kind, body = _opened(part)
+        text = _text_in(body)
+        if kind in CALLS and isinstance(body := parsed(body, f"a call in {name}"), dict):
+            found["tool_calls"].append(body)
+        elif kind in RESULTS and isinstance(body, dict):
+            found["results"].append(_result(body))
+        elif text is None or kind not in (*TEXTS, *THOUGHTS):
+            raise InputError(
+                f"the content of {name} must be text, tool calls or their results, but has "
+                f"{part!r:.60}. Remove that part."
+            )
+        elif switch_of(part) is False:
+            raise InputError(f"{name} has a part that is switched off. Switch whole messages.")
+        else:
+            is_thought = kind in THOUGHTS or part.get("thought")
+            found["reasoning_content" if is_thought else "content"] += text
+    return found
+
+
+def _are_parts(content: object) -> bool:
+    """Whether a tool's message holds parts, and not a list that the tool returned."""
+    return isinstance(content, list) and all(
+        kind in RESULTS or (kind in TEXTS and "type" in part and _text_in(body) is not None)
+        for part in content
+        for kind, body in [_opened(part)]
+    )
+
+
+def _as_result(value: object) -> str:
+    """What a tool returned, as the text that a template shows."""
+    is_text = isinstance(value, str | WrittenNumber)
+    return str(value) if is_text else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _bare(key: object) -> str:
+    return str(key).replace("_", "").lower()
+
+
+def _pick(body: JsonObject, *keys: str) -> Any:
+    """The value under the first of these keys that the object has."""
+    found = {_bare(key): value for key, value in body.items() if value is not None}
+    return next((found[key] for key in keys if key in found), None)
+
+
+def _opened(part: object) -> tuple[str, Any]:
+    """A part's kind, and what it holds."""
+    if not isinstance(part, dict):
+        return "", None
+    if "type" in part:
+        kind = _bare(part["type"])
+        body = _pick(part, kind, "value")
+        return kind, part if body is None else body
+    kind = next((kind for kind in KINDS if _pick(part, kind) is not None), "")
+    return kind, _pick(part, kind)
+
+
+def _text_in(body: object) -> str | None:
+    while isinstance(body, dict):
+        body = _pick(body, "text", "reasoningtext")
+    return body if isinstance(body, str) else None
+
+
+def _result(body: JsonObject) -> JsonObject:
+    returned = _pick(body, "response", "content", "output")
+    blocks = returned if isinstance(returned, list) and "response" not in body else [returned]
+    texts = []
+    for block in blocks:
+        if isinstance(block, dict) and isinstance(returned, list):
+            if (inner := _pick(block, "text", "json")) is None:
+                raise InputError(f"a tool's result must be text or JSON, but has {block!r:.60}.")
+            block = inner
+        texts.append("" if block is None else _as_result(block))
+    identity = (
+        {"tool_call_id": found}
+        if (found := _pick(body, "callid", "id", "tooluseid", "toolcallid"))
+        else {}
+    )
+    return {"role": "tool", "content": "".join(texts), "name": body.get("name") or "", **identity}

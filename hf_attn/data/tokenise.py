@@ -1,0 +1,230 @@
+"""Records to rows of tokens, a chunk of records at a time."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from tokenizers import Encoding
+from transformers import PreTrainedTokenizerBase
+
+from hf_attn.data.chat.targets import TRAIN_ON, Note, SampleText, TargetFinder
+from hf_attn.data.chat.template import checked_variables
+from hf_attn.data.records import MAX_CHARACTERS, Record, Report, text_of
+from hf_attn.data.shapes import unused
+from hf_attn.data.shapes.columns import Columns
+from hf_attn.data.shapes.conversations import (
+    MESSAGES_AS_TEXT,
+    Conversation,
+    ConversationReader,
+    read_pair,
+)
+from hf_attn.data.shapes.token_rows import token_rows
+from hf_attn.data.shapes.tools import unfilled, was_filled
+from hf_attn.errors import InputError
+from hf_attn.loss.chunked import IGNORE_INDEX
+
+Row = dict[str, Any]
+Chunk = list[tuple[int, Record]]  # neighbouring records, with their numbers in the source
+BATCH_CHARACTERS = 1_000_000  # for one call of the tokenizer
+MAX_SAMPLE_CHARACTERS = 16 * MAX_CHARACTERS  # in all the samples of one record
+SKIPPED, SWITCHED_OFF = "Bad rows skipped", "Records that are switched off, skipped"
+TURN_GROUP = "turn_group"  # the column that is the same for all samples of one conversation
+OWN_COLUMNS = ("input_ids", "labels", "is_text", "where", TURN_GROUP)
+SIDES = ("chosen", "rejected")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """Everything but the source that decides what the rows are."""
+
+    tokenizer: PreTrainedTokenizerBase
+    columns: Columns
+    train_on: str
+    skip_bad_rows: bool
+    variables: Mapping[str, object]  # for the chat template
+    streaming: bool = False
+    pairs: bool = False
+
+    def __post_init__(self) -> None:
+        if not getattr(self.tokenizer, "is_fast", False):
+            raise InputError(
+                f"A {type(self.tokenizer).__name__} cannot say which characters a token covers. "
+                "Pass a tokenizer backed by the tokenizers library, as AutoTokenizer gives."
+            )
+        if self.train_on not in TRAIN_ON:
+            raise InputError(f"train_on must be one of {TRAIN_ON}, got {self.train_on!r}.")
+        if clash := [name for name in self.columns.keep if name in OWN_COLUMNS]:
+            raise InputError(f"Cannot keep the column {clash[0]!r}: the result has its own.")
+        checked_variables(self.variables)
+
+    @cached_property
+    def finder(self) -> TargetFinder | None:
+        has_template = self.tokenizer.chat_template is not None
+        return TargetFinder(self.tokenizer, self.variables) if has_template else None
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return len(self.tokenizer)
+
+
+class _Pending(NamedTuple):
+    """A row that waits for the tokenizer."""
+
+    texts: list[SampleText]  # one, or a pair, or none if it came as tokens
+    columns: Row  # all the others
+
+
+def rows_of(chunk: Chunk, options: LoadOptions, report: Report) -> Iterator[list[Row]]:
+    """The chunk's rows, in several lists if the samples have much more text than the records."""
+    pending: list[_Pending] = []
+    size = 0
+    for number, record in chunk:
+        own: Row = {"where": record.where}
+        own |= {TURN_GROUP: number} if options.train_on == "each_turn" else {}
+        try:
+            rows = _read(record, own, options, partial(report.add, where=record.where))
+        except ValueError as error:
+            if not options.skip_bad_rows:
+                raise InputError(f"{record.where}: {error}") from None
+            report.add(SKIPPED, f"{record.where}: {error}")
+            continue
+        for row in rows:
+            pending.append(row)
+            size += sum(len(sample.text) for sample in row.texts)
+            if size >= BATCH_CHARACTERS:
+                yield _tokenised(pending, options, report)
+                pending, size = [], 0
+    if pending:
+        yield _tokenised(pending, options, report)
+
+
+def _read(record: Record, own: Row, options: LoadOptions, note: Note) -> list[_Pending]:
+    """The rows of one record, with these columns of their `own`."""
+    if record.problem:
+        raise InputError(record.problem)
+    columns = options.columns
+    fields, kept = columns.select(record.fields)
+    if record.from_arrow or was_filled(fields):
+        fields = unfilled(fields)
+    if unused.switch_of(fields) is False:
+        note(SWITCHED_OFF)
+        return []
+    shape = None if options.pairs else columns.shape(fields, record.fields)
+    if shape is None:
+        if not (pair := read_pair(fields, columns.left_out))[0].messages:
+            note("Pairs without a prompt, read as plain text whose common start is the prompt")
+        sides = [_samples(side, options, note) for side in pair]
+        if max(map(len, sides)) > 1:
+            raise InputError(
+                "the two sides part before their last replies, and the chat template rewrites the "
+                "earlier ones. End both sides with the first reply that differs."
+            )
+        rows = [_Pending([texts[0] for texts in sides], own | kept)]
+    elif shape.kind == "tokens":
+        ready = token_rows(fields, kept, options.vocabulary, learn_all=options.train_on == "all")
+        rows = [_Pending([], own | kept | row) for row in ready]
+    elif shape.kind == "text":
+        if MESSAGES_AS_TEXT.match(text := text_of(fields.pop("text"), "text")):
+            raise InputError("text spells messages. Read them with --columns messages=text.")
+        targets: Any = None if text.strip() else []
+        document = SampleText(text=text, targets=targets, templated=False, is_text=True)
+        rows = [_Pending([document], own | kept)]
+    else:
+        conversation = ConversationReader(fields, columns.left_out).read(shape)
+        rows = [_Pending([text], own | kept) for text in _samples(conversation, options, note)]
+    if fields := {name: x for name, x in fields.items() if name not in columns.passed_over}:
+        shown = "\n".join(sample.text for row in rows for sample in row.texts)
+        unused.check_unused(fields, shape.kind if shape else "pair", shown)
+    return rows
+
+
+def _samples(record: Conversation, options: LoadOptions, note: Note) -> list[SampleText]:
+    if record.as_text and not record.as_text[0].strip():
+        note("Rows with an empty prompt")
+    if record.messages and options.finder:
+        samples, size = [], 0
+        for sample in options.finder.samples(record, options.train_on, note):
+            samples.append(sample)
+            if (size := size + len(sample.text)) > MAX_SAMPLE_CHARACTERS:
+                limit = f"{MAX_SAMPLE_CHARACTERS:,} characters"
+                raise InputError(f"the record's samples are over the limit of {limit}. Split it.")
+        return samples
+    if not record.as_text or record.tools:
+        raise InputError(
+            "this is a conversation, and the tokenizer has no chat template. Use an instruct "
+            "model's tokenizer, or give one with --chat_template."
+        )
+    prompt, answer = record.as_text
+    targets = [(len(prompt), len(prompt + answer))] if answer.strip() else []
+    everything = options.train_on == "all"
+    return [
+        SampleText(text=prompt + answer, targets=None if everything else targets, templated=False)
+    ]
+
+
+def _tokenised(pending: list[_Pending], options: LoadOptions, report: Report) -> list[Row]:
+    """One call of the tokenizer for all the chats, and one for all the plain text."""
+    tokenizer, samples = options.tokenizer, [sample for row in pending for sample in row.texts]
+    plain = [sample.text for sample in samples if not sample.templated]
+    # This call also clears the truncation and padding that the caller's last one left behind.
+    encodings = iter(tokenizer(plain or [""], verbose=False).encodings)
+    texts = [sample.text for sample in samples if sample.templated]
+    chats = iter(options.finder.escaper.encode(texts) if options.finder else ())
+    ends, rows = (tokenizer.bos_token_id, tokenizer.eos_token_id), []
+    for own, columns in pending:
+        row: Row = {}
+        for side, sample in zip(SIDES, own, strict=False):
+            if sample.templated:
+                ids, labels = _label_chat(sample, *next(chats))
+            else:
+                ids, labels = _label_text(sample, next(encodings), *ends)
+            if options.pairs:
+                row |= {f"{side}_input_ids": ids, f"{side}_labels": _to_the_end(ids, labels)}
+            else:
+                row = {"input_ids": ids, "labels": labels, "is_text": sample.is_text}
+        row |= columns
+        for name in [f"{side}_labels" for side in SIDES] if options.pairs else ["labels"]:
+            if row[name][1:].count(IGNORE_INDEX) >= len(row[name]) - 1:  # The first is no target.
+                report.add("Rows without a target", row["where"])
+                break
+        rows.append(row)
+    return rows
+
+
+def _label_chat(sample: SampleText, ids: list[int], encoding: Any) -> tuple[list[int], list[int]]:
+    """A token is a target if any of it lies in a span. Bisection spares listing all offsets."""
+    if sample.targets is None:
+        return ids, list(ids)
+    labels, places, characters = [IGNORE_INDEX] * len(ids), range(len(ids)), encoding.token_to_chars
+    for start, end in sample.targets:
+        first = bisect_right(places, start, key=lambda place: characters(place)[1])
+        last = bisect_left(places, end, first, key=lambda place: characters(place)[0])
+        labels[first:last] = ids[first:last]
+    return ids, labels
+
+
+def _label_text(
+    sample: SampleText, encoding: Encoding, bos: int | None, eos: int | None
+) -> tuple[list[int], list[int]]:
+    """One start token if the tokenizer adds it, and one end token. A span runs to the end."""
+    ids, added = encoding.ids, encoding.special_tokens_mask
+    if eos is not None and ids[-1:] != [eos]:
+        ids.append(eos)
+    elif ids[-2:] == [eos, eos] and added[-1]:
+        ids.pop()
+    first = 0 if sample.targets is None else len(ids)
+    if sample.targets:
+        start = sample.targets[0][0]
+        first = next((n for n, (_, end) in enumerate(encoding.offsets) if end > start), first)
+    labels = [IGNORE_INDEX] * first + ids[first:]
+    doubled = ids[:2] == [bos, bos] and added[:2] == [1, 0]
+    return ids[doubled:], labels[doubled:]
+
+
+def _to_the_end(ids: list[int], labels: list[int]) -> list[int]:
+    """As in TRL, a pair's answer includes what the template writes after its end-of-turn token."""
+    targets = [place for place, label in enumerate(labels) if label != IGNORE_INDEX]
+    stop = targets[-1] + 1 if targets else len(labels)
+    return labels[:stop] + ids[stop:]
