@@ -24,6 +24,7 @@ from hf_attn.models.parts import is_stock
 
 # The packages whose decorators around a stock forward leave its result as it is.
 DECORATING = ("transformers.", "kernels.")
+NEUTRAL_HOOKS = ("hf_attn.", "torch.distributed.")
 REPLACED = "_hf_attn_replaced"  # on the module: its `ReplacedMethod`s, by their slots
 Method = Callable[..., Any]
 Replacement = Callable[..., Any]  # takes the module, the original method, then the call's arguments
@@ -134,6 +135,17 @@ def has_foreign_forward(module: nn.Module) -> bool:
     if method is not None and _is_autocast_wrapper(method):
         method = own.get("_original_forward")
     return not (isinstance(method, ReplacedMethod) or _is_class_method(module, "forward", method))
+
+
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """Whether a hook may change the module's output or its gradient. Ours and FSDP's do not."""
+    everywhere = vars(nn.modules.module)
+    hooks = (
+        hook
+        for name in ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+        for hook in (*getattr(module, name).values(), *everywhere[f"_global{name}"].values())
+    )
+    return not all(origin(getattr(x, "__func__", x)).startswith(NEUTRAL_HOOKS) for x in hooks)
 
 
 def _forward_slot(module: nn.Module) -> str:

@@ -1,9 +1,11 @@
 """The language model's forward: in training, logits only at the targets, and never all at once.
 
 The model's own forward still runs, without labels and for one position's logits, so its outputs
-stay its own. The backbone's exit hands the hidden states to the call's `TargetScorer`.
+stay its own. A `TargetScorer` gets the hidden states from the backbone's exit. If anything may
+change them after that, it takes them as they go into the head.
 """
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,20 +21,26 @@ from hf_attn.errors import InputError
 from hf_attn.integration.entry import patch_options, state_of
 from hf_attn.integration.layout import CONTEXT, Arguments, KnownTargets, request_in
 from hf_attn.integration.refusals import Unavailable
-from hf_attn.loss.chunked import IGNORE_INDEX, Logits, summed_loss
+from hf_attn.loss.chunked import IGNORE_INDEX, Head, Logits, summed_loss
 from hf_attn.models.capabilities import of_backbone, why_own_loss
-from hf_attn.models.families import FAMILIES
-from hf_attn.patches.forwards import forward_of, has_foreign_forward, origin, runs_stock_forward
+from hf_attn.models.families import family_of
+from hf_attn.models.parts import is_stock
+from hf_attn.patches.forwards import (
+    forward_of,
+    has_foreign_forward,
+    has_foreign_hooks,
+    origin,
+    runs_stock_forward,
+)
 
 NO_LOGITS = (
     "hf_attn.patch computes no logits when training with labels. To get them, call the model with "
     "return_logits=True, or use model.eval() or patch(model, fused_loss=False)."
 )
-Head = Callable[[Tensor], Tensor]
 
 
 class TargetScorer:
-    """Computes one forward pass's loss from its last hidden states, at the targets alone.
+    """The loss of one forward pass, computed from its last hidden states at the targets alone.
 
     Attributes:
         targets: The label that each flattened position predicts.
@@ -45,6 +53,7 @@ class TargetScorer:
     ) -> None:
         targets = shifted_labels(arguments)
         self.head: nn.Module = model.get_output_embeddings()
+        self.from_backbone = _reaches_head_unchanged(model)
         self.logits, self.score = _logits_of(model), score
         self.shape, self.targets = targets.shape, targets.flatten()
         self.known = _known_targets(arguments, self.targets)
@@ -57,14 +66,23 @@ class TargetScorer:
         request = request_in(arguments).replace(targets=self.known)
         own = {name: value for name, value in arguments.items() if "labels" not in name}
         own |= {CONTEXT: request, "return_dict": True}
-        if not hasattr(self.head, "unshard"):
+        if hasattr(self.head, "unshard"):
+            with self._in_place_of_head():
+                yield own
+        elif self.from_backbone:
             yield own | {CONTEXT: request.replace(score=self._from_backbone), "logits_to_keep": 1}
-            return
-        # FSDP wraps this head, whose weights are then whole only in the model's own call of it.
+        else:
+            hook = partial(self._before_head, threading.get_ident())
+            with self.head.register_forward_pre_hook(hook, prepend=True) as self.handle:
+                yield own
+
+    @contextmanager
+    def _in_place_of_head(self) -> Iterator[None]:
+        """For a head that FSDP wraps, whose weights are whole only in the model's call of it."""
         before = vars(self.head).get("forward")
         vars(self.head)["forward"] = partial(self._through, self.head.forward)
         try:
-            yield own
+            yield
         finally:
             del vars(self.head)["forward"]
             if before is not None:
@@ -78,6 +96,15 @@ class TargetScorer:
 
     def _from_backbone(self, hidden: Tensor, tokens: Tensor | None) -> None:
         self._through(self.head, hidden, tokens)
+
+    @torch.compiler.disable
+    def _before_head(self, thread: int, head: nn.Module, args: tuple[Tensor]) -> Tensor | None:
+        """Score the head's input, and leave the model one position of it."""
+        if threading.get_ident() != thread:
+            return None
+        self.handle.remove()
+        self._through(head, args[0])
+        return args[0][:, -1:]
 
     def _through(self, head: Head, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
         """`tokens` says which hidden state stands at each position, if some are shared."""
@@ -110,6 +137,8 @@ def causal_lm_forward(
     drop_targets_of_padding(arguments)
     kept = arguments.get("logits_to_keep", 0)
     unusual = "ignore_index" in arguments or not (isinstance(kept, int) and kept == 0)
+    if request_in(arguments).outer.keep_rows:  # An adapter on the head would get no rows.
+        unusual = unusual or type(model.get_output_embeddings()) is not nn.Linear
     options = patch_options(state_of(model).backbones[0])
     if wants_logits or unusual or not (options and options.fused_loss and can_fuse(model)):
         return _finite_without_targets(_call(model, original, args, arguments), arguments)
@@ -120,7 +149,7 @@ def causal_lm_forward(
     total = scorer.take_result()
     loss = total / _divisor(arguments.get("num_items_in_batch"), scorer, total.device)
     if output.get("aux_loss") is not None:
-        weight = model.config.get_text_config().router_aux_loss_coef
+        weight = _router_weight(model)
         loss = loss + weight * output.aux_loss.to(loss.device)
     output = type(output)(**{**output, "loss": loss, "logits": Unavailable(NO_LOGITS)})
     as_dict = arguments.get("return_dict")
@@ -134,7 +163,28 @@ def can_fuse(model: PreTrainedModel) -> bool:
     backbone = state_of(model).backbones[0]
     if of_backbone(backbone.config, type(backbone), patched=True).why_not_fuse_loss:
         return False
-    return why_own_loss(model) is None and runs_stock_forward(model)
+    if why_own_loss(model) is not None or not runs_stock_forward(model):
+        return False
+    if any(isinstance(value, Tensor) for value in _logit_settings(model)):  # which may be trained
+        return False
+    head = model.get_output_embeddings()
+    if hasattr(head, "unshard"):  # Its hooks would get the loss in place of logits.
+        return not has_foreign_hooks(head)
+    return not torch.compiler.is_compiling() or _reaches_head_unchanged(model)
+
+
+def _reaches_head_unchanged(model: PreTrainedModel) -> bool:
+    """Whether the backbone's output goes to the head through nothing but transformers' own code."""
+    backbone = state_of(model).backbones[0]
+    paths: list[list[nn.Module]] = [[child] for child in model.children()]
+    while paths and not any(path[-1] is backbone for path in paths):
+        paths = [[*path, child] for path in paths for child in path[-1].children()]
+    family = family_of(model.config.model_type)
+    if not paths or family.changes_hidden_states or family.head_drops_keywords:
+        return False
+    around = next(path for path in paths if path[-1] is backbone)[:-1]
+    replaced = any(has_foreign_forward(x) or not is_stock(type(x).forward) for x in around)
+    return not replaced and not any(map(has_foreign_hooks, [*around, backbone]))
 
 
 def has_known_forward(model: PreTrainedModel) -> bool:
@@ -217,11 +267,29 @@ def _finite_without_targets(output: Any, arguments: Arguments) -> object:
 
 
 def _logits_of(model: PreTrainedModel) -> Logits:
-    config, family = model.config.get_text_config(), FAMILIES[model.config.model_type]
-    scale, divisor, softcap = (
-        None if name is None else getattr(config, name)
-        for name in (family.logit_scale, family.logit_divisor, family.logit_softcap)
-    )
+    scale, divisor, softcap = _logit_settings(model)
     return Logits(
-        vocabulary=config.vocab_size, scale=(scale or 1.0) / (divisor or 1.0), softcap=softcap
+        vocabulary=model.config.get_text_config().vocab_size,
+        scale=(1.0 if scale is None else scale) / (1.0 if divisor is None else divisor),
+        softcap=softcap,
     )
+
+
+def _logit_settings(model: PreTrainedModel) -> list[Any]:
+    """The scale, the divisor and the cap that the model's `forward` would use now, or None."""
+    family = family_of(model.config.model_type)
+    paths = (family.logit_scale, family.logit_divisor, family.logit_softcap)
+    return [None if path is None else _setting(model, path) for path in paths]
+
+
+def _setting(model: PreTrainedModel, path: str) -> Any:
+    value: Any = model
+    for name in path.split("."):
+        value = model.config.get_text_config() if name == "config" else getattr(value, name)
+    return value
+
+
+def _router_weight(model: PreTrainedModel) -> Any:
+    """Text models copy it from their configuration as they are built, and composites do not."""
+    name = family_of(model.config.model_type).router_weight
+    return _setting(model, name if hasattr(model, name) else f"config.{name}")

@@ -216,6 +216,7 @@ def _is_tokenwise(mlp: nn.Module) -> bool:
     return all(
         type(part).__module__.startswith(TOKENWISE)
         and forward_of(part) is not None
+        and not getattr(part, "lora_velora_embed", None)
         and (part is mlp or not has_hooks(part))
         for part in mlp.modules()
     )

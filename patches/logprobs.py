@@ -17,7 +17,7 @@ from hf_attn.loss.chunked import IGNORE_INDEX, token_losses
 from hf_attn.models.capabilities import why_row_wise
 from hf_attn.models.parts import model_parts
 from hf_attn.packing.prefix_tree import PrefixTree
-from hf_attn.patches.forwards import has_foreign_forward
+from hf_attn.patches.forwards import has_foreign_forward, has_foreign_hooks
 from hf_attn.patches.fused_loss import (
     TargetScorer,
     can_fuse,
@@ -81,8 +81,9 @@ def _by_position(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     targets = shifted_labels(arguments)
     if STATE not in vars(root):
         hooks.attach(model)  # Without the flag, they do nothing but hand over the hidden states.
-    adds_tokens = any(map(why_row_wise, model.modules()))
-    if adds_tokens or not can_fuse(root) or has_foreign_forward(root):
+    by_row = any(map(why_row_wise, model.modules())) or "adapter_names" in arguments
+    changed = has_foreign_forward(root) or has_foreign_hooks(root) or has_foreign_hooks(model)
+    if by_row or changed or not can_fuse(root):
         # Only the model knows what it does to its logits.
         logits = model(**{name: x for name, x in arguments.items() if "labels" not in name}).logits
         scores = logits[:, -targets.shape[1] :].flatten(0, 1).float()

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hf_attn.errors import InputError
+from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.integration.layout import Arguments, layout_in
 from hf_attn.models.parts import is_stock, model_parts
 from hf_attn.patches.apply import patch
@@ -29,10 +29,10 @@ ROW_WISE_LOSSES = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 def patch_trainer(trainer: AnyTrainer) -> AnyTrainer:
     """Make a trainer skip padding and repeated prompts, in place. Returns the trainer.
 
-    It suits `Trainer`, and TRL's `SFTTrainer`, `DPOTrainer` and `GRPOTrainer`. The model and any
-    reference model are patched with `share_prefixes=True`. The logs gain `tokens_saved`: the
-    tokens, padding included, that were not computed since the last entry. For GRPO, the rows of
-    each optimizer step are regrouped so that a prompt's completions share a micro-batch.
+    It suits `Trainer`, and TRL's `SFTTrainer`, `DPOTrainer` and `GRPOTrainer`. The model, and any
+    reference model or teacher, is patched with `share_prefixes=True`. The logs gain `tokens_saved`:
+    the tokens, padding included, that were not computed since the last entry. For GRPO, the rows
+    of each optimizer step are regrouped so that a prompt's completions share a micro-batch.
 
     >>> import tempfile
     >>> from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
@@ -46,23 +46,34 @@ def patch_trainer(trainer: AnyTrainer) -> AnyTrainer:
         )
     if getattr(trainer, "model_init", None) is not None:
         raise InputError("this trainer builds its model anew in train(): patch it in model_init")
-    models = [x for x in (trainer.model, getattr(trainer, "ref_model", None)) if x is not None]
     reads_logits = not is_stock(type(trainer).compute_loss)  # or may
-    for model in models:
-        patch(model, share_prefixes=True, fused_loss=not reads_logits)
+    models = [patch(trainer.model, share_prefixes=True, fused_loss=not reads_logits)]
+    for name, model in _frozen_models(trainer).items():
+        try:
+            models.append(patch(model, share_prefixes=True, fused_loss=not reads_logits))
+        except UnsupportedError as error:
+            warnings.warn(f"hf_attn.patch_trainer leaves {name} as it is: {error}", stacklevel=2)
     if SAVINGS in vars(trainer):
         return trainer
     savings = vars(trainer)[SAVINGS] = Savings()
-    for model in models:
-        model_parts(model)[1].register_forward_pre_hook(savings.count, with_kwargs=True)
+    for decoder in {model_parts(model)[1] for model in models}:  # A model may be its own teacher.
+        decoder.register_forward_pre_hook(savings.count, with_kwargs=True)
     vars(trainer)["log"] = partial(_log, trainer, trainer.log, savings)
     if any(cls.__name__ == "GRPOTrainer" for cls in type(trainer).__mro__):
         _regroup_rows(trainer)
     return trainer
 
 
+def _frozen_models(trainer: "Trainer") -> dict[str, nn.Module]:
+    """The reference model and the teachers, by the names that TRL's trainers keep them under."""
+    found = {name: getattr(trainer, name, None) for name in ("ref_model", "teacher_model")}
+    for key, teacher in getattr(trainer, "teacher_models", {}).items():
+        found[f"teacher_models[{key!r}]"] = teacher
+    return {name: model for name, model in found.items() if isinstance(model, nn.Module)}
+
+
 class Savings:
-    """Counts the tokens that the entry took out of the batches."""
+    """A count of the tokens that the entry took out of the batches."""
 
     def __init__(self) -> None:
         self.tokens = 0

@@ -34,14 +34,17 @@ from hf_attn.integration.layout import (
 from hf_attn.integration.mask_function import LayoutCarrier
 from hf_attn.integration.refusals import Unavailable
 from hf_attn.integration.unpadding import PatchOptions
-from hf_attn.models.capabilities import neftune_embedding, of_backbone, why_row_wise
-from hf_attn.models.families import FAMILIES
+from hf_attn.models.capabilities import (
+    neftune_embedding,
+    of_backbone,
+    why_mixes_tokens,
+    why_row_wise,
+)
+from hf_attn.models.families import family_of
 from hf_attn.packing.prefix_tree import PrefixTree
 
 STATE = "_hf_attn_hooks"
 MEDIA = ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs")
-# Their layers pass no keywords on, so the layout goes with the mask.
-DROP_KEYWORDS = ("falcon", "nemotron", "stablelm")
 NO_POOLER = (
     "a pooler gives one result a row, not one a sample, so a packed batch has no pooler_output. "
     f"Pool last_hidden_state by the samples' lengths. Or else: {refusals.PAD_INSTEAD}"
@@ -75,6 +78,15 @@ class HookState:
         return (*(arguments.get(name) for name in names), *args[len(names) :]), kwargs
 
 
+class DroppedKeywords:
+    """The keywords that Falcon's head would not pass on, travelling as its `output_attentions`."""
+
+    NAMES = (CONTEXT, "output_attentions", *unpadding.BOUNDARIES)
+
+    def __init__(self, arguments: Arguments) -> None:
+        self.keywords = {name: arguments.get(name) for name in self.NAMES}
+
+
 def state_of(module: nn.Module) -> HookState:
     state: HookState = getattr(module, STATE)
     return state
@@ -102,6 +114,7 @@ def enter_outer(model: nn.Module, args: tuple[object, ...], kwargs: Arguments) -
         arguments.pop("seq_info", None)  # which would not count a prompt's virtual tokens
     if arguments.get("seq_info") is not None and arguments.get("labels") is not None:
         refusals.check_shifts_labels(inner, backbone)
+    _check_adapters(inner, arguments)
 
     prompted = getattr(model, "_is_prompt_learning", False)
     keep_rows = model is not inner and bool(by_row) and not prompted
@@ -110,6 +123,8 @@ def enter_outer(model: nn.Module, args: tuple[object, ...], kwargs: Arguments) -
         arguments[CONTEXT] = request_in(arguments).replace(outer=OuterInputs(keep_rows=True))
     if state.takes_keywords and model is inner and model.config is not backbone.config:
         _note_composite_inputs(model, backbone, arguments)
+    if model is inner and family_of(model.config.model_type).head_drops_keywords:
+        arguments["output_attentions"] = DroppedKeywords(arguments)
     return state.as_call(args, arguments)
 
 
@@ -124,13 +139,21 @@ def _holds_more_than_rows(arguments: Arguments) -> bool:
     return layout.is_packed or filled
 
 
+def _check_adapters(model: nn.Module, arguments: Arguments) -> None:
+    if why_mixes_tokens(model, training=model.training and torch.is_grad_enabled()):
+        unpacked = dict(arguments)
+        unpadding.take_tree(unpacked)
+        if (tokens := reading.tokens_of(unpacked)) is not None:
+            refusals.check_adapters(model, _read(unpacked, tokens))
+
+
 def _note_composite_inputs(
     model: PreTrainedModel, backbone: PreTrainedModel, arguments: Arguments
 ) -> None:
     """Put into the request what the backbone would not see of the caller's arguments."""
     request, mask = request_in(arguments), arguments.get("attention_mask")
     has_media = any(arguments.get(name) is not None for name in MEDIA)
-    known = model.config.model_type in FAMILIES
+    known = family_of(model.config.model_type).attention_only is None
     # Equal ids are equal tokens only if nothing else goes into the embeddings.
     by_ids = known and not has_media and arguments.get("inputs_embeds") is None
     outer = OuterInputs(
@@ -161,6 +184,8 @@ def enter(backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments
     if config._attn_implementation != NAME:
         return None
     arguments = state.by_name(args, kwargs)
+    if isinstance(dropped := arguments.get("output_attentions"), DroppedKeywords):
+        arguments |= dropped.keywords
     request, tokens = request_in(arguments), reading.tokens_of(arguments)
     if request.idle_tower is not None:
         arguments["inputs_embeds"] = request.idle_tower(arguments["inputs_embeds"])
@@ -175,7 +200,10 @@ def enter(backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments
         assert layout.shape is not None
         mask = arguments.get("attention_mask")
         plain = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
-        if plain and config.model_type in DROP_KEYWORDS and not getattr(config, "alibi", False):
+        by_mask = family_of(config.model_type).drops_keywords and not getattr(
+            config, "alibi", False
+        )
+        if plain and by_mask:
             arguments["attention_mask"] = LayoutCarrier(layout, mask, layout.shape[1])
     if state.takes_keywords:
         arguments[CONTEXT] = layout
@@ -195,7 +223,8 @@ def _prepare(
     if (reason := refusals.why_not_replicated(backbone)) and layout.is_packed:
         raise UnsupportedError(reason)
     refusals.check_checkpointing(backbone)
-    _warn_of_filler(backbone, layout, arguments)
+    _check_adapters(backbone, arguments)
+    layout = layout.replace(router_filler=_router_filler(backbone, arguments))
     if "position_ids" in state.parameters:
         positions.fill_in(can, layout, arguments)
     if can.rope in ("dynamic", "longrope"):
@@ -222,14 +251,20 @@ def leave(
     backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments, output: Any
 ) -> object:
     layout, score = layout_in(kwargs), request_in(kwargs).score
-    if layout is not None:
-        refusals.check_reached_attention(backbone, layout)
-    if layout is not None and layout.repacking is not None:
-        return unpadding.restore(backbone.config, layout, output)
-    if score is not None:  # also without the flag, for log-probabilities
+    repacked = layout is not None and layout.repacking is not None
+    if score is not None and not repacked:  # also without the flag, for log-probabilities
         score(output[0], None)
     if layout is None:
         return None
+    refusals.check_reached_attention(backbone, layout)
+    if repacked:
+        output = unpadding.restore(backbone.config, layout, output)
+    if layout.router_filler and getattr(output, "router_logits", None) is not None:
+        output.router_logits = tuple(
+            x.reshape(-1, x.shape[-1])[: -layout.router_filler] for x in output.router_logits
+        )
+    if repacked:
+        return output
     for value in output.values() if isinstance(output, ModelOutput) else output:
         if isinstance(value, Cache):
             refusals.mark_cache(value, layout)
@@ -240,11 +275,12 @@ def leave(
     return output
 
 
-def _warn_of_filler(backbone: PreTrainedModel, layout: BatchLayout, arguments: Arguments) -> None:
+def _router_filler(backbone: PreTrainedModel, arguments: Arguments) -> int:
+    """The filler of `pad_to_multiple_of`, if a router loss would count it."""
     routed = arguments.get("output_router_logits")
     routed = getattr(backbone.config, "output_router_logits", False) if routed is None else routed
-    info = layout.slices and layout.slices.seq_info
-    if routed and info and info.segments.filler and info.cu_seqlens_q.shape[0] > 2:  # not idle
-        refusals.warn(
-            "The router loss counts the filler tokens of pad_to_multiple_of. Leave that unset."
-        )
+    info = arguments.get("seq_info")
+    if not routed or info is None or not info.segments.filler:
+        return 0
+    is_idle = info.cu_seqlens_q.shape[0] <= 2  # Its router loss must stay finite.
+    return 0 if is_idle else int(info.segments.filler)

@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 from hf_attn.attention.boundaries import upload
 from hf_attn.integration.layout import CONTEXT, Arguments, BatchLayout, Call, layout_in
 from hf_attn.integration.reading import cache_of
-from hf_attn.models.families import FAMILIES
+from hf_attn.models.families import family_of
 
 BLOCK = 256  # queries that an indexer scores at once
 PER_TOKEN = ("hidden_states", "q_resid", "position_embeddings", "position_ids")
@@ -43,8 +43,8 @@ class WholeCall:
 
 def hook(config: PreTrainedConfig, layers: nn.Module) -> list[RemovableHandle]:
     """Hook the indexers in `layers` that are not hooked yet, if their family is known."""
-    family = FAMILIES.get(config.model_type)
-    if family is None or family.top_k is None:
+    family = family_of(config.model_type)
+    if family.top_k is None:
         return []
     by_sample = partial(_by_sample, family.top_k == "tokens")
     return [

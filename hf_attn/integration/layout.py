@@ -106,6 +106,7 @@ class BatchLayout(Frozen):
         has_past: Whether the cache holds earlier tokens, or may.
         repacking: The way between the caller's batch and these tokens, if the patch has packed it.
         returns_tuple: Whether the caller of a repacked batch wants a tuple back.
+        router_filler: The tokens at the row's end that the router's logits must leave out.
     """
 
     request: ForwardRequest
@@ -116,6 +117,7 @@ class BatchLayout(Frozen):
     has_past: bool = False
     repacking: Repacking | None = None
     returns_tuple: bool = False
+    router_filler: int = 0
 
     @property
     def is_packed(self) -> bool:

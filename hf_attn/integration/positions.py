@@ -14,15 +14,18 @@ from hf_attn.integration import reading
 from hf_attn.integration.layout import Arguments, BatchLayout
 from hf_attn.integration.mask_function import LazyMask
 from hf_attn.models.capabilities import Capabilities
+from hf_attn.models.families import family_of
 
 LONGEST_INPUT = "max_seq_len_cached"  # on a rotary embedding, after a layer type's name if any
 
 
 def fill_in(can: Capabilities, layout: BatchLayout, arguments: Arguments) -> None:
     """Set `position_ids`, where those that the model would use are not the samples' own."""
-    if can.own_positions and arguments.get("seq_info") is not None and not layout.is_packed:
+    source = family_of(can.model_type).positions
+    if source == "own" and arguments.get("seq_info") is not None and not layout.is_packed:
         arguments["position_ids"] = None  # The collator's count from 0, and this model's do not.
-    if can.rope is None or can.relative_positions or arguments.get("position_ids") is not None:
+    absolute_rope = can.rope is not None and not can.relative_positions
+    if not (absolute_rope or source == "mask") or arguments.get("position_ids") is not None:
         return
     mask, cache = reading.padding_mask(arguments), reading.cache_of(arguments)
     if mask is not None and mask.ndim == 2 and layout.shape is not None and not layout.is_packed:

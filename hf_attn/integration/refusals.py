@@ -14,7 +14,13 @@ from hf_attn.attention.slices import Slices
 from hf_attn.errors import UnsupportedError
 from hf_attn.integration import reading
 from hf_attn.integration.layout import Arguments, BatchLayout
-from hf_attn.models.capabilities import Capabilities, of_backbone, reuses_keys
+from hf_attn.models.capabilities import (
+    Capabilities,
+    depends_on_first_forward,
+    reuses_keys,
+    why_mixes_tokens,
+)
+from hf_attn.models.families import family_of
 
 PAD_INSTEAD = "Use a padded batch, one sample a row."
 PAST_THE_ENTRY = (
@@ -75,10 +81,10 @@ def check_call(can: Capabilities, layout: BatchLayout, arguments: Arguments) -> 
     rows, width = layout.shape
     if can.minds_any_padding and slices.q_index is not None:
         raise UnsupportedError(
-            f"{name} lets padding on either side change which keys it chooses. Run one sample at "
-            "a time, as PackedTrainer does."
+            f"{name} lets padding on either side change its results. Run one sample at a time, "
+            "as PackedTrainer does."
         )
-    minded = can.minds_left_padding and slices.q_index is not None
+    minded = slices.q_index is not None and width > can.max_left_padded_tokens
     if minded and not np.isin(np.arange(rows) * width, slices.places()[0]).all():
         raise UnsupportedError(
             f"{name} lets padding on the left change its positions or its state. Pad on the "
@@ -120,10 +126,27 @@ def why_not_replicated(module: nn.Module) -> str | None:
     )
 
 
+def check_adapters(model: nn.Module, layout: BatchLayout) -> None:
+    """For a model with an adapter that mixes a forward's tokens, which must all be one sample's."""
+    reason = why_mixes_tokens(model, training=True)
+    if layout.request.dp_metadata is not None and depends_on_first_forward(model):
+        raise UnsupportedError(
+            'with init_type="batch_average_once", VeLoRA would depend on which sample each rank '
+            'happens to run first. Use "batch_average" or "random".'
+        )
+    info = None if layout.slices is None else layout.slices.seq_info
+    padded = layout.slices is not None and layout.slices.q_index is not None
+    several = layout.request.tree is not None or (info is not None and len(info.lengths) > 1)
+    if padded or several or (layout.shape is not None and layout.shape[0] > 1):
+        raise UnsupportedError(
+            f"{reason}, so this batch's samples and padding would affect each other. Run one "
+            "sample at a time, as PackedTrainer does."
+        )
+
+
 def check_shifts_labels(model: nn.Module, backbone: PreTrainedModel) -> None:
     """For a call with the collator's labels, which are those of a causal model."""
-    can = of_backbone(backbone.config, None, patched=False)
-    if can.unshifted_loss and isinstance(model, GenerationMixin):
+    if family_of(backbone.config.model_type).unshifted_loss and isinstance(model, GenerationMixin):
         raise UnsupportedError(
             f"{type(model).__name__} compares each position with its own label, but a packed "
             "batch's labels are those of a causal model, which takes the next. Leave the labels "

@@ -17,7 +17,12 @@ from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.integration import reading, refusals
 from hf_attn.integration.layout import CONTEXT, Arguments, BatchLayout, request_in
 from hf_attn.integration.mask_function import lazy_masks_in
-from hf_attn.models.capabilities import Capabilities, neftune_embedding
+from hf_attn.models.capabilities import (
+    NEFTUNE,
+    Capabilities,
+    has_local_attention,
+    neftune_embedding,
+)
 from hf_attn.packing.prefix_tree import NEEDS_PATCH, PrefixTree
 from hf_attn.packing.repacking import Repacking
 
@@ -25,8 +30,8 @@ PER_TOKEN = (
     *("input_ids", "inputs_embeds", "token_type_ids"),
     *("per_layer_inputs", "visual_pos_masks", "ple_input_ids"),  # of Gemma 4, Qwen3-VL and Qwen4
 )
-# The layout says what these said.
-REPLACED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "seq_info")
+# The keywords that say where samples lie. A repacked row has its layout in their place.
+BOUNDARIES = (*reading.EXPLICIT_BOUNDARIES, "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +90,7 @@ def repack(
     if repacking is None:
         return {**arguments, "use_cache": wants_cache}, layout
 
-    packed = {name: value for name, value in arguments.items() if name not in REPLACED}
+    packed = {name: value for name, value in arguments.items() if name not in BOUNDARIES}
     for name in PER_TOKEN:
         if arguments.get(name) is not None:
             packed[name] = repacking.gather(arguments[name])
@@ -95,7 +100,7 @@ def repack(
     packed |= {"attention_mask": None, "position_ids": positions, "use_cache": keep_cache}
     if keep_cache:  # one that forgets nothing, since a sliding one would keep only the row's end
         packed.pop("past_key_values", None)
-        packed[_cache_keyword(backbone)] = DynamicCache()
+        packed[_cache_keyword(type(backbone))] = DynamicCache()
     as_dict = (
         config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
     )
@@ -120,7 +125,7 @@ def restore(config: PreTrainedConfig, layout: BatchLayout, output: Any) -> objec
             score(output.last_hidden_state, None)
     if output.get("hidden_states") is not None:
         output.hidden_states = tuple(
-            None if x is None else repacking.scatter(x) for x in output.hidden_states
+            None if x is None else _scattered(repacking, x) for x in output.hidden_states
         )
     if output.get("router_logits") is not None:
         output.router_logits = tuple(
@@ -132,9 +137,16 @@ def restore(config: PreTrainedConfig, layout: BatchLayout, output: Any) -> objec
     return output.to_tuple() if layout.returns_tuple else output
 
 
+def _scattered(repacking: Repacking, states: Tensor) -> Tensor:
+    """A layer's hidden states. Gemma 3n has several streams of them, [streams, 1, T, width]."""
+    if len(states) == 1:
+        return repacking.scatter(states)
+    return torch.stack([repacking.scatter(stream) for stream in states])
+
+
 @torch.compiler.assume_constant_result
-def _cache_keyword(backbone: PreTrainedModel) -> str:
-    parameters = inspect.signature(type(backbone).forward).parameters
+def _cache_keyword(cls: type[PreTrainedModel]) -> str:
+    parameters = inspect.signature(cls.forward).parameters
     return "cache" if "cache" in parameters else "past_key_values"
 
 
@@ -206,21 +218,22 @@ def _is_exact(
         return False
     if not 0 < count <= can.max_row_tokens or arguments.get("return_shared_kv_states"):
         return False
-    if wants_cache and (can.family.recurrent or can.family.top_k or layout.is_packed):
+    own_cache = can.family.recurrent or can.family.top_k or can.family.loops
+    if wants_cache and (own_cache or layout.is_packed):
         return False
     masks = lazy_masks_in(arguments.get("attention_mask"))
     overlaid = any(x.rule(has_media=layout.request.outer.has_media) is None for x in masks)
     if overlaid or (mask is not None and mask.ndim != 2):
         return False
     # Windows and recurrent state count the padding between tokens, and a pack would not.
-    local = any(getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
-    return not (slices is not None and slices.has_gaps and (local or can.family.recurrent))
+    has_gaps = slices is not None and slices.has_gaps
+    return not (has_gaps and (has_local_attention(config) or can.family.recurrent))
 
 
 def _may_share(backbone: PreTrainedModel, can: Capabilities) -> bool:
     reason = can.why_not_share
     if backbone.training and neftune_embedding(backbone) is not None:
-        reason = "NEFTune scales a token's noise by the length of its sample"
+        reason = NEFTUNE
     if reason:
         refusals.warn(f"hf_attn: prefixes are not shared, as {reason}.")
     return not reason

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from hf_attn.attention.first_order import first_order_only
 from hf_attn.layers.products import add_linear, linear
 from hf_attn.layers.recompute import recomputer
 
@@ -124,7 +124,7 @@ class _Project(torch.autograd.Function):
         return tuple(outs)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         plan, count, (x, *saved) = ctx.plan, len(given), ctx.saved_tensors
         weights, ups, kept = saved[:count], saved[count : 2 * count], saved[2 * count :]

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from hf_attn.attention.first_order import first_order_only
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -25,7 +26,7 @@ class _Rotate(torch.autograd.Function):
         return _turned(x, cos, first, second, sign=1)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         first, second = sin.chunk(2, dim=-1)

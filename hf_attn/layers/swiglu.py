@@ -5,7 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from hf_attn.attention.first_order import first_order_only
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -28,7 +29,7 @@ class _SwiGLU(torch.autograd.Function):
         return F.silu(gate).mul_(up)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         if ctx.recomputed is None:
             gate, up = ctx.saved_tensors

@@ -1,6 +1,8 @@
 """Cross-entropy through a language-model head, a few rows of logits at a time."""
 
+import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +25,7 @@ GPU_SHARE = 1 / 40  # of the device's memory, for one chunk
 LINEAR_BYTES, GENERAL_BYTES = 6, 16  # held for each logit of a chunk: by a plain head, by any other
 COMPILED_CHUNKS = 8  # for a head that is not plain: a graph holds a fixed number of calls
 Head = Callable[[Tensor], Tensor]
+Settings = list[tuple[nn.Module, dict[str, object]]]  # modules, each with its attributes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,8 +112,46 @@ def _recomputed(head: Head, hidden: Tensor, targets: Tensor, logits: Logits) -> 
     else:
         rows = chunk_rows(logits.vocabulary, hidden.device, GENERAL_BYTES)
         chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-    losses = torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks])
+    replay: dict[str, Any] = {}
+    if precision is not None:  # A compiled graph has the head's settings as its constants.
+        settings = _settings_of(head)
+        replay["context_fn"] = lambda: (nullcontext(), _Restored(settings))
+    losses = torch.cat(
+        [checkpoint(chunk_losses, *chunk, use_reentrant=False, **replay) for chunk in chunks]
+    )
     return losses[torch.arange(count, device=losses.device)] if compiling else losses
+
+
+def _settings_of(head: Head) -> Settings:
+    """The attributes of the head's modules as they are now, with copies of their containers."""
+    owner = getattr(head, "__self__", head)
+    return [
+        (
+            part,
+            {k: copy.copy(x) if isinstance(x, dict | list) else x for k, x in vars(part).items()},
+        )
+        for part in (owner.modules() if isinstance(owner, nn.Module) else ())
+    ]
+
+
+class _Restored:
+    """A context in which a head has the settings of its forward again.
+
+    By the time of backward, an adapter's scale, a hook or the training mode may have changed.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def __enter__(self, *_: object) -> None:
+        """Swap the modules' attributes with those kept here."""
+        present = [(part, dict(vars(part))) for part, _ in self.settings]
+        for part, attributes in self.settings:
+            vars(part).clear()
+            vars(part).update(attributes)
+        self.settings = present
+
+    __exit__ = __enter__
 
 
 class _SumInFp32(TorchFunctionMode):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._triton import has_triton
 
+from hf_attn.attention.first_order import first_order_only
 from hf_attn.layers.products import compute_dtype, linear
 from hf_attn.loss import softmax
 
@@ -69,7 +70,7 @@ class _LinearLoss(torch.autograd.Function):
         return losses.sum() if summed else losses
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.deferred:
             _, *found = _run(*ctx.saved_tensors, upstream, ctx.wanted, *ctx.settings)

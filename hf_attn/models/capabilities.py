@@ -4,7 +4,6 @@
 """
 
 import math
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +11,7 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, masking_utils
 from transformers.loss import loss_utils
 
-from hf_attn.models import checked
-from hf_attn.models.families import FAMILIES, Family, why_undeclared
+from hf_attn.models.families import FAMILIES, Family, family_of
 from hf_attn.models.parts import is_stock, layer_kinds, model_parts
 
 ATTENTION_LAYERS = (
@@ -24,11 +22,7 @@ ATTENTION_LAYERS = (
     "indexed_attention",
     "deepseek_sparse_attention",
 )
-BART_LIKE = r"m?bart|plbart|bigbird_pegasus|blenderbot.*|marian|pegasus"
-# These ignore position_ids, or do not count them from 0.
-OWN_POSITIONS = re.compile(rf"{BART_LIKE}|.*roberta.*|camembert|data2vec-text|xmod")
-# Their loss compares each position with its own label, where other causal models take the next.
-UNSHIFTED_LOSS = re.compile(rf"{BART_LIKE}|whisper")
+STATE_BIASES = ("mamba_proj_bias", "use_bias", "conv_bias", "add_bias_linear")
 TOP_K_SETTINGS = ("index_topk", "indexer_budget")
 ROW_WISE_HEADS = (
     "ForSequenceClassification",
@@ -37,6 +31,13 @@ ROW_WISE_HEADS = (
     "ForRewardModel",
     "DoubleHeadsModel",
 )
+# By `peft_type`. `why_row_wise` adds prompt learning and activated LoRA.
+ROW_WISE_ADAPTERS = {
+    "POLY": "Poly chooses its skills once a row",
+    "SHADOW": "ShadowPEFT runs a network of its own on each row",
+    "XLORA": "X-LoRA weighs its adapters by each token's place in the batch",
+}
+NEFTUNE = "NEFTune scales a token's noise by the length of its sample"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,8 @@ class Capabilities:
     """What a model gets. Each `why_not_*` is None where it can, and otherwise the reason.
 
     Attributes:
-        family: Its text decoder's declaration, if it has one and runs transformers' own code.
+        family: Its text decoder's entry, if the patch may repack its batches: that takes a listed
+            type, which runs transformers' own code.
         checked: Whether the sweep has cleared this model type.
         why_not_pack: Put several samples in one row.
         why_not_unpad: Turn a padded batch into such a row.
@@ -53,12 +55,11 @@ class Capabilities:
         why_not_fuse_loss: Compute the loss without holding all the logits.
         may_pack_by_cu_seq_lens: Only its indexer forbids packs, which may honour those lengths.
         max_row_tokens: The longest pack in which a sample's place does not matter.
-        rope, rope_limit: The kind of RoPE, and the length from which a long sample changes the
-            frequencies of its whole batch.
+        rope, rope_limit: The kind of RoPE, if any, and the length from which a long sample changes
+            the frequencies of its whole batch.
         relative_positions: A sample gives the same result wherever its positions start.
-        own_positions: The model numbers positions in a way of its own.
-        minds_left_padding, minds_any_padding: Such padding changes its results.
-        unshifted_loss: Its loss takes labels that are shifted already.
+        max_left_padded_tokens: The widest row in which padding on the left changes nothing.
+        minds_any_padding: Padding on either side changes its results.
     """
 
     model_type: str
@@ -74,10 +75,8 @@ class Capabilities:
     rope: str | None
     rope_limit: float
     relative_positions: bool
-    own_positions: bool
-    minds_left_padding: bool
+    max_left_padded_tokens: float
     minds_any_padding: bool
-    unshifted_loss: bool
 
     @property
     def max_pack_tokens(self) -> float:
@@ -89,14 +88,17 @@ def capabilities(model: nn.Module) -> Capabilities:
     """What `model` gets under the patch, with its head and adapters. It may be on meta."""
     root, decoder = model_parts(model)
     found = of_backbone(decoder.config, type(decoder), patched=True)
-    by_row = next(filter(None, map(why_row_wise, model.modules())), None)
+    mixing = why_mixes_tokens(root, training=True)
+    by_row = mixing or next(filter(None, map(why_row_wise, model.modules())), None)
+    unchecked = None
+    if not found.checked:
+        unchecked = f"hf_attn does not know whether the layers of {found.model_type} mix tokens"
     unknown = _why_unknown(root)
-    noisy = None
-    if neftune_embedding(decoder) is not None:
-        noisy = "NEFTune scales a token's noise by the length of its sample"
+    noisy = NEFTUNE if neftune_embedding(decoder) is not None else None
     return replace(
         found,
-        why_not_pack=found.why_not_pack or by_row,
+        why_not_pack=found.why_not_pack or by_row or unchecked,
+        why_not_unpad=found.why_not_unpad or mixing,
         why_not_share=found.why_not_share or by_row or unknown or noisy,
         why_not_slice=found.why_not_slice or by_row or unknown or noisy,
         why_not_fuse_loss=found.why_not_fuse_loss or why_own_loss(root),
@@ -108,14 +110,15 @@ def of_backbone(
 ) -> Capabilities:
     """What a text backbone of class `cls` gets, whatever head or adapter is around it."""
     name = config.model_type
-    family = FAMILIES.get(name) if cls is not None and is_stock(cls.forward) else None
-    unknown = None
-    if family is None:
-        unknown = why_undeclared(name) or f"hf_attn knows only the attention of {name}"
+    entry = family_of(name)
+    unknown = entry.attention_only
+    if unknown is None and (cls is None or not is_stock(cls.forward)):
+        unknown = f"hf_attn knows only the attention of this {name}, which has a forward of its own"
+    family = None if unknown else entry
     recurrent = family is not None and family.recurrent
     stateful = bool(getattr(cls, "_is_stateful", False))
     unpackable = None if recurrent and patched else _why_not_pack(config, stateful=stateful)
-    own_choice = has_top_k(config) and getattr(FAMILIES.get(name), "top_k", None) is None
+    own_choice = has_top_k(config) and entry.top_k is None
     if own_choice := own_choice and not unpackable:
         unpackable = f"{name} chooses what to attend to by itself, among all the tokens of a row"
     # Before transformers had this function, Qwen4's layers did not pass their keywords on, and
@@ -126,8 +129,7 @@ def of_backbone(
 
     ropes = _ropes(config)
     rope, rope_limit = _length_dependent_rope(config)
-    scaled = any(each.get("llama_4_scaling_beta") for each in ropes)
-    scaled = scaled or name == "mistral_large4_text"  # Both scale queries by their position.
+    absolute = entry.absolute_rope or any(each.get("llama_4_scaling_beta") for each in ropes)
     by_place = getattr(config, "attn_temperature_tuning", False)
     slicing = {
         "its recurrent layers carry a state along the sample": recurrent,
@@ -136,12 +138,17 @@ def of_backbone(
         "it scales queries by their place in the row": by_place,
     }
     unsliceable = next((reason for reason, holds in slicing.items() if holds), None)
-    own_positions = OWN_POSITIONS.fullmatch(name) is not None
-    compresses = early and name == "deepseek_v4"
+    # Inkling scales its queries by their column from this one on. Llama 4's are corrected.
+    left_padded = getattr(config, "log_scaling_n_floor", None) or math.inf
+    # A bias turns padding into an input of state-space layers and convolutions.
+    biased = any(getattr(config, setting, False) for setting in STATE_BIASES)
+    carries = stateful or not set(layer_kinds(config)) <= set(ATTENTION_LAYERS)
+    if entry.minds_padding or (biased and carries) or (early and name == "deepseek_v4"):
+        left_padded = 0
     return Capabilities(
         model_type=name,
         family=family,
-        checked=name in checked.CHECKED,
+        checked=name in FAMILIES,
         why_not_pack=unpackable,
         why_not_unpad=unknown or unpackable,
         why_not_share=unknown or _why_not_branch(config) or unpackable,
@@ -151,27 +158,63 @@ def of_backbone(
         max_row_tokens=config.floor_scale - 1 if by_place else math.inf,
         rope=rope,
         rope_limit=rope_limit,
-        relative_positions=rope == "fixed" and not scaled,
-        own_positions=own_positions,
-        minds_left_padding=own_positions or compresses or name in ("recurrent_gemma", "whisper"),
-        minds_any_padding=name == "kolibri1_1",
-        unshifted_loss=UNSHIFTED_LOSS.fullmatch(name) is not None,
+        relative_positions=rope == "fixed" and not absolute,
+        max_left_padded_tokens=left_padded,
+        # Bamba's z-loss is a mean over all positions.
+        minds_any_padding=entry.minds_padding == "any"
+        or bool(getattr(config, "z_loss_coefficient", 0)),
     )
 
 
 def why_row_wise(module: nn.Module) -> str | None:
     """Why this head or PEFT wrapper takes each row of a batch for one sample, or None."""
     if hasattr(type(module), "active_peft_config"):
-        adapter = getattr(module, "active_peft_config", None)
-        if getattr(adapter, "is_prompt_learning", False):
-            return "prefix and prompt tuning put their virtual tokens once in front of each row"
-        if getattr(adapter, "alora_invocation_tokens", None):
-            return "activated LoRA switches on once a row, not once a sample"
-    elif isinstance(module, PreTrainedModel):
+        return _why_row_wise_adapter(getattr(module, "active_peft_config", None))
+    if isinstance(module, PreTrainedModel):
         for cls in type(module).__mro__:
             if cls.__name__.endswith(ROW_WISE_HEADS):
                 return f"{type(module).__name__} gives one result a row, not one a sample"
     return None
+
+
+def _why_row_wise_adapter(adapter: object) -> str | None:
+    if getattr(adapter, "is_prompt_learning", False):
+        return "prefix and prompt tuning put their virtual tokens once in front of each row"
+    if getattr(adapter, "alora_invocation_tokens", None):
+        return "activated LoRA switches on once a row, not once a sample"
+    return ROW_WISE_ADAPTERS.get(_method_of(adapter))
+
+
+def why_mixes_tokens(model: nn.Module, *, training: bool) -> str | None:
+    """Why an adapter in this model lets all the tokens of a forward affect each other, or None."""
+    for adapter in _adapters_of(model):
+        if _method_of(adapter) == "LILY":
+            return "Lily averages its router's weights over all the tokens of a forward"
+        if training and _velora_start(adapter) not in (None, "random"):
+            return (
+                "VeLoRA compresses its inputs along their mean over a forward, unless its "
+                'init_type is "random"'
+            )
+    return None
+
+
+def depends_on_first_forward(model: nn.Module) -> bool:
+    """Whether an adapter in this model keeps for good what it finds in its first batch."""
+    return any(_velora_start(adapter) == "batch_average_once" for adapter in _adapters_of(model))
+
+
+def _adapters_of(model: nn.Module) -> list[object]:
+    """PEFT leaves its configurations on the model, also where no `PeftModel` wraps that."""
+    return list(getattr(model, "peft_config", {}).values())
+
+
+def _method_of(adapter: object) -> str:
+    method = getattr(adapter, "peft_type", "")
+    return str(getattr(method, "value", method))
+
+
+def _velora_start(adapter: object) -> str | None:
+    return getattr(getattr(adapter, "velora_config", None), "init_type", None)
 
 
 def why_own_loss(root: PreTrainedModel) -> str | None:
@@ -179,10 +222,13 @@ def why_own_loss(root: PreTrainedModel) -> str | None:
     name = type(root).__name__
     if not isinstance(root, GenerationMixin):
         return f"{name} has no language-model head"
-    if unknown := _why_unknown(root):
-        return unknown
+    if reason := _why_unknown(root) or family_of(root.config.model_type).own_loss:
+        return reason
     if not (is_stock(type(root).forward) and has_stock_loss(root)):
         return f"{name} keeps its own loss, which hf_attn does not know how to fuse"
+    if type(root.get_output_embeddings()) is not nn.Linear:  # An adapter may be on it.
+        by_row = next(filter(None, map(_why_row_wise_adapter, _adapters_of(root))), None)
+        return by_row or why_mixes_tokens(root, training=True)
     return None
 
 
@@ -209,6 +255,13 @@ def has_top_k(config: PreTrainedConfig) -> bool:
     return any(hasattr(config, name) for name in TOP_K_SETTINGS)
 
 
+def has_local_attention(config: PreTrainedConfig) -> bool:
+    """Whether any layer has a window or chunks."""
+    by_layer = config.per_layer_attributes or ()
+    names = ("sliding_window", "attention_chunk_size")
+    return any(name in by_layer or getattr(config, name, None) for name in names)
+
+
 def reuses_keys(config: PreTrainedConfig) -> bool:
     """Whether some layers attend to the keys and values of earlier ones, as in Gemma 4."""
     if modes := getattr(config, "kv_sharing_modes", None):
@@ -218,7 +271,7 @@ def reuses_keys(config: PreTrainedConfig) -> bool:
 
 def reads_its_mask(config: PreTrainedConfig) -> bool:
     """Whether its layers compute with the attention mask, which must then be a real tensor."""
-    return config.model_type == "doge" or has_top_k(config)
+    return family_of(config.model_type).reads_mask or has_top_k(config)
 
 
 def has_cross_attention(config: PreTrainedConfig) -> bool:
@@ -228,8 +281,8 @@ def has_cross_attention(config: PreTrainedConfig) -> bool:
 
 def _why_unknown(root: PreTrainedModel) -> str | None:
     if (name := root.config.model_type) in FAMILIES:
-        return None
-    return why_undeclared(name) or f"hf_attn does not know all of {type(root).__name__}"
+        return FAMILIES[name].attention_only
+    return f"hf_attn does not know all of {type(root).__name__}"
 
 
 def _why_not_branch(config: PreTrainedConfig) -> str | None:
@@ -246,12 +299,14 @@ def _why_not_pack(config: PreTrainedConfig, *, stateful: bool) -> str | None:
     others = sorted({kind for kind in layer_kinds(config) if kind not in ATTENTION_LAYERS})
     if others or stateful:
         layers = " and ".join(others) or "recurrent or convolutional"
-        curable = name in FAMILIES and FAMILIES[name].recurrent
+        curable = family_of(name).recurrent
         cure = ", unless hf_attn.patch(model) keeps them apart" if curable else ""
         return f"{name} has {layers} layers, which carry state from one sample to the next{cure}"
+    if getattr(config, "alibi", False):
+        return f"{name} builds its ALiBi bias for whole rows"
     if has_cross_attention(config):
         return f"{name} has cross-attention, which does not know the samples of a pack"
-    if OWN_POSITIONS.fullmatch(name):
+    if family_of(name).positions == "own":
         return f"{name} numbers its positions in its own way, so they cannot restart with a sample"
     return None
 

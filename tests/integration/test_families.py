@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_attn.checks.tiny import random_model
-from hf_attn.models import checked
+from hf_attn.models import families
 from tests.helpers import (
     SMOLLM,
     assert_equals_alone,
@@ -100,14 +100,15 @@ def test_absolute_positions_must_be_given(family):
 
 @pytest.mark.parametrize("family", ["mamba", "bloom", "granitemoehybrid"])
 def test_a_model_that_would_never_call_us_is_refused_as_it_is_built(family):
+    settings = {"layer_types": ["linear_attention"] * 2} if "hybrid" in family else {}
     with pytest.raises(ValueError, match="Load it without the flag"):
-        random_model(tiny_config(family), "hf_attn")
+        random_model(tiny_config(family, **settings), "hf_attn")
 
 
 def test_an_unchecked_family_warns_and_points_at_the_check(monkeypatch):
     model, _ = model_pair("llama")
     with warnings.catch_warnings(action="error", category=UserWarning):
         model(SAMPLES[0][None])
-    monkeypatch.setattr(checked, "CHECKED", frozenset())
+    monkeypatch.delitem(families.FAMILIES, "llama")
     with pytest.warns(UserWarning, match="llama.*hf-attn check"):
         model(SAMPLES[0][None])

@@ -16,6 +16,8 @@ from tests.helpers import (
     CORE,
     assert_equals_alone,
     assert_same,
+    assert_same_gradients,
+    labelled,
     logits_alone,
     model_pair,
     pack,
@@ -250,8 +252,10 @@ def test_a_call_past_the_hooks_is_refused_and_the_named_fix_works(way, form):
     assert_same(model.lm_head(hidden)[batch["input_ids"] > 0], logits_alone(eager, SAMPLES))
 
 
-def test_filler_tokens_in_a_router_loss_are_warned_of():
-    with pytest.warns(UserWarning, match="router loss counts the filler"):
-        model_pair("mixtral")[0](
-            **PackingCollator(pad_to_multiple_of=64)(SAMPLES), output_router_logits=True
-        )
+def test_a_router_loss_does_not_count_the_filler():
+    model, eager = model_pair("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
+    batch = PackingCollator(pad_to_multiple_of=64)(SAMPLES)
+    ours, theirs = model(**batch), eager(**labelled(SAMPLES))
+    assert_same(ours.aux_loss, theirs.aux_loss)
+    (ours.loss + theirs.loss).backward()
+    assert_same_gradients(model, eager)

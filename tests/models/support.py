@@ -19,14 +19,18 @@ from transformers.models.auto.modeling_auto import (
 
 from hf_attn import patch
 from hf_attn.checks.tiny import random_model
-from hf_attn.models.families import FAMILIES
 from hf_attn.models.parts import model_parts
 from tests.helpers import assert_same, assert_same_gradients, tiny_config
 
-# The declared types that an auto class loads. The others are text decoders inside these.
+# A type of each kind that the patch repacks. `make sweep` has the others.
+KINDS = """
+    cohere2 deepseek_v3 diffllama falcon gemma2 gemma3 gemma3_text gemma4 gemma4_text gpt2 gpt_oss
+    granitemoe hrm_text llama llama4 llama4_text minicpm3 ministral3 mistral3 mistral_large4 mixtral
+    opt qwen2_5_vl qwen2_moe qwen3 qwen3_5 qwen3_5_moe_text qwen3_next qwen3_vl qwen4_text stablelm
+    """.split()
 LOADABLE = [
     name
-    for name in FAMILIES
+    for name in KINDS
     if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 ]
 IMAGE, VIDEO, START, END = range(120, 124)

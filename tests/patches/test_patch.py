@@ -34,10 +34,10 @@ from tests.models.support import LOADABLE
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:hf_attn")
 SAMPLES = random_samples([7, 2, 12])
 REPLACED = "llama qwen2 qwen2_moe qwen3 qwen3_moe mistral ministral mixtral".split()
-UNPADDED = [name for name in LOADABLE if not FAMILIES[name].top_k and name != "deepseek_v4"]
+UNPADDED = [name for name in LOADABLE if not FAMILIES[name].top_k]
 RECURRENT = [name for name in UNPADDED if FAMILIES[name].recurrent]
 SCALED = {
-    "granite": {"logits_scaling": 3.0},
+    "granitemoe": {"logits_scaling": 3.0},
     "gemma2": {"final_logit_softcapping": 2.0},
     "gemma3_text": {"final_logit_softcapping": 2.0},
 }
@@ -69,8 +69,8 @@ def test_loss_logits_and_gradients_on_real_tokens_only(family, side):
     model, stock = patched_pair(family, **SCALED.get(family, {}))
     batch, embedded = labelled(SAMPLES, side), []
     decoder = model_parts(model)[1]
-    last_norm = decoder.ln_f if family == "gpt2" else decoder.norm
-    last_norm.register_forward_hook(lambda _, x, __: embedded.append(x[0].shape[:2]))
+    last_layer = next(x for x in decoder.modules() if isinstance(x, torch.nn.ModuleList))[-1]
+    last_layer.register_forward_hook(lambda _, x, __: embedded.append(x[0].shape[:2]))
     assert not isinstance(assert_same_loss(model, stock, batch).logits, torch.Tensor)
     real = batch["attention_mask"].bool()
     assert_same(model(**batch, return_logits=True).logits[real], stock(**batch).logits[real])

@@ -147,7 +147,7 @@ def test_a_missing_required_target_leaves_the_model_untouched():
 
 def test_what_is_not_known_is_left_alone_with_a_warning():
     with pytest.warns(UserWarning, match="only attention is changed"):
-        model, stock = patched_pair("olmo2")
+        model, stock = patched_pair("phi4_multimodal")
     assert_same(model(**BATCH).loss, stock(**BATCH).loss)
     stock = random_model(tiny_config("llama"), "sdpa").train()
     stock.loss_function = lambda **_: torch.tensor(7.0)

@@ -27,7 +27,7 @@ from tests.models.support import LOADABLE
 
 SHARED = PackingCollator(share_prefixes=True)
 QUIET = {"gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}}
-BRANCHING = [name for name in LOADABLE if not FAMILIES[name].top_k and name != "deepseek_v4"]
+BRANCHING = [name for name in LOADABLE if not FAMILIES[name].top_k]
 
 
 def random_tree(seed, count=7):
@@ -167,7 +167,7 @@ def test_sharing_is_off_with_a_message_where_it_would_change_the_result():
 @pytest.mark.parametrize("frozen_head", [True, False])
 def test_sequence_logprobs_equal_each_sample_alone(way, frozen_head, monkeypatch):
     monkeypatch.setattr(chunked, "CHUNK_BYTES", 5 * 4 * 128)
-    model, eager = model_pair("olmo2" if way == "unknown" else "llama")
+    model, eager = model_pair("doge" if way == "unknown" else "llama")
     for each in (model, eager):
         each.lm_head.requires_grad_(not frozen_head)
     samples = random_tree(3)

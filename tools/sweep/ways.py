@@ -1,27 +1,36 @@
 """The ways into hf_attn, and the cases that the sweep tries beyond those of `hf-attn check`."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PrinterCallback
+from transformers import Cache, PreTrainedModel, PrinterCallback
 
-from hf_attn import PackedTrainer, PackedTrainingArguments, PackingCollator, patch
+from hf_attn import PackedTrainer, PackedTrainingArguments, PackingCollator, UnsupportedError, patch
+from hf_attn.checks import oracle
 from hf_attn.checks.model import (
     FLAG_CASES,
     PACK,
     PATCH_CASES,
     SHARING_CASES,
     CaseResult,
+    ModelCase,
     RelativeErrors,
     compare,
     logit_errors,
     own_loss,
+    packed,
+    padded,
 )
 from hf_attn.checks.oracle import Expected
 from hf_attn.checks.reference import relative_error
+from hf_attn.loss.chunked import IGNORE_INDEX
+from hf_attn.models.capabilities import capabilities
+from hf_attn.models.families import family_of
 
 Load = Callable[[str], PreTrainedModel]  # from the name of an attention implementation
 
@@ -34,6 +43,85 @@ def numbered_mask(model: PreTrainedModel, expected: Expected) -> RelativeErrors:
     return logit_errors(model, logits[0], expected)
 
 
+def without_positions(model: PreTrainedModel, expected: Expected) -> RelativeErrors | None:
+    """Only a keyword has the boundaries. Models that need positions must refuse it."""
+    try:
+        return packed(model, expected, keys=("input_ids", "seq_info"))
+    except UnsupportedError:
+        return None
+
+
+def padded_on_the_left(
+    model: PreTrainedModel, expected: Expected, *, stock: PreTrainedModel
+) -> RelativeErrors:
+    """Without position_ids. Learned positions then go by the column, as they do in stock."""
+    batch = oracle.pad(expected.samples, "left")
+    real = batch["attention_mask"].bool()
+    with torch.no_grad():
+        logits = model(**batch, use_cache=False).logits[real]
+        error = relative_error(logits, expected.logits)
+        if capabilities(model).rope is None:
+            error = min(error, relative_error(logits, stock(**batch, use_cache=False).logits[real]))
+    return RelativeErrors(logits=error)
+
+
+def stock_loss(
+    model: PreTrainedModel, expected: Expected, *, stock: PreTrainedModel
+) -> RelativeErrors | None:
+    """The loss is the model's own, with its router loss and whatever else it adds."""
+    batch = oracle.pad(expected.samples, "right")
+    inputs = {"labels": batch["input_ids"].where(batch["attention_mask"] == 1, IGNORE_INDEX)}
+    routed = hasattr(model.config.get_text_config(), "output_router_logits")
+    options = {"use_cache": False, **({"output_router_logits": True} if routed else {})}
+    try:
+        theirs = oracle.gradients(stock, stock(**batch, **inputs, **options).loss)
+    except ValueError:  # GIT's loss needs an image.
+        return None
+    ours = oracle.gradients(model, model(**batch, **inputs, **options).loss)
+    return RelativeErrors(gradients=relative_error(ours, theirs))
+
+
+def hidden_states(
+    model: PreTrainedModel, expected: Expected, *, stock: PreTrainedModel
+) -> RelativeErrors | None:
+    batch = oracle.pad(expected.samples, "right")
+    with torch.no_grad():
+        ours, theirs = (
+            x(**batch, use_cache=False, output_hidden_states=True).hidden_states
+            for x in (model, stock)
+        )
+    if not theirs:
+        return None
+
+    def real(states: Tensor) -> Tensor:  # Some models have several streams, in another dimension.
+        mask = batch["attention_mask"].bool()
+        return states[mask] if states.shape[:2] == mask.shape else states[:, mask]
+
+    pairs = zip(ours, theirs, strict=True)
+    return RelativeErrors(max(relative_error(real(a), real(b)) for a, b in pairs if b is not None))
+
+
+def continued(model: PreTrainedModel, expected: Expected) -> RelativeErrors | None:
+    """A padded batch fills a cache that the model makes, and each row then gets its last token."""
+    if expected.generated is None:
+        return None
+    batch = oracle.pad(expected.samples, "left")
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    with torch.no_grad():
+        first = model.eval()(
+            input_ids=ids[:, :-1],
+            attention_mask=mask[:, :-1],
+            position_ids=positions[:, :-1],
+            use_cache=True,
+        )
+        cache = {name: x for name, x in first.items() if isinstance(x, Cache)}
+        step = {"input_ids": ids[:, -1:], "attention_mask": mask, "position_ids": positions[:, -1:]}
+        logits = model(**step, **cache).logits
+    last = mask.sum(1).cumsum(0) - 1
+    return RelativeErrors(logits=relative_error(logits[:, 0], expected.logits[last]))
+
+
 def compiled(model: PreTrainedModel, expected: Expected) -> RelativeErrors:
     """Tracing is what takes another route through hf_attn, so no code needs to be generated."""
     torch.compiler.reset()
@@ -44,10 +132,10 @@ def compiled(model: PreTrainedModel, expected: Expected) -> RelativeErrors:
 
 
 def trained_for_a_step(
-    model: PreTrainedModel, expected: Expected, *, share_prefixes: bool
+    model: PreTrainedModel, expected: Expected, **options: Any
 ) -> RelativeErrors | None:
     """With plain SGD and a learning rate of 1, the weights move by their gradient."""
-    if not expected.training:
+    if not expected.training or getattr(model.config, "z_loss_coefficient", 0):  # another loss
         return None
     before = _trained_weights(model)
     with TemporaryDirectory() as folder:
@@ -60,7 +148,7 @@ def trained_for_a_step(
             max_steps=1,
             save_strategy="no",
             disable_tqdm=True,
-            share_prefixes=share_prefixes,
+            **options,
         )
         rows = [{"input_ids": ids.tolist()} for ids in expected.samples]
         trainer = PackedTrainer(model, args, train_dataset=rows)
@@ -75,21 +163,43 @@ def _trained_weights(model: PreTrainedModel) -> Tensor:
 
 
 def _flag(load: Load, expected: Expected) -> Iterator[CaseResult]:
-    more = {"packed, numbered mask": numbered_mask, "packed, with its loss": own_loss}
+    more: dict[str, ModelCase] = {
+        "packed, numbered mask": numbered_mask,
+        "packed, with its loss": own_loss,
+        "packed, seq_info alone": without_positions,
+    }
     return compare(lambda: load("hf_attn"), {**FLAG_CASES, **more}, expected)
 
 
 def _patch(load: Load, expected: Expected) -> Iterator[CaseResult]:
-    return compare(lambda: patch(load("eager")), PATCH_CASES, expected)
+    stock = load("eager").train(expected.training)
+    cases = {
+        **PATCH_CASES,
+        "padded on the left": partial(padded_on_the_left, stock=stock),
+        "padded, with the stock loss": partial(stock_loss, stock=stock),
+        "padded, with hidden states": partial(hidden_states, stock=stock),
+    }
+    if family_of(stock.config.get_text_config().model_type).attention_only is None:
+        cases["padded, and its cache continued"] = continued
+    return compare(lambda: patch(load("eager")), cases, expected)
 
 
 def _sharing(load: Load, expected: Expected) -> Iterator[CaseResult]:
-    return compare(lambda: patch(load("eager")), SHARING_CASES, expected)
+    cases = {**SHARING_CASES, "shared prefixes, padded": padded}
+    return compare(lambda: patch(load("eager"), share_prefixes=True), cases, expected)
 
 
 def _trainer(load: Load, expected: Expected) -> Iterator[CaseResult]:
-    for case, shared in (("a step", False), ("a step with shared prefixes", True)):
-        cases = {case: partial(trained_for_a_step, share_prefixes=shared)}
+    steps = {
+        "a step": {},
+        "a step with shared prefixes": {"share_prefixes": True},
+        "a step cut over passes": {"share_prefixes": True, "max_tokens": 8},
+    }
+    with suppress(UnsupportedError):
+        if capabilities(load("eager")).why_not_slice:
+            del steps["a step cut over passes"]
+    for case, options in steps.items():
+        cases = {case: partial(trained_for_a_step, **options)}
         yield from compare(lambda: load("eager"), cases, expected)
 
 
