@@ -31,9 +31,9 @@ test-old-transformers: $(SIDE)/installed
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf $(TYPED) && mkdir -p $(TYPED) && cp -rp hf_attn examples tools $(TYPED) && cp -rp patches recipes $(TYPED)/hf_attn
+	rm -rf $(TYPED) && mkdir -p $(TYPED) && cp -rp hf_attn hf_attn_help.py examples tools $(TYPED) && cp -rp patches recipes $(TYPED)/hf_attn
 	cd $(TYPED) && $(abspath $(BIN))/lint-imports --no-logo $(CURDIR)/pyproject.toml --no-cache
-	cd $(TYPED) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache hf_attn examples tools
+	cd $(TYPED) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache hf_attn hf_attn_help.py examples tools
 
 sweep: $(VENV)/installed
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tools.sweep

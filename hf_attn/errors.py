@@ -22,6 +22,10 @@ class UnsupportedError(InputError):
     """
 
 
+class ResultError(RuntimeError):
+    """What was saved does not give the trained model back, and so it was not published."""
+
+
 @contextmanager
 def as_input_error(what: str, *kinds: type[Exception]) -> Iterator[None]:
     """Around the one call that hands a user's input to a library, which reports it as `kinds`.

@@ -16,8 +16,8 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
 import hf_attn
+from hf_attn.cli.flags import FlagParser
 from hf_attn.cli.main import main
-from hf_attn.runs.flags import FlagParser
 from tests.helpers import SMOLLM
 from tests.models import support
 from tests.test_package import source_files
@@ -171,7 +171,7 @@ def test_commands_name_real_flags_and_recipes(page, parser):
 def test_yaml_blocks_are_recipes(page, parser, tmp_path):
     for recipe in blocks(page, "yaml"):
         (tmp_path / "recipe.yaml").write_text(recipe)
-        assert parser.read([str(tmp_path / "recipe.yaml")])["data"]
+        assert parser.read([str(tmp_path / "recipe.yaml")])[0].data
 
 
 def test_the_keys_for_other_tools_users_are_ours(parser):

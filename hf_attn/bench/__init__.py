@@ -29,6 +29,3 @@ BENCHMARKS = USUAL_BENCHMARKS | OTHER_BENCHMARKS
 def run_benchmark(name: str, setup: Setup) -> Iterator[Table]:
     """The tables of one benchmark, each as soon as it is measured."""
     yield from pkgutil.resolve_name(f"{__name__}.{BENCHMARKS[name]}")(setup)
-
-
-__import__("sys").modules.update({f"{__name__}.{n}": __import__("types").SimpleNamespace(run=__import__("functools").partial(run_benchmark, n), __spec__=None) for n in BENCHMARKS})  # TEMP-ALIAS # fmt: skip # noqa: E501

@@ -1,7 +1,6 @@
 """`hf-attn bench`: hf_attn beside the alternatives, on this machine."""
 
 import argparse
-import importlib
 import importlib.util
 import json
 import platform
@@ -13,18 +12,17 @@ from pathlib import Path
 import torch
 import transformers
 
+from hf_attn.bench import BENCHMARKS, OTHER_BENCHMARKS, USUAL_BENCHMARKS, run_benchmark
+from hf_attn.bench.measure import plot
 from hf_attn.bench.setup import SHAPES, Setup
-from hf_attn.bench.table import plot
 from hf_attn.errors import InputError, as_input_error
-
-USUAL = ("attention", "training", "prefixes", "planner", "decoding")
-OTHERS = ("patch", "loss", "dpo", "long", "grids", "loading", "top_k")
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="hf-attn bench", description=__doc__)
     add, usual = parser.add_argument, Setup()
-    add("names", nargs="*", help=f"by default {', '.join(USUAL)}; also {', '.join(OTHERS)}")
+    by_default, others = ", ".join(USUAL_BENCHMARKS), ", ".join(OTHER_BENCHMARKS)
+    add("names", nargs="*", help=f"by default {by_default}; also {others}")
     add("--model", default=usual.model, help=f"a name, a folder, or random {', '.join(SHAPES)}")
     add("--data", help="samples as `train` reads them; without it they are generated")
     add("--group_column", help="draw whole groups of neighbouring rows, and keep each in a step")
@@ -40,8 +38,8 @@ def main(argv: list[str]) -> int:
     add("--plot", type=Path, metavar="FILE", help="also draw the speedups, as .svg, .png or .pdf")
     values = vars(parser.parse_args(argv))
     names, as_json, chart = (values.pop(key) for key in ("names", "json", "plot"))
-    if unknown := [name for name in names if name not in USUAL + OTHERS]:
-        raise InputError(f"no benchmark {unknown[0]!r}: choose from {', '.join(USUAL + OTHERS)}")
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        raise InputError(f"no benchmark {unknown[0]!r}: choose from {', '.join(BENCHMARKS)}")
     for name, value in values.items():
         if type(value) in (int, float) and not value > 0:
             raise InputError(f"--{name} must be positive, got {value}")
@@ -58,8 +56,8 @@ def main(argv: list[str]) -> int:
     machine = _machine(setup)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         print(f"{setup.model}: {machine}")
-        for name in names or USUAL:
-            for table in importlib.import_module(f"hf_attn.bench.{name}").run(setup):
+        for name in names or USUAL_BENCHMARKS:
+            for table in run_benchmark(name, setup):
                 print(f"\n{table}", flush=True)
                 tables.append(table)
     if as_json:

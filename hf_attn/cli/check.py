@@ -23,7 +23,7 @@ from hf_attn.checks.oracle import Expected, run_alone
 from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.errors import UnsupportedError, as_input_error
 from hf_attn.patches.apply import patch
-from hf_attn.runs.loading import UNLOADABLE
+from hf_attn.runs.base_model import UNLOADABLE
 
 Load = Callable[[str], PreTrainedModel]  # from the name of an attention implementation
 # How a configuration that does not add up shows, as the model is built or run.

@@ -24,6 +24,8 @@ PACKAGES = (
     "flash-attn-3",
     "flash-attn-4",
     "xformers",
+    "kernels",
+    "triton",
 )
 
 
@@ -59,20 +61,21 @@ def main(argv: list[str]) -> int:
 
 
 def _examine(backend: str, kernel: Kernel, device: torch.device) -> dict[str, str]:
-    capability = calls.capability(device)
-    reasons = {
-        dtype: kernel.unsupported(
+    def why_not(dtype: torch.dtype, *, softcap: bool) -> str | None:
+        return kernel.unsupported(
             Call(
                 device=device,
-                capability=capability,
+                capability=calls.capability(device),
                 dtype=dtype,
                 head_dim=64,
                 v_head_dim=64,
                 packed=False,
+                softcap=softcap,
             )
         )
-        for dtype in TOLERANCES
-    }
+
+    # A kernel may serve only the calls that have a softcap.
+    reasons = {x: why_not(x, softcap=True) and why_not(x, softcap=False) for x in TOLERANCES}
     dtypes = [dtype for dtype, reason in reasons.items() if reason is None]
     if not dtypes:
         problems = dict.fromkeys(filter(None, (kernel.import_problem(), reasons[torch.float16])))

@@ -2,23 +2,23 @@
 
 import json
 
+from hf_attn.cli.flags import FlagParser
 from hf_attn.cli.terminal import say
-from hf_attn.runs.flags import FlagParser
 from hf_attn.runs.measuring import measure
 
 FLAGS = (
     "model adapter chat_template chat_template_kwargs data split columns train_on skip_bad_rows "
     "max_samples holdout group_column seed data_seed max_length overlong max_tokens share_prefixes "
-    "load_in_4bit use_cpu bf16 fp16 json"
+    "encoding template_date keep_copies_together load_in_4bit use_cpu bf16 fp16 json"
 ).split()
 
 
 def main(argv: list[str]) -> int:
     parser = FlagParser("eval", FLAGS)
     parser.add_argument("--json", action="store_true", help="Print the same as JSON.")
-    values = parser.read(argv, "model", "data")
-    report = measure(values)
-    if values["json"]:
+    config, options = parser.read(argv, "model", "data")
+    report = measure(config)
+    if options.json:
         say(json.dumps(report, indent=2))
         return 0
     say(f"{report['samples']:,} samples, {report['targets']:,} targets")

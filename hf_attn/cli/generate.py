@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Iterator
 
+from hf_attn.cli.flags import FlagParser
 from hf_attn.cli.terminal import say
-from hf_attn.runs.conversation import Conversation
-from hf_attn.runs.flags import FlagParser
+from hf_attn.runs.conversation import Dialogue
 
 FLAGS = (
     "model adapter chat_template chat_template_kwargs load_in_4bit use_cpu bf16 fp16 seed "
@@ -19,9 +19,14 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--system", help="A system message.")
     parser.add_argument("--max_new_tokens", type=int, default=512, help="The longest answer.")
     parser.add_argument("--temperature", type=float, help="0 is greedy. Unset, it is the model's.")
-    values = parser.read(argv, "model")
-    conversation = Conversation(values)
-    for turn in _typed_turns() if values["prompt"] is None else [values["prompt"]]:
+    config, options = parser.read(argv, "model")
+    conversation = Dialogue(
+        config,
+        system=options.system,
+        max_new_tokens=options.max_new_tokens,
+        temperature=options.temperature,
+    )
+    for turn in _typed_turns() if options.prompt is None else [options.prompt]:
         conversation.reply(turn, lambda piece: say(piece, end=""))
         say("")
     return 0

@@ -3,9 +3,9 @@
 import json
 import sys
 
+from hf_attn.cli.flags import FlagParser
 from hf_attn.cli.terminal import printable, say
-from hf_attn.runs import features, inspection
-from hf_attn.runs.flags import FlagParser
+from hf_attn.runs import inspection
 
 LISTED = 5  # rows of each kind that the text names; --json has all
 
@@ -15,9 +15,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--ranks", type=int, default=1, help="The ranks to plan the steps for.")
     parser.add_argument("--show", type=int, default=3, help="The samples to print.")
     parser.add_argument("--json", action="store_true", help="Print the same as JSON.")
-    values = parser.read(argv, "model", "data")
-    report = inspection.inspect(values, ranks=values["ranks"], show=values["show"])
-    if values["json"]:
+    config, options = parser.read(argv, "model", "data")
+    report = inspection.inspect(config, ranks=options.ranks, show=options.show)
+    if options.json:
         say(json.dumps(report, indent=2))
         return 0
     say(_as_text(report))
@@ -39,8 +39,10 @@ def _as_text(report: inspection.Report) -> str:
         "",
         f"too long for max_length={report['max_length']}: {_listed(report['too_long'])}",
         f"without a target: {_listed(report['without_target'])}",
-        *features.describe(report["why_not"]),
+        *inspection.describe_features(report["why_not"]),
     ]
+    if seen := report["seen_in_training"]:
+        lines.append(inspection.describe_seen(seen, report["evaluation_rows"]))
     if plan := report["plan"]:
         lines += inspection.describe_sources(plan["sources"])
         lines += [

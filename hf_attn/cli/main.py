@@ -1,40 +1,22 @@
 """`hf-attn`: hands over to the command's module, and keeps expected errors short."""
 
-import argparse
 import importlib
 import os
 import sys
 
-from hf_attn import __version__
-from hf_attn._launch import HELP_FLAGS
-from hf_attn.cli import terminal
-from hf_attn.cli.usage import HELP
-from hf_attn.errors import InputError, is_full_disk
+from torch import OutOfMemoryError
 
-COMMANDS = {
-    "inspect": "show what a model would learn from a file, without loading its weights",
-    "train": "fine-tune a model on a file of samples",
-    "eval": "measure a model's loss, perplexity and token accuracy on a file",
-    "generate": "answer a prompt, or hold a conversation",
-    "merge": "save an adapter and its base model as one plain model",
-    "check": "compare a model's packed, padded and generated results with eager attention",
-    "doctor": "say which attention backends work on this machine, and test them",
-    "bench": "measure hf_attn beside the alternatives, on this machine",
-}
+from hf_attn import __version__
+from hf_attn.cli import terminal
+from hf_attn.errors import InputError, ResultError, is_full_disk
+from hf_attn_help import read_command
+
 FAILED, MISTAKE, INTERRUPTED = 1, 2, 130
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="hf-attn", description="Fast, exact fine-tuning.")
-    parser.add_argument("--version", action="version", version=f"hf-attn {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
-    command = parser.parse_args(argv[:1]).command
-    if command in HELP and not HELP_FLAGS.isdisjoint(argv):
-        print(HELP[command], end="")
-        parser.exit()
+    command = read_command(argv, __version__)
     try:
         with terminal.plain_warnings(), terminal.bars_only_for_waits():
             status: int = importlib.import_module(f"hf_attn.cli.{command}").main(argv[1:])
@@ -53,11 +35,9 @@ def main(argv: list[str] | None = None) -> int:
 
 def _short_message(error: Exception, command: str) -> str | None:
     """None for a bug, which keeps its traceback."""
-    from torch import OutOfMemoryError
-
     from hf_attn.training.finite import NonFiniteError
 
-    if isinstance(error, InputError | NonFiniteError):
+    if isinstance(error, InputError | NonFiniteError | ResultError):
         return str(error)
     if isinstance(error, OutOfMemoryError):
         return f"{error}\nLower --max_tokens or --max_length, or use the qlora or the fsdp recipe."

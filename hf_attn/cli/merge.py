@@ -1,17 +1,14 @@
 """`hf-attn merge`: save an adapter and its base model as one plain model."""
 
-from pathlib import Path
-
+from hf_attn.cli.flags import FlagParser
 from hf_attn.cli.terminal import say
-from hf_attn.runs.flags import FlagParser
-from hf_attn.runs.merging import merge
-from hf_attn.runs.settings import run_settings
+from hf_attn.runs.merge import merge
+from hf_attn.runs.verify import describe
 
 
 def main(argv: list[str]) -> int:
-    values = FlagParser("merge", ["model", "adapter", "output_dir"]).read(
-        argv, "model", "output_dir"
-    )
-    merge(run_settings(values), Path(values["output_dir"]))
-    say(f"saved the merged model in {values['output_dir']}")
+    parser = FlagParser("merge", ["model", "adapter", "output_dir"])
+    config, _ = parser.read(argv, "model", "output_dir")
+    say(describe({"merged model": merge(config)}))
+    say(f"saved the merged model in {config.output_dir}")
     return 0

@@ -14,7 +14,7 @@ BAR = "{percentage:3.0f}% |{bar}| step {n}/{total}{postfix}, {remaining} left"
 SHOWN = ("reward_accuracy", "reward_margin", "grad_norm", "learning_rate")  # after the loss
 
 
-class Progress(TrainerCallback):
+class ProgressDisplay(TrainerCallback):
     def __init__(self) -> None:
         self.bar: tqdm[NoReturn] | None = None
         self.is_training = False

@@ -1,21 +1,36 @@
-"""Giving a model a new LoRA adapter, or one that was saved."""
+"""Adapters: a new one from the flags, and one that was saved."""
 
+import math
 import re
-from dataclasses import fields
+from collections.abc import Collection
+from copy import deepcopy
+from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, load_peft_weights
+import torch
+from peft import (
+    LoraConfig,
+    PeftConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    load_peft_weights,
+)
 from safetensors import SafetensorError
-from torch import nn
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.models.parts import model_parts
 from hf_attn.runs import recipes
-from hf_attn.runs.settings import RunSettings
+from hf_attn.runs.config import RunConfig
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+KEY_PREFIX = "base_model.model."  # that peft puts before the model's own names
 UNREADABLE = (OSError, ValueError, TypeError, KeyError, SafetensorError)
-OWN_FLAGS = {  # settings of LoraConfig that must not be given twice
+HAVE_FLAGS = {  # settings of LoraConfig that must not be given twice
     "r": "lora_rank",
     "lora_alpha": "lora_alpha",
     "lora_dropout": "lora_dropout",
@@ -23,102 +38,203 @@ OWN_FLAGS = {  # settings of LoraConfig that must not be given twice
 }
 
 
-def lora_config(run: RunSettings) -> LoraConfig:
+@dataclass(frozen=True, kw_only=True)
+class SavedAdapter:
+    """An adapter on the disk, ours or another tool's.
+
+    Attributes:
+        name: As the user gave it.
+        shapes: Those of its weights, by their paths in the model.
+    """
+
+    name: str
+    folder: Path
+    config: PeftConfig
+    shapes: dict[str, torch.Size]
+
+    @classmethod
+    def read(cls, name: str, folder: Path) -> "SavedAdapter":
+        if not (folder / ADAPTER_CONFIG).exists() or not any(folder.glob("adapter_model.*")):
+            raise InputError(
+                f"cannot read the adapter {name}: it needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}"
+            )
+        with as_input_error(f"cannot read the adapter {name}", *UNREADABLE):
+            config = PeftConfig.from_pretrained(str(folder))
+            weights = load_peft_weights(str(folder), device="cpu")
+        if config.is_prompt_learning:
+            raise InputError(
+                f"{name} holds a learnt prompt. Give an adapter of weights, such as LoRA."
+            )
+        shapes = {key.removeprefix(KEY_PREFIX): weight.shape for key, weight in weights.items()}
+        return cls(name=name, folder=folder, config=config, shapes=shapes)
+
+    @property
+    def trained_tokens(self) -> set[int]:
+        """The tokens whose embeddings it trains."""
+        rows = getattr(self.config, "trainable_token_indices", None) or []
+        return set().union(*rows.values()) if isinstance(rows, dict) else set(rows)
+
+    def resize_embeddings(self, model: PreTrainedModel, vocabulary: int) -> None:
+        """Give the model as many as it had in training. `vocabulary` is the tokenizer's size."""
+        rows = model.get_input_embeddings().weight.shape[0]
+        needed = max(rows, max(self.trained_tokens, default=-1) + 1)
+        for layer in (model.get_output_embeddings(), model.get_input_embeddings()):
+            path = next(path for path, module in model.named_modules() if module is layer)
+            for part in ("", ".base_layer", ".token_adapter.base_layer"):
+                saved = self.shapes.get(f"{path}{part}.weight", [needed])[0]
+                # Only spare rows can have been cut, and new ones need their embeddings.
+                if vocabulary <= saved < rows or layer is model.get_input_embeddings():
+                    needed = saved
+        if needed < min(rows, vocabulary):
+            raise InputError(
+                f"the adapter {self.name} does not fit {model.name_or_path}: it has {needed} "
+                f"embeddings for {vocabulary} tokens. Give the model that it was trained on."
+            )
+        if needed != rows:
+            model.resize_token_embeddings(needed, mean_resizing=False)
+
+    def apply(
+        self, model: PreTrainedModel, *, trainable: bool = False, in_place_of_weights: bool = False
+    ) -> PeftModel:
+        """All of its weights must find their place, and none may be missing.
+
+        Args:
+            in_place_of_weights: Its tensors replace the model's, and are not copied into them.
+        """
+        if has_random_start(self.config):
+            raise InputError(
+                f"{self.name} was trained on what PiSSA's randomised SVD left of the base weights, "
+                "and those cannot be made again. Take the result of its run, and not a checkpoint: "
+                "resuming a finished run of hf-attn train saves that anew."
+            )
+        settings = deepcopy(self.config)
+        settings.inference_mode, settings.base_model_name_or_path = not trainable, None
+        problem = f"the adapter {self.name} does not fit {model.name_or_path}"
+        with as_input_error(problem, *UNREADABLE):
+            adapted: Any = get_peft_model(model, settings, low_cpu_mem_usage=in_place_of_weights)
+        with as_input_error(
+            problem, RuntimeError, *UNREADABLE
+        ):  # RuntimeError is for other shapes.
+            report = adapted.load_adapter(
+                str(self.folder),
+                "default",
+                is_trainable=trainable,
+                torch_device="cpu",
+                low_cpu_mem_usage=in_place_of_weights,
+                key_mapping=getattr(model, "_checkpoint_conversion_mapping", {}),
+                strict_adapter_check="ignore",
+            )
+        # With resized embeddings, peft saves a second copy of what was trained in them.
+        copies = re.compile(r"\.(modules_to_save|token_adapter)\.")
+        stray = [key for key in report.unexpected_keys if not copies.search(key)]
+        for keys, what in ((report.missing_keys, "lacks"), (stray, "has no place for")):
+            if keys:
+                raise InputError(
+                    f"{problem}: it {what} {len(keys)} weights, such as "
+                    f"{keys[0].removeprefix(KEY_PREFIX)}. Give the model that it was trained on."
+                )
+        return adapted  # type: ignore[no-any-return]
+
+
+def lora_config(config: RunConfig) -> LoraConfig:
     """What the flags ask for, whatever the model."""
     known = [setting.name for setting in fields(LoraConfig)]
-    for name in run.lora_config or ():
-        if name in OWN_FLAGS:
-            raise InputError(f"{name} has a flag of its own: use --{OWN_FLAGS[name]}")
+    for name in config.lora_config or ():
+        if name in HAVE_FLAGS:
+            raise InputError(f"{name} has a flag of its own: use --{HAVE_FLAGS[name]}")
         if name not in known:
             hint = recipes.suggestion(name, known, "It takes the fields of peft's LoraConfig.")
             raise InputError(f"--lora_config has a stray key {name!r}. {hint}")
-    names = run.lora_target_modules or ["all-linear"]
+    names = config.lora_target_modules or ["all-linear"]
     given: dict[str, Any] = {
-        "r": run.lora_rank,
-        "lora_alpha": run.lora_alpha or run.lora_rank,
-        "lora_dropout": run.lora_dropout,
+        "r": config.lora_rank,
+        "lora_alpha": config.lora_alpha or config.lora_rank,
+        "lora_dropout": config.lora_dropout,
         "target_modules": "all-linear" if names == ["all-linear"] else names,
-        "modules_to_save": run.lora_modules_to_save and list(run.lora_modules_to_save),
+        "modules_to_save": config.lora_modules_to_save and list(config.lora_modules_to_save),
         "task_type": "CAUSAL_LM",
     }
     with as_input_error("--lora_config", ValueError, TypeError, ImportError):
-        return LoraConfig(**given | (run.lora_config or {}))
+        return LoraConfig(**given | (config.lora_config or {}))
 
 
-def with_new_adapter(model: PreTrainedModel, run: RunSettings, tokens: list[int]) -> PeftModel:
-    """`tokens` are those whose embeddings are trained too."""
-    config, decoder = lora_config(run), model_parts(model)[1]
+def with_new_adapter(
+    model: PreTrainedModel, config: RunConfig, lora: LoraConfig, tokens: Collection[int]
+) -> PeftModel:
+    """`lora` is what the flags ask for, and `tokens` are those whose embeddings are trained too."""
+    decoder = model_parts(model)[1]
     paths = {module: path for path, module in model.named_modules()}
     for flag in ("lora_target_modules", "lora_modules_to_save"):
-        for name in set(getattr(run, flag) or ()) - {"all-linear"}:
+        for name in set(getattr(config, flag) or ()) - {"all-linear"}:
             # peft would pass over a name that matches nothing.
             if not any(_is_called(path, name) for path in paths.values()):
                 known = sorted({path.split(".")[-1] for path in paths.values()} - {""})
                 listed = ", ".join(each for each in known if not each.isdigit())
                 hint = recipes.suggestion(name, known, f"It has {listed}.")
                 raise InputError(f"--{flag}: the model has no {name}. {hint}")
-    if decoder.config is not model.config and not config.exclude_modules:
+    if decoder.config is not model.config and not lora.exclude_modules:
         kept = (re.escape(paths[part]) for part in (decoder, model.get_output_embeddings()))
-        config.exclude_modules = rf"(?!({'|'.join(kept)})(\.|$)).*"  # such as a vision tower
+        lora.exclude_modules = rf"(?!({'|'.join(kept)})(\.|$)).*"  # such as a vision tower
     if tokens:
-        config.trainable_token_indices = _token_rows(model, paths, run, tokens) or None
+        lora.trainable_token_indices = _token_rows(model, paths, config, sorted(tokens)) or None
+    return initialised(model, lora)
+
+
+def initialised(model: PreTrainedModel, settings: PeftConfig) -> PeftModel:
+    """The model with an untrained adapter."""
+    settings = deepcopy(settings)
+    settings.inference_mode, settings.base_model_name_or_path = False, None
     with as_input_error(
         "peft cannot make this adapter", ValueError, TypeError, NotImplementedError
     ):
-        adapted: Any = get_peft_model(model, config)
+        adapted: Any = get_peft_model(model, settings)
     return adapted  # type: ignore[no-any-return]
 
 
-def with_saved_adapter(model: Any, name: str, *, trainable: bool) -> PeftModel:
-    if (rows := _rows_needed(model, name)) > model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(rows, mean_resizing=False)  # The adapter has their values.
-    problem = f"the adapter {name} does not fit {model.name_or_path}"
-    with as_input_error(problem, RuntimeError, *UNREADABLE):  # RuntimeError is for other shapes.
-        adapted = PeftModel.from_pretrained(model, name, is_trainable=trainable, torch_device="cpu")
-    adapted.peft_config["default"].base_model_name_or_path = model.name_or_path
-    return adapted
+def has_random_start(settings: PeftConfig) -> bool:
+    """Whether making the adapter takes a random part out of the base weights."""
+    return str(getattr(settings, "init_lora_weights", "")).startswith("pissa_niter")
 
 
-def saved_config(name: str) -> PeftConfig:
-    with as_input_error(f"cannot read the adapter {name}", *UNREADABLE):
-        config: PeftConfig = PeftConfig.from_pretrained(name)
-    if config.is_prompt_learning:
-        raise InputError(f"{name} holds a learnt prompt. Give an adapter of weights, such as LoRA.")
-    return config
+def random_start(model: nn.Module) -> dict[str, Tensor]:
+    """The matrices of a new adapter that has a random start, for `subtract_start`."""
+    if not isinstance(model, PeftModel) or not has_random_start(model.active_peft_config):
+        return {}
+    weights = get_peft_model_state_dict(model, save_embedding_layers=False)
+    matrix = re.compile(r".*\.lora_([AB]\.weight|embedding_[AB])")
+    return {key: x.to("cpu", copy=True) for key, x in weights.items() if matrix.fullmatch(key)}
 
 
-def trained_tokens(name: str) -> set[int]:
-    """The tokens whose embeddings a saved adapter trains."""
-    rows = getattr(saved_config(name), "trainable_token_indices", None) or []
-    return set().union(*rows.values()) if isinstance(rows, dict) else set(rows)
-
-
-def _rows_needed(model: PreTrainedModel, name: str) -> int:
-    """How many embeddings the model had when the adapter was trained, if that shows."""
-    embedding = model.get_input_embeddings()
-    path = next(path for path, module in model.named_modules() if module is embedding)
-    whole = re.compile(rf".*\.{re.escape(path)}(\.token_adapter)?(\.base_layer)?\.weight")
-    with as_input_error(f"cannot read the adapter {name}", *UNREADABLE):
-        weights = load_peft_weights(name, device="cpu")
-    sizes = [len(weight) for key, weight in weights.items() if whole.fullmatch(key)]
-    return max([*sizes, max(trained_tokens(name), default=-1) + 1])
+def subtract_start(folder: Path, start: dict[str, Tensor]) -> None:
+    """Rewrite a saved adapter for the base's own weights, as BA - B₀A₀, of twice the rank."""
+    weights = load_file(folder / ADAPTER_WEIGHTS)
+    for key, initial in start.items():
+        is_a = key.removesuffix(".weight").endswith("A")
+        weights[key] = torch.cat([weights[key], initial if is_a else -initial], 0 if is_a else 1)
+    save_file(weights, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    lora: Any = LoraConfig.from_pretrained(str(folder))
+    growth = math.sqrt(2) if lora.use_rslora else 2  # of alpha, so that the scale stays
+    lora.init_lora_weights, lora.r, lora.lora_alpha = True, 2 * lora.r, growth * lora.lora_alpha
+    lora.rank_pattern = {key: 2 * rank for key, rank in lora.rank_pattern.items()}
+    lora.alpha_pattern = {key: growth * alpha for key, alpha in lora.alpha_pattern.items()}
+    lora.save_pretrained(str(folder))
 
 
 def _token_rows(
-    model: PreTrainedModel, paths: dict[nn.Module, str], run: RunSettings, tokens: list[int]
+    model: PreTrainedModel, paths: dict[nn.Module, str], config: RunConfig, tokens: list[int]
 ) -> dict[str, list[int]]:
     """The layers in which the tokens' rows are trained, unless the whole layer is."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     whole = [
         layer
         for layer in (embedding, head)
-        if any(_is_called(paths[layer], name) for name in run.lora_modules_to_save or ())
+        if any(_is_called(paths[layer], name) for name in config.lora_modules_to_save or ())
     ]
     if embedding.weight is not head.weight:
         return {paths[layer]: tokens for layer in (embedding, head) if layer not in whole}
     if len(whole) == 1:
         raise InputError(
-            "this model ties its embeddings to its head, so with --add_tokens, "
+            "this model ties its embeddings to its head, so to train new tokens, "
             f"--lora_modules_to_save needs both {paths[embedding]} and {paths[head]}, or neither"
         )
     return {} if whole else {paths[embedding]: tokens}  # peft gives a tied head the same rows.

@@ -1,83 +1,112 @@
-"""Talking to a model or an adapter through its chat template."""
+"""`hf-attn generate`: talking to a model or an adapter through its chat template."""
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, TextStreamer, set_seed
+from transformers import GenerationConfig, PreTrainedTokenizerBase, TextStreamer, set_seed
 
+from hf_attn.data.chat.generation import prompt_ids, stop_tokens
 from hf_attn.data.chat.template import TEMPLATE_ERRORS
-from hf_attn.data.records import SURROGATE
 from hf_attn.data.shapes.messages import Message
 from hf_attn.errors import InputError, as_input_error
-from hf_attn.runs import loading, stopping
-from hf_attn.runs.settings import Values, run_settings, training_arguments
-from hf_attn.runs.tokenizer import load_tokenizer, render
+from hf_attn.runs.base_model import GENERATION_CONFIG, BaseModel, on_device, stop_ids
+from hf_attn.runs.config import RunConfig
+from hf_attn.runs.tokenizer import ANSWER, QUESTION
 from hf_attn.training.rows import context_length
 
 
-class Conversation:
+class Dialogue:
     """Each reply sees all the turns before it."""
 
-    def __init__(self, values: Values) -> None:
-        self.limit, temperature = values["max_new_tokens"], values["temperature"]
-        if self.limit < 1 or not (temperature or 0) >= 0:
+    def __init__(
+        self,
+        config: RunConfig,
+        *,
+        system: str | None,
+        max_new_tokens: int,
+        temperature: float | None,
+    ) -> None:
+        if max_new_tokens < 1 or not (temperature or 0) >= 0:
             raise InputError("--max_new_tokens must be 1 or more, and --temperature 0 or more")
-        self.run = loading.with_base_model(run_settings(values), either=True)
-        args = training_arguments(values)
-        self.tokenizer = load_tokenizer(self.run)
-        self.model = loading.load_tuned(self.run, args, self.tokenizer)
+        args, base = config.training_arguments(), BaseModel.open(config, may_be_adapter=True)
+        self.tokenizer, self.variables = base.tokenizer, config.chat_template_kwargs or {}
+        self.model, self.max_new_tokens = base.load(**on_device(config, args)), max_new_tokens
         self.messages: list[Message] = []
-        if values["system"] is not None:
-            self.messages.append({"role": "system", "content": values["system"]})
+        if system is not None:
+            self.messages.append({"role": "system", "content": system})
         if not self.tokenizer.chat_template:
             warnings.warn(
-                f"hf_attn: {self.run.model} has no chat template, so it continues your text.",
+                f"hf_attn: {base.name} has no chat template, so it continues your text.",
                 stacklevel=1,
             )
-        generation = self.model.generation_config
-        for token in (
-            self.tokenizer.eos_token_id,
-            stopping.end_of_turn_id(self.tokenizer, self.run),
-        ):
-            stopping.stop_at(token, generation)
-        self.stops = stopping.stops_of(generation)
+        self.generation = self.model.generation_config
+        if base.adapter and (base.adapter.folder / GENERATION_CONFIG).exists():
+            with as_input_error(
+                f"cannot read the adapter {base.adapter.name}", OSError, ValueError
+            ):
+                self.generation = GenerationConfig.from_pretrained(base.adapter.folder)
+        tags = (self.tokenizer.eos_token, *stop_tokens(self.tokenizer, self.variables))
+        added = self.tokenizer.get_added_vocab()
+        self.stops = [*stop_ids(vars(self.generation)), *(added[x] for x in tags if x in added)]
         if temperature is not None:
-            generation.do_sample, generation.temperature = temperature > 0, temperature or 1.0
+            self.generation.do_sample = temperature > 0
+            self.generation.temperature = temperature or 1.0
         set_seed(args.seed)
 
     def reply(self, text: str, show: Callable[[str], None]) -> None:
         """Answer the user's next turn. `show` gets the answer piece by piece."""
         self.messages.append({"role": "user", "content": text})
-        if any(SURROGATE.search(message["content"]) for message in self.messages):
-            raise InputError(
-                "the message is not UTF-8: check the terminal's or the file's encoding"
-            )
         prompt = torch.tensor([self._prompt()], device=self.model.device)
         context = context_length(self.model.config.get_text_config())
-        room = context - prompt.shape[1] if context else self.limit
+        room = context - prompt.shape[1] if context else self.max_new_tokens
         if room < 1 or not prompt.numel():
             raise InputError(
                 f"the conversation has {prompt.shape[1]} tokens, and the model takes 1 to {context}"
             )
+        self.generation.update(
+            max_new_tokens=min(self.max_new_tokens, room),
+            eos_token_id=self.stops or None,
+            pad_token_id=self.tokenizer.pad_token_id or 0,  # unused, with one sequence
+            num_beams=1,  # Several could not be shown as they are written.
+        )
         streamer = _Streamer(self.tokenizer, self.stops, show)
         self.model.generate(
             input_ids=prompt,
             attention_mask=torch.ones_like(prompt),
-            max_new_tokens=min(self.limit, room),
-            pad_token_id=self.tokenizer.pad_token_id or 0,  # unused, with one sequence
+            generation_config=self.generation,
             streamer=streamer,
-            num_beams=1,  # Several could not be shown as they are written.
         )
-        self.messages.append({"role": "assistant", "content": streamer.text})
+        self.messages.append({"role": "assistant", "content": self._content(streamer.text)})
 
     def _prompt(self) -> list[int]:
+        with as_input_error("the message is not UTF-8: check its encoding", UnicodeError):
+            text = "".join(turn["content"] for turn in self.messages).encode().decode()
         if not self.tokenizer.chat_template:
-            return list(self.tokenizer.encode("".join(turn["content"] for turn in self.messages)))
-        with as_input_error("the chat template refuses this (see --system)", *TEMPLATE_ERRORS):
-            text = render(self.tokenizer, self.run, self.messages, prompt=True)
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+            return list(self.tokenizer.encode(text))
+        return prompt_ids(self.tokenizer, self.messages, variables=self.variables)
+
+    def _content(self, reply: str) -> str:
+        """The reply without the frame that the template puts around it, such as a channel's name.
+
+        One that was cut short before that frame has no content.
+        """
+        opening = ""
+        with suppress(*TEMPLATE_ERRORS):
+            prompt = self._render([*self.messages[:-1], QUESTION], add_generation_prompt=True)
+            whole = self._render([*self.messages[:-1], QUESTION, ANSWER])
+            opening = whole[len(prompt) :].rpartition(ANSWER["content"])[0].strip()
+        content = reply.rpartition(opening)[2] if opening else reply
+        with suppress(*TEMPLATE_ERRORS):
+            self._render([*self.messages, {"role": "assistant", "content": content}])
+            return content
+        return "" if self.tokenizer.chat_template else content
+
+    def _render(self, messages: list[Message], **options: object) -> str:
+        options |= {**self.variables, "tokenize": False}
+        return str(self.tokenizer.apply_chat_template(messages, **options))
 
 
 class _Streamer(TextStreamer):

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections import Counter
 from copy import copy
-from dataclasses import dataclass, fields, make_dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -86,14 +86,6 @@ class DataConfig:
                 f"of --data, got {len(self.data_weights)}"
             )
         _read_columns(self.columns)
-
-
-DataSettings = make_dataclass(  # TEMP-ALIAS
-    "DataSettings",
-    [(each.name, each.type, copy(each)) for each in fields(DataConfig)],
-    namespace={"__post_init__": DataConfig.__post_init__},
-    kw_only=True,
-)
 
 
 def load_data(

@@ -1,40 +1,34 @@
-"""A run from start to end: check, load, train, measure and save."""
+"""`hf-attn train`: a run from start to end."""
 
 import logging
 import math
+import shutil
 import signal
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub.errors import HfHubHTTPError
-from transformers import PreTrainedTokenizerBase, PrinterCallback, ProgressCallback, TrainerCallback
-from transformers.integrations.integration_utils import get_reporting_integration_callbacks
+from accelerate.utils.memory import clear_device_cache
+from torch import nn
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers.integrations import integration_utils as trackers
 
-from hf_attn.errors import InputError, as_input_error
-from hf_attn.runs import (
-    adapters,
-    card,
-    features,
-    files,
-    inherited,
-    inspection,
-    loading,
-    merging,
-    stopping,
-)
-from hf_attn.runs.data import load_data
-from hf_attn.runs.flags import FlagParser
-from hf_attn.runs.folder import RunFolder
-from hf_attn.runs.outcome import Outcome
-from hf_attn.runs.ownership import MERGED
-from hf_attn.runs.settings import RunSettings, Values, run_settings, training_arguments
-from hf_attn.runs.tokenizer import load_tokenizer
+from hf_attn.data.chat.generation import stop_tokens
+from hf_attn.errors import InputError, ResultError, as_input_error
+from hf_attn.runs import adapters, card, hub, inspection, merge, result, saving, verify
+from hf_attn.runs.base_model import BaseModel, compute_dtype, on_device
+from hf_attn.runs.card import Outcome
+from hf_attn.runs.config import RunConfig
+from hf_attn.runs.data import count_seen_in_training, load_data
+from hf_attn.runs.folder import FolderKeeper, RunFolder, refusing_together
+from hf_attn.runs.tokenizer import is_taught, with_tokens
+from hf_attn.runs.trainable import load_trainable
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.compile import is_worth_compiling
 from hf_attn.training.dataset import IndexedData
@@ -49,90 +43,67 @@ class Interrupted(Exception):
     """A signal ended the run, after it saved a checkpoint. The message says how to go on."""
 
 
-def fine_tune(values: Values, parser: FlagParser, progress: TrainerCallback) -> Outcome:
-    """Every process calls this, with the values that `parser` read."""
-    values = inherited.settle(values, parser.defaults())
-    run = loading.with_base_model(run_settings(values))
-    if run.lora_rank and not run.adapter:
-        adapters.lora_config(run)  # A mistake in it should show before the model loads.
-    args = training_arguments(values | {"save_total_limit": None})  # which the folder sees to
-    if args.fsdp and args.world_size == 1:
-        raise InputError("--fsdp needs several processes: launch with torchrun, or leave it out")
-    folder = RunFolder(values | {"model": run.model}, parser)
+@dataclass(frozen=True, kw_only=True)
+class RunData:
+    """A run's samples. `training` is an `IndexedData`, or a stream of rows."""
+
+    training: Any
+    held_out: IndexedData | None
+    first_rows: list[Any]
+    seen: int  # held-out samples that occur in training too
+
+
+def fine_tune(config: RunConfig, progress: TrainerCallback) -> tuple[Outcome, dict[str, float]]:
+    """Every process calls this.
+
+    Returns:
+        What happened, and how far each thing that this process saved is from the trained model.
+    """
+    args, folder = config.training_arguments(), RunFolder(config)
+    if config.streaming and args.max_steps < 1:
+        raise InputError("a stream has no length: add --max_steps N")
+    if config.lora_rank and not config.adapter:
+        adapters.lora_config(config)  # A mistake in it should show before the model loads.
     with folder.claimed(args):
-        tokenizer = load_tokenizer(run)
-        training, held_out = _surveyed_data(run, args, tokenizer)
-        first_rows = _first_rows(training)
-        model = loading.load_model(run, args, tokenizer)
-        stopping.learn_to_stop(model, tokenizer, run, first_rows)
-        if values["torch_compile"] is None and not args.torch_compile:
-            tokens = _planned_tokens(args, training) / args.world_size
-            args.torch_compile = is_worth_compiling(model, tokens, args.device)
-        trainer = quiet_trainer(
-            model,
-            args,
-            objective=loading.objective_of(run),
-            train_dataset=training,
-            eval_dataset=held_out,
-            processing_class=tokenizer,
-        )
-        trainer.add_callback(folder)
-        trainer.add_callback(progress)
-        _announce(trainer, training)
+        base = BaseModel.open(config, checkpoint=folder.checkpoint)
+        with folder.blaming_an_earlier_release():
+            base, data = _read_data(base, config, args, may_add_tokens=not _has_tokenizer(folder))
+        with refusing_together():
+            if args.should_save:
+                folder.check(base)
+            pushes = config.push_to_hub and args.process_index == 0
+            repository = hub.create_repository(config) if pushes else None
 
-        measured: Any = held_out or first_rows
-        # accelerate's FSDP shards the model only as training starts.
-        before = None if trainer.is_fsdp_enabled else trainer.evaluate(measured)["eval_loss"]
-        metrics = _train(trainer, folder)
-        _save(trainer, run, folder.path)
-        after, totals = trainer.evaluate(measured), trainer.meter.run
-        if not math.isfinite(after["eval_loss"]):  # No later step is there to notice.
-            raise NonFiniteError(
-                f"the loss after step {trainer.state.global_step}, the last, is NaN or infinite, "
-                f"so the result in {folder.path} is broken. Lower learning_rate, or use bf16."
-            )
-        padding = inspection.padding_share(training, args) if not run.streaming else None
-        outcome = Outcome(
-            folder=folder.path,
-            run=run,
-            steps=trainer.state.global_step,
-            measured=len(measured),
-            loss_before=before,
-            loss_after=after["eval_loss"],
-            loss_by_source=loss_by_source(after, held_out) if held_out else {},
-            computed_tokens=totals.computed,
-            padded_tokens=None if padding is None else round(totals.tokens / (1 - padding)),
-            batch_size=args.per_device_train_batch_size,
-            tokens_per_second=metrics.get("tokens_per_second"),
-            peak_memory_gib=metrics.get("peak_memory_gib"),
-        )
-        if args.should_save:
-            card.write(outcome, trainer.state.log_history)
-        if run.merge and args.should_save:
-            merging.save_merged(replace(run, adapter=str(folder.path)), folder.path / MERGED)
-        elif not run.merge and (folder.path / MERGED / "config.json").exists():
-            stale = (
-                f"hf_attn: {folder.path / MERGED} holds an earlier model, not this run's result."
-            )
-            warnings.warn(stale, stacklevel=1)
-        if args.push_to_hub:
-            trainer.push_to_hub(revision=args.hub_revision)
-    return outcome
+        with result.scratch(folder.path) as trained:
+            outcome, expected = _train(base, data, config, args, folder, progress, trained)
+            if not args.should_save:
+                return outcome, {}
+            differences = {"result": _save(base, outcome, expected, args, folder, trained)}
+        if config.merge:
+            tuned = BaseModel.open(RunConfig(model=base.name, adapter=config.output_dir))
+            with folder.publishing_merged() as staging:
+                tuned = replace(tuned, stop_tokens=base.stop_tokens)
+                differences["merged model"] = merge.save_merged(tuned, staging)
+        if repository:
+            hub.push(config, repository)
+    return outcome, differences
 
 
-def quiet_trainer(model: Any, args: PackedTrainingArguments, **named: Any) -> PackedTrainer:
+def quiet_trainer(model: nn.Module, args: PackedTrainingArguments, **named: Any) -> PackedTrainer:
     """A trainer that prints nothing by itself."""
     with as_input_error("--report_to", ValueError, RuntimeError):  # if it is not installed
-        for reporter in get_reporting_integration_callbacks(args.report_to):
-            reporter()
+        for tracker in trackers.get_reporting_integration_callbacks(args.report_to):
+            tracker()
     with as_input_error("--optim", ValueError, ImportError, NotImplementedError):
         PackedTrainer.get_optimizer_cls_and_kwargs(args, model)
-    with as_input_error(
-        "a setting needs a package, or access to the Hub", ImportError, HfHubHTTPError
-    ):
+    with as_input_error("a setting needs a package", ImportError):
         trainer = PackedTrainer(model, args, **named)
     trainer.remove_callback(ProgressCallback)
     trainer.remove_callback(PrinterCallback)
+    for callback in trainer.callback_handler.callbacks:
+        # It would choose its folder only as training begins, after the first loss is logged.
+        if isinstance(callback, trackers.TensorBoardCallback) and not callback.logging_dir:
+            callback.logging_dir = str(Path(str(args.output_dir), trackers.default_logdir()))
     return trainer
 
 
@@ -141,20 +112,138 @@ def loss_by_source(metrics: dict[str, float], data: IndexedData) -> dict[str, fl
     return {name: metrics[f"eval_{name}_loss"] for name in data.source_names if name is not None}
 
 
-def _surveyed_data(
-    run: RunSettings, args: PackedTrainingArguments, tokenizer: PreTrainedTokenizerBase
-) -> tuple[Any, IndexedData | None]:
-    """What is wrong with a row shows here, before the model loads."""
-    reader = loading.row_reader(run, args, tokenizer)
-    training, held_out = load_data(run, args, tokenizer, pairs=run.objective == "dpo")
+def _has_tokenizer(folder: RunFolder) -> bool:
+    """Whether the run's tokens are settled already, by its checkpoint or by --adapter."""
+    resumed = folder.checkpoint and (folder.checkpoint / "tokenizer_config.json").exists()
+    return bool(resumed or folder.config.adapter)
+
+
+def _read_data(
+    base: BaseModel, config: RunConfig, args: PackedTrainingArguments, *, may_add_tokens: bool
+) -> tuple[BaseModel, RunData]:
+    """What is wrong with a row shows here. The base learns which stop tokens the rows teach."""
+    reader = base.row_reader(config, args)
+    training, held_out = load_data(config, args, base.tokenizer, pairs=len(reader.sides) == 2)
+    tags = stop_tokens(base.tokenizer, config.chat_template_kwargs)
+    taught = [tag for tag in tags if is_taught(tag, base.tokenizer, training)]
+    if new := [tag for tag in taught if tag not in base.tokenizer.get_added_vocab()]:
+        if may_add_tokens:
+            logger.info(f"adding {', '.join(new)} to the tokenizer, so that replies can stop there")
+            base = replace(base, tokenizer=with_tokens(base.tokenizer, new))
+            return _read_data(base, config, args, may_add_tokens=False)
+        warnings.warn(
+            f"hf_attn: replies end with {new[0]}, which is not a token of this adapter or "
+            "checkpoint, so generation will not stop there. Start a new run from a whole model.",
+            stacklevel=1,
+        )
+    base = replace(base, stop_tokens=tuple(tag for tag in taught if tag not in new))
+    seen = count_seen_in_training(training, held_out) or 0
     held_out = IndexedData(held_out, reader) if held_out else None
-    return training if run.streaming else IndexedData(training, reader), held_out
+    if config.streaming:
+        first_rows = list(islice(training, MEASURED))
+    else:
+        training = IndexedData(training, reader)
+        first_rows = [training[row] for row in dict.fromkeys(training.rows[:MEASURED].tolist())]
+    return base, RunData(training=training, held_out=held_out, first_rows=first_rows, seen=seen)
 
 
-def _first_rows(training: Any) -> list[Any]:
-    if not isinstance(training, IndexedData):
-        return list(islice(training, MEASURED))
-    return [training[row] for row in dict.fromkeys(training.rows[:MEASURED].tolist())]
+def _train(
+    base: BaseModel,
+    data: RunData,
+    config: RunConfig,
+    args: PackedTrainingArguments,
+    folder: RunFolder,
+    progress: TrainerCallback,
+    trained: Path,
+) -> tuple[Outcome, verify.SampleLogits]:
+    """Leaves the weights in `trained`, as the trainer saves them, and the model to be freed."""
+    model = load_trainable(base, config, args, folder.checkpoint)
+    if config.merge:
+        merge.check_mergeable(model)
+    random_start = adapters.random_start(model)
+    if "torch_compile" not in config.trainer and not args.torch_compile:
+        tokens = _planned_tokens(args, data.training) / args.world_size
+        args.torch_compile = is_worth_compiling(model, tokens, args.device)
+    trainer = quiet_trainer(
+        model,
+        args,
+        objective=config.make_objective(),
+        train_dataset=data.training,
+        eval_dataset=data.held_out,
+        callbacks=[FolderKeeper(folder, base), progress],
+    )
+    _announce(trainer, data.training)
+
+    measured: Any = data.held_out or data.first_rows
+    before = trainer.evaluate(measured)
+    with _stopping_on_signals(trainer):
+        metrics: dict[str, float] = trainer.train(folder.checkpoint).metrics
+    steps = trainer.state.global_step
+    if steps < trainer.state.max_steps:
+        trainer.accelerator.wait_for_everyone()  # A launcher kills the rest once one has ended.
+        raise Interrupted(f"stopped at step {steps}. To go on: {folder.resume_command()}")
+    trainer.save_model(str(trained))
+    if random_start and args.should_save:
+        adapters.subtract_start(trained, random_start)
+    after = trainer.evaluate(measured)
+    if not math.isfinite(after["eval_loss"]):  # No later step is there to notice.
+        raise NonFiniteError(
+            f"the loss after step {steps}, the last, is NaN or infinite, so no result is saved. "
+            "Lower learning_rate, or use bf16."
+        )
+
+    totals = trainer.meter.run
+    padding = None if config.streaming else inspection.padding_share(data.training, args)
+    outcome = Outcome(
+        config=config,
+        steps=steps,
+        history=trainer.state.log_history,
+        measured=len(measured),
+        seen_in_training=data.seen,
+        loss_before=before["eval_loss"],
+        loss_after=after["eval_loss"],
+        loss_by_source=loss_by_source(after, data.held_out) if data.held_out else {},
+        computed_tokens=totals.computed,
+        padded_tokens=None if padding is None else round(totals.tokens / (1 - padding)),
+        batch_size=args.per_device_train_batch_size,
+        tokens_per_second=metrics.get("tokens_per_second"),
+        peak_memory_gib=metrics.get("peak_memory_gib"),
+    )
+    reader = base.row_reader(config, args)
+    samples = (reader.read(row, "")[0].ids.tolist() for row in data.first_rows)
+    return outcome, verify.predict(model, samples, compute_dtype(args))
+
+
+def _save(
+    base: BaseModel,
+    outcome: Outcome,
+    expected: verify.SampleLogits,
+    args: PackedTrainingArguments,
+    folder: RunFolder,
+    trained: Path,
+) -> float:
+    """Publish the result once it is verified, and return how far it is from the trained model."""
+    config = outcome.config
+    is_sharded = args.world_size > 1 and (config.shard or config.tp_size > 1)
+    options = verify.wherever_it_fits(expected.dtype) if is_sharded else on_device(config, args)
+    clear_device_cache(garbage_collection=True)
+    with folder.publishing_result(base) as staging:
+        if config.lora_rank:
+            for name in (adapters.ADAPTER_CONFIG, adapters.ADAPTER_WEIGHTS):
+                shutil.copyfile(trained / name, staging / name)
+        else:
+            saving.write_trained_model(base, trained, staging)
+        saving.write_companions(base, staging)
+        try:
+            difference = verify.verify(staging, base, expected, **options)
+        except ResultError as error:
+            kept = trained.rename(tempfile.mkdtemp(prefix="unverified-", dir=folder.path))
+            raise ResultError(
+                f"{error}, so it is not published. The trained weights are in {kept}. Please "
+                "report this, with the run's settings."
+            ) from error
+        card.write(outcome, base, staging)
+    return difference
 
 
 def _planned_tokens(args: PackedTrainingArguments, training: object) -> float:
@@ -177,29 +266,8 @@ def _announce(trainer: PackedTrainer, training: object) -> None:
     if isinstance(training, IndexedData):
         for line in inspection.describe_sources(inspection.source_shares(training)):
             logger.info(line)
-    for line in features.describe(features.features_of(trainer.model, args)):
+    for line in inspection.describe_features(inspection.features_of(trainer.model, args)):
         logger.info(line)
-
-
-def _train(trainer: PackedTrainer, folder: RunFolder) -> dict[str, float]:
-    with _stopping_on_signals(trainer):
-        metrics: dict[str, float] = trainer.train(folder.checkpoint).metrics
-    if (step := trainer.state.global_step) < trainer.state.max_steps:
-        trainer.accelerator.wait_for_everyone()  # A launcher kills the rest once one has ended.
-        raise Interrupted(f"stopped at step {step}. To go on: {folder.resume_command()}")
-    return metrics
-
-
-def _save(trainer: PackedTrainer, run: RunSettings, folder: Path) -> None:
-    if trainer.is_fsdp_enabled:  # With sharded files, Trainer would save no result.
-        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-    with files.staged(folder) as staging:
-        trainer.save_model(str(staging), _internal_call=True)  # which does not upload it
-        (staging / card.NAME).unlink(missing_ok=True)  # peft's blank one
-        if run.lora_rank and trainer.args.should_save:
-            trainer.model.generation_config.to_json_file(staging / "generation_config.json")
-        elif trainer.args.should_save:
-            loading.copy_processor(run, staging)
 
 
 @contextmanager

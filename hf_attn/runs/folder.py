@@ -1,88 +1,166 @@
 """A run's folder: used by one run at a time, never overwritten unasked, and always resumable."""
 
+import re
 import shlex
+import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_attn.errors import InputError
 from hf_attn.parallel.ranks import from_all
-from hf_attn.runs import files, ownership, recipes
-from hf_attn.runs.flags import FlagParser
-from hf_attn.runs.ownership import SETTINGS
-from hf_attn.runs.settings import Values
+from hf_attn.runs import card, recipes, result, saving
+from hf_attn.runs.base_model import BaseModel
+from hf_attn.runs.config import RunConfig
+from hf_attn.runs.result import CONFIGS, RECORD, Result
 from hf_attn.training import checkpoints
 
+SETTINGS, MERGED = "settings.yaml", "merged"
+EARLIER_SETTINGS = "settings.earlier.yaml"  # of a result that --overwrite has yet to replace
 RESUME = "--resume_from_checkpoint last"
-# A checkpoint depends on these, so another value would be ignored or would not fit it.
-FIXED = (
-    "objective dpo_beta dpo_loss dpo_label_smoothing dpo_sft_weight lora_rank lora_alpha "
-    "lora_target_modules lora_modules_to_save lora_config add_tokens load_in_4bit optim "
-    "learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon"
+# What `eval` takes from a run, and what more it takes to find the rows that the run held out.
+READING = "columns encoding train_on chat_template_kwargs template_date seed data_seed".split()
+HOLDING_OUT = (
+    "split skip_bad_rows max_samples group_column keep_copies_together max_length overlong"
 ).split()
 
+# The names that transformers and peft load, and that Trainer writes into a checkpoint.
+ADAPTER = r"adapter_config\.json|adapter_model\.safetensors"
+MODEL = (
+    r"config\.json|model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
+    r"|(processor|preprocessor|video_preprocessor)_config\.json"
+)
+EITHER = (
+    r"(generation_config|tokenizer|tokenizer_config)\.json|chat_template\.jinja|training_args\.bin"
+    r"|additional_chat_templates/[^/]+\.jinja"
+)
+OLDER_TOKENIZER = r"(special_tokens_map|added_tokens)\.json"
+TRAINING_STATE = (
+    r"(hf_attn|trainer)_state\.json|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
+    r"|reference_logprobs\.safetensors|README\.md|pytorch_model_fsdp\.bin|\.tmp\w+"
+    r"|(pytorch_model_fsdp|optimizer)_\d+/[^/]+"
+)
 
-class RunFolder(TrainerCallback):
-    """Checks the folder first, and changes it only once training begins."""
 
-    def __init__(self, values: Values, parser: FlagParser) -> None:
-        self.values, self.parser = values, parser
-        self.path = Path(values["output_dir"])
-        self.checkpoint: Path | None = None  # to resume from
-        self.continues = False  # whether the run that is in the folder goes on
+class RunFolder:
+    """`--output_dir`. It is checked first, and changes only once training begins.
+
+    Attributes:
+        checkpoint: The one to resume from, if any.
+        continues: Whether the run that is in the folder goes on.
+    """
+
+    def __init__(self, config: RunConfig) -> None:
+        self.config, self.path = config, Path(config.output_dir)
+        self.checkpoint: Path | None = None
+        self.continues = False
 
     @contextmanager
     def claimed(self, args: TrainingArguments) -> Iterator[None]:
         """Every process calls this. The first holds the lock for all, and all share a refusal."""
         with ExitStack() as held:
-            with _refusing_together():
+            with refusing_together():
                 if args.process_index == 0:
-                    held.enter_context(files.locked(self.path))
-            with _refusing_together():
+                    held.enter_context(result.locked(self.path))
+            with refusing_together():
                 self._find_checkpoint()
-                if args.should_save:
-                    self._check_nothing_is_lost()
+                may_change = self.continues or self.config.overwrite
+                if args.should_save and not may_change and not result.is_empty(self.path):
+                    raise InputError(
+                        f"{self.path} is not empty. Choose another --output_dir, continue its run "
+                        f"with {RESUME}, or replace it with --overwrite."
+                    )
             yield
 
     def resume_command(self) -> str:
         return f"hf-attn train {shlex.quote(str(self.path / SETTINGS))} {RESUME}"
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
-        best = state.best_model_checkpoint
-        if best and self.continues:  # The folder may have been copied or moved.
-            own = self.path / Path(best).name
-            state.best_model_checkpoint = str(own) if own.exists() else None
-        if args.should_save:
-            with files.staged(self.path) as staging:
-                text = recipes.as_yaml(self.parser.worth_saving(self.values))
-                (staging / SETTINGS).write_text(text, "utf-8")
-                if not self.continues:
-                    ownership.remove(ownership.written_by_a_run(self.path), inside=self.path)
+    @contextmanager
+    def blaming_an_earlier_release(self) -> Iterator[None]:
+        """Around reading the data, which is now refused where it used to be misread."""
+        try:
+            yield
+        except InputError as error:
+            saved = self.checkpoint and recipes.saved_in(self.checkpoint.parent / SETTINGS)
+            if not saved or not recipes.is_from_earlier_release(saved):
+                raise
+            raise InputError(
+                f"{error}\nIf the data is unchanged, an earlier release read it otherwise. Finish "
+                "the run with that release, or start a new one from its weights with "
+                f"--{'adapter' if self.config.lora_rank else 'model'} {self.checkpoint}."
+            ) from error
 
-    def on_save(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
-        """Keep to save_total_limit. Trainer would also delete a copy, such as checkpoint-best."""
-        limit = self.values["save_total_limit"] or 0
-        if limit < 1 or not args.should_save:
-            return
-        found = checkpoints.numbered(self.path)
-        names = (f"checkpoint-{state.global_step}", Path(state.best_model_checkpoint or "").name)
-        needed = [place for place in found if place.name in names]
-        others = [place for place in found if place not in needed]
-        others.sort(key=lambda place: not (place / checkpoints.TRAINER_STATE).exists())
-        for place in others[max(limit - len(needed), 0) :]:
-            ownership.remove(ownership.checkpoint_files(place), inside=self.path)
+    def check(self, base: BaseModel) -> None:
+        """Refuse a run that would not go on as it began, or that would cost the user a file."""
+        if self.checkpoint and base.differs_from_base_of(self.checkpoint):
+            raise InputError(
+                f"cannot resume: {base.name} has other weights than the model that this run "
+                "started from. Name that one with --model."
+            )
+        ours = set(recorded_in(self.path).unchanged_files(self.path))
+        ours.update(*map(_checkpoint_files, checkpoints.numbered(self.path)))
+        if not self.continues:
+            self._check_inputs_survive(ours, base)
+        if foreign := sorted(self._in_the_way(base) - ours):
+            raise InputError(
+                f"{foreign[0]} was not written by a run of hf-attn train, or has changed since, "
+                "and is in the way of this one. Move it, or choose another --output_dir."
+            )
+
+    def begin(self, base: BaseModel) -> None:
+        """Save the settings. An overwritten run loses its checkpoints, but not yet its result."""
+        settings, earlier = self.path / SETTINGS, recorded_in(self.path)
+        if earlier.files:
+            with result.publishing(self.path, earlier) as staging:
+                if not self.continues and settings.exists() and not self._is_overwriting():
+                    shutil.copyfile(settings, staging / EARLIER_SETTINGS)
+        with result.scratch(self.path) as staging:
+            flags = self.config.as_flags() | {"model": base.name}
+            (staging / SETTINGS).write_text(recipes.as_settings(flags), "utf-8")
+            result.flush(staging / SETTINGS)
+            for place in [] if self.continues else checkpoints.numbered(self.path):
+                self.remove_checkpoint(place)
+            (staging / SETTINGS).replace(settings)
+
+    def new_result(self, base: BaseModel) -> Result:
+        return Result(base_checksum=base.checksum, reading=_reading(self.config.as_flags()))
+
+    @contextmanager
+    def publishing_result(self, base: BaseModel) -> Iterator[Path]:
+        """It replaces all of an overwritten run, but not a merged model of this run's own."""
+        files = recorded_in(self.path).files
+        keeps = self.config.merge or not self._is_overwriting()
+        merged = {name: x for name, x in files.items() if keeps and name.startswith(f"{MERGED}/")}
+        with result.publishing(self.path, replace(self.new_result(base), files=merged)) as staging:
+            yield staging
+        if not self.config.merge and (self.path / MERGED / "config.json").exists():
+            stale = f"hf_attn: {self.path / MERGED} holds an earlier model, not this run's result."
+            warnings.warn(stale, stacklevel=1)
+
+    @contextmanager
+    def publishing_merged(self) -> Iterator[Path]:
+        current = Result.read(self.path)
+        rest = {name: x for name, x in current.files.items() if not name.startswith(f"{MERGED}/")}
+        with result.publishing(self.path, replace(current, files=rest)) as staging:
+            (staging / MERGED).mkdir()
+            yield staging / MERGED
+
+    def remove_checkpoint(self, place: Path) -> None:
+        if _checkpoint_files(place):
+            result.recover(place)
+            result.remove(_checkpoint_files(place), inside=self.path)
+
+    def _is_overwriting(self) -> bool:
+        return EARLIER_SETTINGS in Result.read(self.path).files
 
     def _find_checkpoint(self) -> None:
-        if not (resume := self.values["resume_from_checkpoint"]):
+        if (place := place_to_resume(self.config.as_flags())) is None:
             return
-        place = self.path if resume.lower() in checkpoints.LAST else Path(resume)
         if place.resolve() == self.path.resolve() and self._stopped_before_saving():
             warnings.warn(
                 f"hf_attn: {place} holds no whole checkpoint, so its run starts again.",
@@ -92,57 +170,113 @@ class RunFolder(TrainerCallback):
             return
         self.checkpoint = checkpoints.resolve(place)
         self.continues = self.checkpoint.resolve().parent == self.path.resolve()
-        if recipes.saved_in(file := self.checkpoint.parent / SETTINGS) is None:
-            return
-        saved = self.parser.read([str(file)])
-        for name in FIXED:
-            if saved[name] != self.values[name]:
-                raise InputError(
-                    f"cannot resume: {name} was {saved[name]} and is now {self.values[name]}. To "
-                    f"go on as before: hf-attn train {file} {RESUME}"
-                )
 
     def _stopped_before_saving(self) -> bool:
+        has_result = any((self.path / name).exists() for name in CONFIGS)
         return (
             recipes.saved_in(self.path / SETTINGS) is not None
-            and not any((self.path / name).exists() for name in files.CONFIGS)
+            and (self._is_overwriting() or not has_result)
             and all(map(checkpoints.damage, checkpoints.numbered(self.path)))
         )
 
-    def _check_nothing_is_lost(self) -> None:
-        settings, foreign = self.path / SETTINGS, []
-        if not self.continues and not files.is_empty(self.path):
-            if not self.values["overwrite"]:
-                raise InputError(
-                    f"{self.path} is not empty. Choose another --output_dir, continue its run with "
-                    f"{RESUME}, or replace it with --overwrite."
-                )
-            self._check_inputs_survive()
-            foreign = ownership.in_the_way(self.path, merge=self.values["merge"])
+    def _in_the_way(self, base: BaseModel) -> set[Path]:
+        """What the run would write over or through, and what would be loaded as its result."""
+        inner = [] if self.continues else checkpoints.numbered(self.path)
+        inner += [self.path / MERGED] if self.config.merge else []
+        links, places = {place for place in inner if place.is_symlink()}, [self.path, *inner]
+        written = map(re.escape, saving.companion_files(base))
+        patterns = (ADAPTER, MODEL, EITHER, OLDER_TOKENIZER, *written)
+        found = links.union(*(_named(place, *patterns) for place in places))
+        settings = self.path / SETTINGS
         if settings.exists() and settings.stat().st_size and not recipes.saved_in(settings):
-            foreign.append(settings)
-        if foreign:
-            raise InputError(
-                f"{foreign[0]} was not written by a run of hf-attn train, and is in the way of "
-                "this one. Move it, or choose another --output_dir."
-            )
+            found.add(settings)
+        return found
 
-    def _check_inputs_survive(self) -> None:
-        doomed = {file.resolve() for file in ownership.written_by_a_run(self.path)}
-        models = {file.parent for file in doomed if file.name in files.CONFIGS}
+    def _check_inputs_survive(self, ours: set[Path], base: BaseModel) -> None:
+        doomed = {file.resolve() for file in ours}
+        doomed |= {file.parent for file in doomed if file.name in CONFIGS}
+        flags = self.config.as_flags() | {"model": base.name}
         for name in ("model", "adapter", "chat_template", *recipes.SOURCES):
-            given = self.values[name] or []
+            given = flags[name] or []
             for entry in given if isinstance(given, list) else [given]:
                 path = Path(str(entry.get("path")) if isinstance(entry, dict) else entry)
-                if path.resolve() in doomed | models:
+                if path.resolve() in doomed:
                     raise InputError(
                         f"--overwrite would remove {path}, which is this run's --{name}. Copy it "
                         "elsewhere, or choose another --output_dir."
                     )
 
 
+class FolderKeeper(TrainerCallback):
+    """Begins the folder's run, completes each checkpoint, and keeps to --save_total_limit."""
+
+    def __init__(self, folder: RunFolder, base: BaseModel) -> None:
+        self.folder, self.base = folder, base
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        best = state.best_model_checkpoint
+        if best and self.folder.continues:  # The folder may have been copied or moved.
+            own = self.folder.path / Path(best).name
+            state.best_model_checkpoint = str(own) if own.exists() else None
+        if args.should_save:
+            self.folder.begin(self.base)
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        if not args.should_save:
+            return
+        latest = self.folder.path / f"checkpoint-{state.global_step}"
+        result.recover(latest)
+        with result.publishing(latest, self.folder.new_result(self.base)) as staging:
+            saving.write_companions(self.base, staging)
+        for file in latest.glob("*.safetensors"):  # whose writer ignores the umask
+            shutil.copymode(latest / RECORD, file)
+
+        # Trainer's own limit would also delete a copy, such as checkpoint-best.
+        limit, found = self.folder.config.save_total_limit or 0, checkpoints.numbered(latest.parent)
+        needed = {latest.name, Path(state.best_model_checkpoint or latest).name}
+        others = [place for place in found if place.name not in needed]
+        others.sort(key=lambda place: not (place / checkpoints.TRAINER_STATE).exists())
+        for place in others[max(limit - len(needed), 0) :] if limit > 0 else ():
+            self.folder.remove_checkpoint(place)
+
+
+def place_to_resume(flags: Mapping[str, Any]) -> Path | None:
+    """The checkpoint, or the run's folder, that --resume_from_checkpoint names."""
+    if not (resume := flags.get("resume_from_checkpoint")):
+        return None
+    return Path(flags.get("output_dir") or "" if resume.lower() in checkpoints.LAST else resume)
+
+
+def recorded_in(folder: Path) -> Result:
+    """The result in a run's folder. Earlier releases kept no record, so theirs goes by names."""
+    saved = recipes.saved_in(folder / SETTINGS)
+    if (folder / RECORD).exists() or saved is None or not recipes.is_from_earlier_release(saved):
+        return Result.read(folder)
+    files = _named(folder, ADAPTER if saved["lora_rank"] else MODEL, EITHER)
+    if files and saved.get("merge") and not (folder / MERGED / RECORD).exists():
+        files += _named(folder / MERGED, MODEL, EITHER)
+    names = (file.relative_to(folder).as_posix() for file in (*files, *card.written_in(folder)))
+    stamps = {name: result.stamp_of(folder / name) for name in names}
+    return Result(files=stamps, reading=_reading(saved | recipes.EARLIER_DEFAULTS))
+
+
+def reading_of_result(folder: Path) -> Mapping[str, Any]:
+    """How the run read its data that left this result, checkpoint or merged model."""
+    is_inside = folder.name == MERGED or folder.name.startswith("checkpoint-")
+    for place in (folder, folder.parent) if is_inside else (folder,):
+        if (place / RECORD).exists():
+            return Result.read(place).reading
+        if saved := recipes.saved_in(place / SETTINGS):
+            return _reading(recipes.EARLIER_DEFAULTS | saved)
+    return {}
+
+
 @contextmanager
-def _refusing_together() -> Iterator[None]:
+def refusing_together() -> Iterator[None]:
     """An InputError in one process is raised in all, so that none waits for the others."""
     message = None
     try:
@@ -151,3 +285,29 @@ def _refusing_together() -> Iterator[None]:
         message = str(error)
     if first := next(filter(None, from_all(message)), None):
         raise InputError(first)
+
+
+def _reading(flags: Mapping[str, Any]) -> dict[str, Any]:
+    reading = {name: flags[name] for name in READING + HOLDING_OUT if flags.get(name) is not None}
+    sources = flags["data"] if isinstance(flags["data"], list) else [flags["data"]]
+    own = [source.get("columns") if isinstance(source, dict) else None for source in sources]
+    if own[0] and own.count(own[0]) == len(own):  # All sources name the same ones.
+        reading["columns"] = own[0]
+    return reading
+
+
+def _checkpoint_files(place: Path) -> list[Path]:
+    """In an order to remove them in: half removed, a checkpoint is not whole, but still ours."""
+    if not (place / checkpoints.STATE).exists() or place.is_symlink():
+        return []
+    named = _named(place, ADAPTER, MODEL, EITHER, TRAINING_STATE, re.escape(RECORD))
+    files = {x for x in named if result.is_plain_file(place, x.relative_to(place).as_posix())}
+    files.update(Result.read(place).unchanged_files(place))
+    order = {checkpoints.TRAINER_STATE: -1, RECORD: 1, checkpoints.STATE: 2}
+    return sorted(files, key=lambda file: order.get(file.name, 0))
+
+
+def _named(folder: Path, *patterns: str) -> list[Path]:
+    wanted = re.compile("|".join(patterns))
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    return [x for x in paths if wanted.fullmatch(x.relative_to(folder).as_posix()) and x.is_file()]

@@ -1,4 +1,4 @@
-"""What a model would learn from some data, and at what cost. No weights are loaded."""
+"""`hf-attn inspect`: what a model would learn from some data, and at what cost."""
 
 import warnings
 from dataclasses import asdict, replace
@@ -6,21 +6,22 @@ from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from hf_attn.attention.boundaries import Ints
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
+from hf_attn.models.capabilities import capabilities
 from hf_attn.packing.sample import Sample
 from hf_attn.planning.epoch import StepSize
 from hf_attn.planning.passes import Purpose
 from hf_attn.planning.step import plan_step
-from hf_attn.runs import loading
-from hf_attn.runs.data import load_data
-from hf_attn.runs.features import features_of
-from hf_attn.runs.settings import Values, run_settings, training_arguments
-from hf_attn.runs.tokenizer import load_tokenizer
+from hf_attn.runs import adapters
+from hf_attn.runs.base_model import BaseModel
+from hf_attn.runs.config import RunConfig
+from hf_attn.runs.data import count_seen_in_training, load_data
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.dataset import IndexedData, Rows, each_row
 from hf_attn.training.micro_batch import collate_pass
@@ -31,24 +32,50 @@ from hf_attn.training.step_source import budget_for, cpu_max_tokens, rules_for
 STREAMED_ROWS = 10_000  # that are read from a stream
 SIMULATED_STEPS = 50
 Report = dict[str, Any]  # as `--json` prints it
+Features = dict[str, str | None]  # for each of our savings, None if a run gets it, and else why not
 
 
-def inspect(values: Values, *, ranks: int, show: int) -> Report:
+def inspect(config: RunConfig, *, ranks: int, show: int) -> Report:
+    """No weights are loaded, and nothing runs, so a recipe for GPUs can be inspected anywhere."""
     if ranks < 1 or show < 0:
         raise InputError("--ranks must be 1 or more, and --show 0 or more")
-    run = loading.with_base_model(run_settings(values))
-    # Nothing runs here, so a recipe for GPUs can be inspected anywhere.
-    args = training_arguments(values | {"use_cpu": True, "bf16": False, "fp16": False})
-    model = loading.model_without_weights(run)
-    tokenizer = load_tokenizer(run)
-    data, _ = load_data(run, args, tokenizer, pairs=run.objective == "dpo")
-    data = list(islice(data, STREAMED_ROWS)) if run.streaming else data
-    reader = loading.row_reader(run, args, tokenizer)
-    report = _rows(data, reader, tokenizer, show)
+    args = config.training_arguments(use_cpu=True, bf16=False, fp16=False)
+    base = BaseModel.open(config)
+    model, reader = _model_without_weights(base, config), base.row_reader(config, args)
+    data, held_out = load_data(config, args, base.tokenizer, pairs=len(reader.sides) == 2)
+    seen = count_seen_in_training(data, held_out)
+    data = list(islice(data, STREAMED_ROWS)) if config.streaming else data
+    report = _rows(data, reader, base.tokenizer, show)
+    report |= {"evaluation_rows": len(held_out or ()), "seen_in_training": seen}
     report["why_not"] = features_of(model, args)
     args.share_prefixes = report["why_not"]["shared_prefixes"] is None
-    report["plan"] = _plan(data, reader, args, model, ranks, loading.objective_of(run))
+    report["plan"] = _plan(data, reader, args, model, ranks, config.make_objective())
     return report
+
+
+def features_of(model: nn.Module, args: PackedTrainingArguments) -> Features:
+    """From the capabilities that the trainer reads too. The model may be on the meta device."""
+    can = capabilities(model)
+    unshared = None if args.share_prefixes else "--share_prefixes is false"
+    if args.neftune_noise_alpha:  # The model shows this only once training has begun.
+        unshared = "NEFTune gives each sample a noise of its own"
+    unfused = "label smoothing needs all the logits" if args.label_smoothing_factor else None
+    return {
+        "packing": can.why_not_pack,
+        "shared_prefixes": can.why_not_share or unshared,
+        "fused_loss": can.why_not_fuse_loss or unfused,
+    }
+
+
+def describe_features(features: Features) -> list[str]:
+    """
+    >>> describe_features({"packing": None, "fused_loss": "it has its own"})
+    ['this run gets: packing', '  no fused loss, as it has its own']
+    """
+    reasons = {name.replace("_", " "): reason for name, reason in features.items()}
+    given = ", ".join(name for name, reason in reasons.items() if reason is None)
+    lacking = [f"  no {name}, as {reason}" for name, reason in reasons.items() if reason]
+    return [f"this run gets: {given or 'one sample in each forward, without padding'}", *lacking]
 
 
 def padding_share(corpus: IndexedData, args: PackedTrainingArguments) -> float:
@@ -72,6 +99,20 @@ def describe_sources(sources: dict[str, dict[str, float]]) -> list[str]:
         f"  {name}: {x['token_share']:.0%} of the tokens, {x['target_share']:.0%} of the targets"
         for name, x in sources.items()
     ]
+
+
+def describe_seen(seen: int, evaluated: int) -> str:
+    return f"{seen:,} of {evaluated:,} evaluation samples also occur in training"
+
+
+def _model_without_weights(base: BaseModel, config: RunConfig) -> nn.Module:
+    model = base.skeleton()
+    if not config.lora_rank or base.adapter:
+        return model
+    lora = adapters.lora_config(config)
+    lora.init_lora_weights = True  # Others read the weights.
+    with torch.device("meta"):
+        return adapters.with_new_adapter(model, config, lora, tokens=())
 
 
 def _rows(data: Any, reader: RowReader, tokenizer: PreTrainedTokenizerBase, show: int) -> Report:
@@ -136,35 +177,29 @@ def _plan(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The report has the same counts.
         corpus = IndexedData(data, reader)
-    batch, seed = args.per_device_train_batch_size, args.packing_options().seed
-    size = StepSize(
-        tokens=args.tokens_per_step, samples=batch * args.gradient_accumulation_steps * ranks
-    )
-    rules = rules_for(model, args.packing_options(ranks), objective, ranks)
-    cap = args.max_tokens or cpu_max_tokens(int(corpus.lengths.max()), rules)
-    budget = budget_for(model, cap, ranks)
-    cap = budget.max_tokens
-    steps = corpus.plan(size, seed)
+    options = args.packing_options(ranks)
+    rules = rules_for(model, options, objective, ranks)
+    max_tokens = args.max_tokens or cpu_max_tokens(int(corpus.lengths.max()), rules)
+    budget = budget_for(model, max_tokens, ranks)
+    steps = len(corpus.plan(options.step_size, options.seed))
     costs, tokens, computed = [], 0, 0
-    for step in islice(corpus.batches(size, seed, 0), min(len(steps), SIMULATED_STEPS)):
-        own = [
-            [collate_pass(step, x, rules) for x in passes if x.pieces and x.purpose is Purpose.LOSS]
-            for passes in plan_step(step, budget, rules)
+    batches = corpus.batches(options.step_size, options.seed, 0)
+    for batch in islice(batches, min(steps, SIMULATED_STEPS)):
+        by_rank = [
+            [collate_pass(batch, x, rules) for x in own if x.pieces and x.purpose is Purpose.LOSS]
+            for own in plan_step(batch, budget, rules)
         ]
-        cost, count = (
-            [sum(x.cost(budget) for x in xs) for xs in own],
-            sum(x.tokens for xs in own for x in xs),
-        )
-        costs.append(cost)
-        tokens, computed = tokens + int(step.lengths.sum()), computed + count
+        costs.append([sum(one.cost(budget) for one in passes) for passes in by_rank])
+        tokens += int(batch.lengths.sum())
+        computed += sum(one.tokens for passes in by_rank for one in passes)
     return {
         **asdict(corpus.counts),
-        "batch_size": batch,
+        "batch_size": args.per_device_train_batch_size,
         "padding_saved": padding_share(corpus, args),
         "sources": source_shares(corpus),
         "ranks": ranks,
-        "max_tokens": cap,
-        "steps_per_epoch": len(steps),
+        "max_tokens": budget.max_tokens,
+        "steps_per_epoch": steps,
         "simulated_steps": len(costs),
         "imbalance": float(np.max(costs, axis=1).sum() / np.mean(costs, axis=1).sum() - 1),
         "shared_tokens": tokens - computed,

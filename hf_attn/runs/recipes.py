@@ -6,11 +6,14 @@ to its flag as the text that was written, and only the values inside a mapping a
 
 import argparse
 import difflib
+import glob
 import json
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from importlib import resources
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +26,16 @@ FORMAT = 1  # of saved settings
 HEADER = "# The settings of this run. `hf-attn train` takes this file.\n"
 ALL_FLAGS = "--help_all lists every flag, and docs/migrating.md has other tools' names for them."
 SOURCES = ("data", "eval_data")
+PATHS = ("model", "adapter", "chat_template", "output_dir", *SOURCES)
+# These belong to one launch, and the token is a secret.
+NEVER_SAVED = ("overwrite", "resume_from_checkpoint", "local_rank", "hub_token")
+# What the settings of earlier releases mean by leaving these out. All later ones state them.
+EARLIER_DEFAULTS = {"keep_copies_together": False}
+MAX_SIZE, MAX_DEPTH = 2**20, 32
+TOO_LARGE = (
+    f"is beyond the limit of {MAX_SIZE:,} characters and {MAX_DEPTH} levels, with its aliases "
+    "written out"
+)
 TEXT_KEYS = ("path", "split", "columns")  # of a source, whose names may look like numbers
 NUMBER = re.compile(r"[-+]?((0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?$")
 # Text that is copied from a page brings these. YAML takes them for part of a key or of a value.
@@ -52,11 +65,15 @@ def as_flags(name: str, flags: Mapping[str, argparse.Action]) -> list[str]:
     file = Path(name) if Path(name).is_file() else built_in().get(name)
     if file is None:
         raise InputError(f"no recipe {name!r}: give a YAML file, or one of {', '.join(built_in())}")
+    if file.stat().st_size > MAX_SIZE:
+        raise InputError(f"recipe {name} {TOO_LARGE}")
     with as_input_error(f"recipe {name} is not valid YAML in UTF-8", yaml.YAMLError, OSError):
         _check_spaces(name, content := file.read_bytes())
-        root = yaml.compose(content, yaml.SafeLoader)
+        with as_input_error(f"recipe {name} {TOO_LARGE}", RecursionError):
+            root = yaml.compose(content, yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise InputError(f"recipe {name} must be lines of `flag: value`")
+        _check_size(name, root)
         nodes = _entries(root)
         if "format" in nodes and (version := _value(nodes.pop("format"))) != FORMAT:
             raise InputError(
@@ -73,19 +90,59 @@ def as_flags(name: str, flags: Mapping[str, argparse.Action]) -> list[str]:
     return [f"--{key}={text}" for key, several in texts.items() for text in several]
 
 
-def as_yaml(values: Mapping[str, object]) -> str:
-    """The text of a run's saved settings."""
-    saved = {"format": FORMAT, **values}
+def as_settings(flags: Mapping[str, Any]) -> str:
+    """The text of a run's saved settings, which find their files from any folder."""
+    saved: dict[str, object] = {"format": FORMAT}
+    for name, value in with_paths(flags, _absolute).items():
+        if name not in NEVER_SAVED:
+            saved[name] = value[0] if name in SOURCES and len(value or ()) == 1 else value
     return HEADER + yaml.dump(saved, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def saved_in(file: Path) -> dict[str, Any] | None:
     """What `file` holds, if it is the settings that a run saved."""
     try:
-        saved = yaml.safe_load(file.read_bytes())
-    except (OSError, yaml.YAMLError):
+        saved = yaml.safe_load(file.read_bytes()) if file.stat().st_size <= MAX_SIZE else None
+    except (OSError, ValueError, RecursionError, yaml.YAMLError):
         return None
     return saved if isinstance(saved, dict) and {"format", "lora_rank"} <= saved.keys() else None
+
+
+def is_from_earlier_release(saved: Mapping[str, object]) -> bool:
+    return EARLIER_DEFAULTS.keys().isdisjoint(saved)
+
+
+def with_paths(flags: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    def changed(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(changed, value))
+        if isinstance(value, dict):
+            return {key: changed(x) if key == "path" else x for key, x in value.items()}
+        return change(value) if isinstance(value, str) and value else value
+
+    return {name: changed(value) if name in PATHS else value for name, value in flags.items()}
+
+
+def _absolute(name: str) -> str:
+    """A name on the Hub stays as it is."""
+    if os.path.exists(name):
+        return str(Path(name).absolute())
+    return os.path.join(glob.escape(os.getcwd()), name) if glob.glob(name, recursive=True) else name
+
+
+def _check_size(name: str, root: yaml.Node) -> None:
+    """With its aliases written out, as a few lines of those can stand for terabytes."""
+    size, waiting = 0, [(root, 1)]
+    while waiting:
+        node, depth = waiting.pop()
+        if isinstance(node, yaml.ScalarNode):
+            size += len(node.value)
+        else:
+            inner = node.value if isinstance(node, yaml.SequenceNode) else chain(*node.value)
+            waiting += [(each, depth + 1) for each in inner]
+        size += 1
+        if size > MAX_SIZE or depth > MAX_DEPTH:
+            raise InputError(f"recipe {name} {TOO_LARGE}")
 
 
 def _check_spaces(name: str, content: bytes) -> None:

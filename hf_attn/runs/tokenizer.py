@@ -1,65 +1,92 @@
-"""The tokenizer that a command's settings name, with its chat template and its new tokens."""
+"""A run's tokenizer: its chat template, its new tokens, and those at which replies stop."""
 
 import json
-import re
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from jinja2 import TemplateError, TemplateSyntaxError
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
-from transformers.utils.hub import has_file
+from tokenizers import AddedToken
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils.hub import cached_file, has_file
 
+from hf_attn.attention.boundaries import Ints
 from hf_attn.data.chat.template import TEMPLATE_ERRORS
-from hf_attn.data.shapes.messages import Message
 from hf_attn.errors import InputError, as_input_error
-from hf_attn.runs.settings import RunSettings
+from hf_attn.runs.config import RunConfig
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+PROCESSORS_TEMPLATE = "chat_template.json"  # where older multimodal checkpoints keep theirs
+FEWEST_TOKENS = 3  # Without its files, transformers makes up a vocabulary of one or two.
+STREAMED_ROWS = 2000  # that are searched for a stop token
 SYSTEM = {"role": "system", "content": "Be brief."}
 QUESTION = {"role": "user", "content": "2468"}  # digits, which no filter of a template changes
 ANSWER = {"role": "assistant", "content": "1357"}
 TRIAL_CHATS = ([QUESTION, ANSWER], [SYSTEM, QUESTION, ANSWER])  # Some need a system message.
 
 
-def load_tokenizer(run: RunSettings) -> PreTrainedTokenizerBase:
-    """An adapter's own tokenizer, if it has one, or else the model's."""
-    has_own = run.adapter and has_file(run.adapter, "tokenizer_config.json")
-    tokenizer = _tokenizer_of(str(run.adapter) if has_own else run.model)
-    if run.chat_template:
-        tokenizer.chat_template = _read_template(run.chat_template)
-        _check_template(tokenizer, run)
+def load_tokenizer(name: str, config: PreTrainedConfig | None = None) -> PreTrainedTokenizerBase:
+    """That of a folder, or of a name on the Hub. `config` is its model's."""
+    with as_input_error(
+        f"cannot load the tokenizer of {name}", OSError, ValueError, KeyError, ImportError
+    ):
+        # Mistral's own class, which tekken.json would bring, has no chat template.
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            name, config=config, mistral_format=False
+        )
+        if not tokenizer.chat_template and has_file(name, PROCESSORS_TEMPLATE):
+            tokenizer.chat_template = _read_template(str(cached_file(name, PROCESSORS_TEMPLATE)))
+    if len(tokenizer) - len(tokenizer.get_added_vocab()) < FEWEST_TOKENS:
+        raise InputError(
+            f"the tokenizer of {name} has no vocabulary. Copy tokenizer.json there, from where "
+            "the model came."
+        )
+    return tokenizer
+
+
+def customised(tokenizer: PreTrainedTokenizerBase, config: RunConfig) -> PreTrainedTokenizerBase:
+    """A copy with --chat_template and --add_tokens, or the tokenizer itself without them."""
+    if config.chat_template:
+        tokenizer = deepcopy(tokenizer)
+        tokenizer.chat_template = _read_template(config.chat_template)
+        _check_template(tokenizer, config)
+    return with_tokens(tokenizer, config.add_tokens or ())
+
+
+def with_tokens(
+    tokenizer: PreTrainedTokenizerBase, tokens: Iterable[str | AddedToken]
+) -> PreTrainedTokenizerBase:
+    """A copy that has these tokens too. They are found in a text before it is normalised."""
     known = tokenizer.get_added_vocab()
-    if new := [token for token in run.add_tokens or () if token not in known]:
-        tokenizer.add_tokens(list(new))
+    if new := [token for token in tokens if str(token) not in known]:
+        tokenizer = deepcopy(tokenizer)
+        tokenizer.add_tokens(
+            [AddedToken(x, normalized=False) if isinstance(x, str) else x for x in new]
+        )
     return tokenizer
 
 
-def render(
-    tokenizer: PreTrainedTokenizerBase, run: RunSettings, chat: list[Message], *, prompt: bool
-) -> str:
-    options: dict[str, Any] = {"tokenize": False, "add_generation_prompt": prompt}
-    return str(tokenizer.apply_chat_template(chat, **(run.chat_template_kwargs or {}) | options))
+def is_taught(
+    tag: str, tokenizer: PreTrainedTokenizerBase, data: "Dataset | Iterable[Any]"
+) -> bool:
+    """Whether the tag is among the targets of any sample."""
+    if (token := tokenizer.get_added_vocab().get(tag)) is not None:
+        return any(token in labels for labels in _labels(data))
+    return any(tag in tokenizer.decode(labels[labels >= 0].tolist()) for labels in _labels(data))
 
 
-def end_of_turn(tokenizer: PreTrainedTokenizerBase, run: RunSettings) -> str | None:
-    """The tag that the chat template puts right after a reply, such as `<|im_end|>`."""
-    for chat in TRIAL_CHATS if tokenizer.chat_template else ():
-        with suppress(*TEMPLATE_ERRORS):
-            text = render(tokenizer, run, chat, prompt=False)
-            if text.rstrip().endswith(ANSWER["content"]):  # GLM stops at the next turn's header.
-                text = render(tokenizer, run, [*chat, QUESTION], prompt=False)
-            _, found, rest = text.rpartition(ANSWER["content"])
-            tags = [tag for tag in tokenizer.get_added_vocab() if rest.lstrip().startswith(tag)]
-            tags = tags or re.findall(r"^\s*(<[^<>\s]+>)", rest)
-            return max(tags, key=len) if found and tags else None
-    return None
-
-
-def _tokenizer_of(name: str) -> PreTrainedTokenizerBase:
-    unloadable = (OSError, ValueError, KeyError, ImportError)
-    with as_input_error(f"cannot load the tokenizer of {name}", *unloadable):
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name)
-    return tokenizer
+def _labels(data: Any) -> Iterator[Ints]:
+    if not hasattr(data, "with_format"):  # a stream
+        yield from (np.array(row["labels"]) for row in islice(data, STREAMED_ROWS))
+        return
+    columns = [name for name in data.column_names if name.endswith("labels")]
+    for table in data.select_columns(columns).with_format("arrow").iter(1000):
+        yield from (column.combine_chunks().flatten().to_numpy() for column in table.columns)
 
 
 def _read_template(name: str) -> Any:
@@ -68,7 +95,7 @@ def _read_template(name: str) -> Any:
     if not file.is_file():
         if file.suffix in (".jinja", ".jinja2", ".j2", ".json", ".txt"):
             raise InputError(f"--chat_template {name} is not a file")
-        if not (template := _tokenizer_of(name).chat_template):
+        if not (template := load_tokenizer(name).chat_template):
             raise InputError(f"--chat_template {name} is a model without a chat template")
         return template
     with as_input_error(f"--chat_template {name} must be text in UTF-8", UnicodeError, OSError):
@@ -88,12 +115,13 @@ def _read_template(name: str) -> Any:
     raise InputError(f'--chat_template {name} has no "chat_template" key')
 
 
-def _check_template(tokenizer: PreTrainedTokenizerBase, run: RunSettings) -> None:
+def _check_template(tokenizer: PreTrainedTokenizerBase, config: RunConfig) -> None:
     """Refuse a template that fails on every trial. One that only objects to them may be right."""
+    options: dict[str, Any] = {**(config.chat_template_kwargs or {}), "tokenize": False}
     problem = ""
     for chat in TRIAL_CHATS:
         try:
-            if ANSWER["content"] in render(tokenizer, run, chat, prompt=False):
+            if ANSWER["content"] in tokenizer.apply_chat_template(chat, **options):
                 return
             problem = "it does not write the messages. Is it a Jinja chat template, in UTF-8?"
         except TemplateSyntaxError as error:
@@ -102,4 +130,4 @@ def _check_template(tokenizer: PreTrainedTokenizerBase, run: RunSettings) -> Non
             if type(error) is TemplateError:  # its own `raise_exception`
                 return
             problem = str(error)
-    raise InputError(f"the template {run.chat_template} fails: {problem}")
+    raise InputError(f"the template {config.chat_template} fails: {problem}")

@@ -160,8 +160,10 @@ def test_a_group_is_held_out_whole(given, capsys):
         ("--max_steps many", "invalid int value: 'many'"),
         ("--learning_rate -1", "learning rate"),
         ("--max_steps 0", "would train whole epochs"),
-        ("--fsdp full_shard", "several processes"),
+        ("--fsdp full_shard", "use --shard"),
         ("--torch_compile_backend fast", "not a valid DynamoBackend"),
+        ("--lora_rank 1000000000", "at most 4096"),
+        ("--simpo_beta 1", "needs --objective simpo"),
         ("--seed -1", "--seed must be"),
         ("--lora_dropout 1", "--lora_dropout must be"),
         ('--lora_config {{"use_dore":true}}', "Did you mean use_dora"),
@@ -176,7 +178,7 @@ def test_a_group_is_held_out_whole(given, capsys):
 def test_a_mistake_gives_a_short_message_before_the_model_loads(
     flags, message, given, tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.delattr("hf_attn.runs.loading.load_model")
+    monkeypatch.delattr("hf_attn.runs.finetuning.load_trainable")
     write(tmp_path / "long.jsonl", [{"text": "x" * 300}])
     assert main(["train", *given, *flags.format(tmp=tmp_path).split()]) == 2
     assert message in capsys.readouterr().err
@@ -226,8 +228,13 @@ def test_the_quickstart_runs_from_a_wheel_outside_the_checkout(tmp_path, model_f
     assert wanted | {Path("hf_attn/py.typed")} <= {
         path.relative_to(site) for path in site.rglob("*")
     }
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
+    assert {
+        path.name
+        for path in site.iterdir()
+        if not path.match("*[.-]info") and path.name != "__pycache__"
+    } == {
         "hf_attn",
+        "hf_attn_help.py",
         "bin",
     }
     model = shutil.copytree(model_folder, tmp_path / "model")

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from hf_attn import PackedTrainer
 from hf_attn.cli.main import main
-from hf_attn.runs import files
+from hf_attn.runs import result
 from tests.cli.support import contents
 
 RESUME = ["--resume_from_checkpoint", "last"]
@@ -21,7 +21,7 @@ OUT = Path("out")
 
 
 def test_a_run_holds_its_folder_and_a_second_one_is_refused(run, monkeypatch, capsys):
-    lock, stock = FileLock(OUT / f"{files.TEMPORARY}lock", blocking=False), PackedTrainer.evaluate
+    lock, stock = FileLock(OUT / f"{result.TEMPORARY}lock", blocking=False), PackedTrainer.evaluate
 
     def evaluate(self, *others):  # which comes before the training, and after the saving
         with pytest.raises(Timeout):
@@ -39,7 +39,7 @@ def test_a_run_holds_its_folder_and_a_second_one_is_refused(run, monkeypatch, ca
 
 def test_merge_keeps_out_of_a_folder_that_is_in_use_or_not_empty(model_folder, tmp_path, capsys):
     command = ["merge", "--model", model_folder, "--output_dir", str(tmp_path)]
-    with FileLock(tmp_path / f"{files.TEMPORARY}lock"):
+    with FileLock(tmp_path / f"{result.TEMPORARY}lock"):
         assert main(command) == 2 and "in use" in capsys.readouterr().err
     (tmp_path / "notes.txt").touch()
     assert main(command) == 2 and "is not empty" in capsys.readouterr().err
@@ -62,9 +62,8 @@ def test_overwrite_removes_all_of_the_earlier_run_and_nothing_else(run, tmp_path
 
 def test_overwrite_refuses_to_remove_its_own_inputs_or_anothers_model(run, model_folder, capsys):
     assert run("--max_steps 1") == 0
-    shutil.copy("data.jsonl", own := OUT / "generation_config.json")
     before = contents(OUT)
-    for flags in ("--adapter out", f"--data {own}", "--chat_template out/tokenizer.json"):
+    for flags in ("--adapter out", "--chat_template out/tokenizer.json"):
         assert run(f"--overwrite {flags}") == 2
         assert f"this run's {flags.split()[0]}" in capsys.readouterr().err
     assert contents(OUT) == before
@@ -101,7 +100,7 @@ def test_a_last_step_that_breaks_the_model_fails_the_run(run, capsys):
 
 def test_a_merged_model_that_is_left_behind_is_named(run, capsys):
     assert run("--max_steps 1 --merge") == 0 and "earlier model" not in capsys.readouterr().err
-    assert run("--max_steps 2 --resume_from_checkpoint last") == 0
+    assert run("--max_steps 2 --resume_from_checkpoint last --merge false") == 0
     assert "out/merged holds an earlier model" in capsys.readouterr().err
 
 
@@ -110,8 +109,8 @@ def test_a_finished_run_trains_no_further(run):
     before = contents(OUT)
     (OUT / "adapter_model.safetensors").unlink()
     assert main(["train", "out/settings.yaml", *RESUME]) == 0
-    after, result = contents(OUT), Path("adapter_model.safetensors")
-    assert after.keys() == before.keys() and after[result] == before[result]
+    after, weights = contents(OUT), Path("adapter_model.safetensors")
+    assert after.keys() == before.keys() and after[weights] == before[weights]
 
 
 def test_a_copied_or_moved_run_goes_on_where_it_now_is(run, capsys):
@@ -144,7 +143,10 @@ def test_a_kill_or_a_full_disk_while_saving_leaves_a_run_that_resumes(given, tmp
 
 def test_files_are_replaced_together_or_not_at_all(tmp_path):
     (tmp_path / "a.json").write_text("1")
-    with pytest.raises(OSError, match="full"), files.staged(tmp_path) as staging:
+    with (
+        pytest.raises(OSError, match="full"),
+        result.publishing(tmp_path, result.Result()) as staging,
+    ):
         (staging / "a.json").write_text("2")
         raise OSError("full")
     assert [json.loads(file.read_text()) for file in tmp_path.iterdir()] == [1]

@@ -146,28 +146,6 @@ def test_a_broken_template_is_a_short_error(name, content, message, run, capsys)
     assert run(f"--chat_template {name}") == 2 and message in capsys.readouterr().err
 
 
-def test_a_base_model_tuned_on_chats_learns_to_stop(run, tokenizer, capsys):
-    model = save_model("base", tokenizer, eos_token_id=0)
-    AutoTokenizer.from_pretrained("base", eos_token="<pad>").save_pretrained("base")
-    assert run("--model base --max_steps 1 --merge") == 0
-    assert "untrained" not in capsys.readouterr().err
-    assert run("--model base --max_steps 1 --lora_rank 0 --output_dir full") == 0
-    for folder in ("out", "out/merged", "full"):
-        assert sorted(GenerationConfig.from_pretrained(folder).eos_token_id) == [0, 2]
-    model.lm_head.weight.data[2] = model.lm_head.weight.data[1]  # as tokens that were never seen
-    model.save_pretrained("base")
-    assert run("--model base --max_steps 1 --overwrite") == 0
-    assert "--add_tokens '<|im_end|>'" in capsys.readouterr().err
-    assert run("--model base --max_steps 1 --overwrite --add_tokens <|im_end|>") == 0
-    assert "untrained" not in capsys.readouterr().err
-
-
-def test_an_end_of_turn_that_is_no_token_is_named(run, capsys):
-    Path("t.jinja").write_text(PLAIN.replace("<|im_end|>", "<eot>"))
-    assert run("--chat_template t.jinja --max_steps 1") == 0
-    assert "--add_tokens '<eot>'" in capsys.readouterr().err
-
-
 def test_eval_gives_the_means_over_each_sample_alone(run, model_folder, tokenizer, capsys):
     assert run("--learning_rate 0.02 --max_steps 6") == 0
     rows = load_samples("data.jsonl", tokenizer)
@@ -189,15 +167,17 @@ def test_merging_keeps_the_dtype_of_a_base_that_may_have_moved(run, model_folder
     shutil.copytree(model_folder, "base")
     load(model_folder, dtype=torch.bfloat16).save_pretrained("base")
     assert run("--model base --merge") == 0
-    expected = PeftModel.from_pretrained(load("base"), "out").merge_and_unload().state_dict()
+    adapted = PeftModel.from_pretrained(load("base", dtype=torch.float32), "out")
+    expected = adapted.merge_and_unload().state_dict()
     Path("base").rename("moved")
     assert main("merge --model out --output_dir m".split()) == 2
     assert "--model BASE --adapter out" in capsys.readouterr().err
     command("merge --model moved --adapter out --output_dir m", capsys)
-    for folder in ("m", "out/merged"):
-        saved = load_file(f"{folder}/model.safetensors")
-        assert {weight.dtype for weight in saved.values()} == {torch.bfloat16}
-        torch.testing.assert_close(saved, dict(expected), rtol=0, atol=0)
+    saved, again = (load_file(f"{folder}/model.safetensors") for folder in ("m", "out/merged"))
+    torch.testing.assert_close(saved, again, rtol=0, atol=0)
+    assert {weight.dtype for weight in saved.values()} == {torch.bfloat16}
+    # Each value is one of the two that lie around the exact one.
+    torch.testing.assert_close(saved, dict(expected), rtol=2**-7, atol=1e-7, check_dtype=False)
 
 
 @pytest.mark.parametrize(
@@ -356,7 +336,7 @@ def test_mistakes_that_libraries_would_meet_late_are_short_errors(run, model_fol
     for flags, message in {
         '--gradient_checkpointing_kwargs {"reentrant":false}': "use_reentrant",
         "--chat_template t.jinja": "line 4: the chat template",
-        "--model base": "tokenizer of base",
+        "--model base": "cannot load the tokenizer",
         "--data saved": "saved is damaged",
     }.items():
         assert run(flags) == 2 and message in capsys.readouterr().err

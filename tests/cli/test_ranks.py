@@ -10,7 +10,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 from hf_attn.cli.main import main
-from hf_attn.runs import files
+from hf_attn.runs import result
 from tests.cli.support import LOSSES, STEADY
 from tests.short_runs import assert_same_weights, load, torchrun, weights
 
@@ -26,7 +26,7 @@ def test_commands_on_two_ranks_do_what_they_do_on_one(given, run, capsys):
         "nan": f"train {flags} --output_dir nan --learning_rate 1e25 --max_steps 8",
     }
     assert run() == 0
-    with FileLock(f"busy/{files.TEMPORARY}lock"):
+    with FileLock(f"busy/{result.TEMPORARY}lock"):
         ended = torchrun(2, "tests.cli.ranks", Path.cwd(), *commands.values())
     assert ended.returncode == 0, ended.stderr
     first, second = (

@@ -12,14 +12,19 @@ import pytest
 import yaml
 from transformers import TrainingArguments
 
+from hf_attn.cli.flags import FlagParser
 from hf_attn.cli.main import main
-from hf_attn.cli.usage import HELP
 from hf_attn.errors import InputError
-from hf_attn.runs import inherited, recipes
-from hf_attn.runs.flags import FlagParser
+from hf_attn.runs import recipes
+from hf_attn.runs.config import DEFAULTS, OWN_FLAGS
+from hf_attn_help import HELP
 from tests.cli.support import parsed
 
 PARSER = FlagParser("train")
+
+
+def flags_of(argv):
+    return DEFAULTS | PARSER.read(argv)[0].as_flags()
 
 
 @pytest.fixture
@@ -28,7 +33,7 @@ def read(tmp_path, monkeypatch):
 
     def values(text, *flags, encoding="utf-8"):
         Path("recipe.yaml").write_text(text, encoding)
-        return PARSER.read(["recipe.yaml", *flags])
+        return flags_of(["recipe.yaml", *flags])
 
     return values
 
@@ -56,6 +61,10 @@ def test_flags_override_a_recipe_which_overrides_the_defaults(tmp_path):
         ("model: a\xa0b  #\xa0c\nseed:\xa01\nsplit: x", r"line 2: 'seed:\xa01' has a non-breaking"),
         ("data:\n\xa0\xa0- a", "line 2"),
         ("output_dir: o\u200b\r\n", "line 1"),
+        ("lora_config: &loop {k: *loop}", "beyond the limit"),
+        pytest.param(f"lora_config: {'[' * 3000}{']' * 3000}", "beyond the limit", id="deep"),
+        pytest.param(f"data: [&a {'x' * 9999}{', *a' * 999}]", "beyond the limit", id="aliases"),
+        pytest.param("#" * 2**21, "beyond the limit", id="long"),
     ],
 )
 def test_a_mistake_in_a_recipe_is_named(text, message, read):
@@ -79,7 +88,7 @@ def test_a_mistake_in_a_recipe_is_named(text, message, read):
 )
 def test_a_recipes_value_means_what_the_same_text_means_as_a_flag(line, read):
     name, *words = line.split()
-    assert read(f"{name}: {' '.join(words)}") == PARSER.read([f"--{name}", *words])
+    assert read(f"{name}: {' '.join(words)}") == flags_of([f"--{name}", *words])
 
 
 def test_values_inside_mappings_and_lists(read):
@@ -121,10 +130,10 @@ def test_repeats_on_the_command_line_add_up_and_replace_the_recipes_list(read):
 
 @pytest.mark.parametrize("recipe", recipes.built_in())
 def test_saved_settings_give_the_same_run(recipe, given, read):
-    values = PARSER.read([recipe, *given, "--report_to", "none"])
-    text = recipes.as_yaml(PARSER.worth_saving(values))
+    config, _ = PARSER.read([recipe, *given, "--report_to", "none"])
+    text = recipes.as_settings(config.as_flags())
     assert yaml.safe_load(text)["format"] == 1
-    assert read(text) == values
+    assert read(text) == DEFAULTS | config.as_flags()
 
 
 def test_any_text_survives_being_saved(read):
@@ -133,14 +142,15 @@ def test_any_text_survives_being_saved(read):
     for _ in range(100):
         a, b, c = ("".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(3))
         saved = {"run_name": a, "add_tokens": [b], "chat_template_kwargs": {"x": c, "y": 1e-6}}
-        values = read(recipes.as_yaml(saved))
+        values = read(recipes.as_settings(saved))
         assert {name: values[name] for name in saved} == saved
 
 
 def test_saved_settings_find_their_files_from_anywhere_and_hold_no_secret(read, tmp_path):
     Path("a.txt").touch()
-    values = read("data: ['*.txt', {path: a.txt}, some/name]\neval_data: a.txt\nhub_token: secret")
-    saved = PARSER.worth_saving(values)
+    text = "data: ['*.txt', {path: a.txt}, some/name]\neval_data: a.txt\nhub_token: secret"
+    values = read(text, "--push_to_hub")
+    saved = yaml.safe_load(recipes.as_settings({name: values[name] for name in OWN_FLAGS}))
     assert saved["data"] == [f"{tmp_path}/*.txt", {"path": f"{tmp_path}/a.txt"}, "some/name"]
     assert saved["eval_data"] == f"{tmp_path}/a.txt" and "hub_token" not in saved
 
@@ -159,15 +169,15 @@ def test_saved_settings_find_their_files_from_anywhere_and_hold_no_secret(read, 
 )
 def test_a_flag_that_does_nothing_is_named_and_has_no_effect(flags, name):
     with pytest.warns(UserWarning, match=f"--{name} does nothing") as warned:
-        values = inherited.settle(PARSER.read(flags.split()), PARSER.defaults())
-    assert len(warned) == 1 and values[name] == PARSER.defaults()[name]
+        values = flags_of(flags.split())
+    assert len(warned) == 1 and values[name] == DEFAULTS[name]
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("recipe", recipes.built_in())
 def test_no_recipe_holds_a_flag_that_does_nothing(recipe):
-    values = PARSER.read([recipe])
-    assert inherited.settle(values, PARSER.defaults()) == values
+    stated = yaml.safe_load(recipes.built_in()[recipe].read_text())
+    assert stated.keys() <= PARSER.read([recipe])[0].as_flags().keys()
 
 
 def test_the_short_help_names_our_flags_and_recipes_and_no_others():
@@ -186,10 +196,9 @@ def test_the_full_help_has_all_that_the_short_one_names(command, capsys):
     assert ("--adam_beta1" in listed) == (command in ("train", "inspect"))
 
 
-@pytest.mark.parametrize("start", [["-m", "hf_attn"], [Path(sys.executable).with_name("hf-attn")]])
-def test_help_imports_neither_torch_nor_transformers(start):
-    command = [sys.executable, "-X", "importtime", *start, "train", "--help"]
+def test_help_imports_neither_torch_nor_transformers():
+    script = "import hf_attn_help; hf_attn_help.main(['train', '--help'])"
+    command = [sys.executable, "-X", "importtime", "-c", script]
     ended = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert ended.stdout == HELP["train"]
-    assert "hf_attn.cli.usage" in ended.stderr
+    assert ended.stdout == HELP["train"] and "hf_attn_help" in ended.stderr
     assert not re.search(r"\| +(torch|transformers)\b", ended.stderr)

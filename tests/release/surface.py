@@ -15,6 +15,7 @@ from transformers import TrainingArguments
 
 import hf_attn
 from hf_attn.cli import main as cli
+from hf_attn_help import HELP
 
 COMMANDS = ["train", "inspect", "eval", "generate", "merge", "check", "doctor", "bench"]
 # These vary with the version of transformers, so they are not ours to promise.
@@ -46,7 +47,7 @@ def flags(command):
         mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as print_help,
         contextlib.suppress(SystemExit),
     ):
-        cli.main([command, "--help_all" if command in cli.HELP else "--help"])
+        cli.main([command, "--help_all" if command in HELP else "--help"])
     parser = print_help.call_args.args[0]
     takes_stock_settings = command in ("train", "inspect")
     return {

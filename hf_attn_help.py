@@ -1,9 +1,28 @@
-"""What `--help` prints. It is plain text, as listing Trainer's flags takes seconds of imports."""
+"""The `hf-attn` command's entry point, and what `--help` prints.
+
+It lies beside the package, since importing that loads torch and transformers, which takes seconds.
+"""
+
+import argparse
+import sys
+from importlib import metadata
+
+COMMANDS = {
+    "inspect": "show what a model would learn from a file, without loading its weights",
+    "train": "fine-tune a model on a file of samples",
+    "eval": "measure a model's loss, perplexity and token accuracy on a file",
+    "generate": "answer a prompt, or hold a conversation",
+    "merge": "save an adapter and its base model as one plain model",
+    "check": "compare a model's packed, padded and generated results with eager attention",
+    "doctor": "say which attention backends work on this machine, and test them",
+    "bench": "measure hf_attn beside the alternatives, on this machine",
+}
 
 DATA = """\
 data:
   --data SOURCE...             files, folders, globs or names on the Hub
   --split NAME                 the split to read (train)
+  --encoding NAME              that of text files, such as cp1252 (UTF-8)
   --columns OURS=YOURS...      your names for our columns: prompt=q completion=a
   --train_on WHAT              the tokens to learn: assistant, last, each_turn or all (assistant)
   --chat_template T            a Jinja file, a tokenizer's JSON file or another model's name
@@ -15,7 +34,7 @@ data:
 """
 TUNED = """\
   --model O                    a model or an adapter: a folder, or a name on the Hub
-  --adapter A                  the adapter, if --model names another base for it
+  --adapter A                  the adapter, if its base has moved to --model
 """
 DEVICE = """\
   --load_in_4bit               quantise the model's weights with bitsandbytes
@@ -37,11 +56,14 @@ model and folder:
   --resume_from_checkpoint C   last, or a checkpoint's folder
   --overwrite                  replace the run that is in O
   --merge                      also save the adapter merged into its model, in O/merged
+  --push_to_hub                upload the result, to --hub_model_id
 
 {DATA}\
   --data_weights W...          the passes over each source in an epoch (1)
   --eval_data SOURCE...        samples to measure the loss on
-  --holdout N                  or keep this many rows out of training for that
+  --holdout N|SHARE            or keep this many rows out of training for that
+  --keep_copies_together false hold a row out even if a copy of it is trained on
+  --template_date DATE         the date that a chat template prints (the run's first day)
   --streaming                  tokenise while training, in the file's order; needs --max_steps
 
 LoRA:
@@ -53,11 +75,14 @@ LoRA:
   --lora_config JSON           any other setting of LoraConfig: '{{"use_dora": true}}'
 
 preference pairs:
-  --objective sft|dpo          supervised fine-tuning, or DPO on pairs (sft)
+  --objective NAME             sft, or on pairs dpo, simpo or orpo (sft)
   --dpo_beta B                 how strongly the model is held to its reference (0.1)
   --dpo_loss sigmoid|ipo       DPO's own loss, or IPO's (sigmoid)
   --dpo_label_smoothing P      the fraction of pairs that is assumed to be mislabelled (0)
   --dpo_sft_weight W           the weight of a next-token loss on the chosen answers (0)
+  --simpo_beta B               SimPO's scale on an answer's mean log-probability (2)
+  --simpo_gamma G              the margin that SimPO asks for (0.5)
+  --orpo_beta B                the weight of ORPO's odds ratio (0.1)
 
 steps:
   --num_train_epochs N         the passes over the data (1); or give --max_steps N
@@ -98,11 +123,12 @@ It takes every flag and recipe of hf-attn train. --help_all lists them.
 EVAL = f"""\
 usage: hf-attn eval --model O --data D [flags]
 
-Measure the loss (the mean over targets), the perplexity and the token accuracy.
+Measure the loss (the mean over targets), the perplexity and the token accuracy. The data is read
+as the run that made O read its own, unless a flag says otherwise.
 
 {TUNED}\
   --json                       print the same as JSON
-  --holdout N                  measure only the rows that train held out with this flag
+  --holdout N|SHARE            measure only the rows that train held out with this flag
   --max_tokens N               the most tokens in one forward pass (chosen for the device)
 {DEVICE}
 {DATA}
@@ -118,7 +144,7 @@ Answer through the chat template. Without a prompt, each line of input is a turn
   --system TEXT                a system message
   --max_new_tokens N           the longest answer (512)
   --temperature T              0 is greedy (as the model's generation config says)
-  --seed N                     for sampling (42)
+  --seed N                     for sampling (the run's)
   --chat_template T            a Jinja file, a tokenizer's JSON file or another model's name
   --chat_template_kwargs JSON  variables for the template: '{{"enable_thinking": false}}'
 {DEVICE}"""
@@ -131,3 +157,25 @@ Save an adapter and its base model as one plain model, in the base's own dtype.
   --output_dir M               a new or empty folder
 """
 HELP = {"train": TRAIN, "inspect": INSPECT, "eval": EVAL, "generate": GENERATE, "merge": MERGE}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    read_command(argv, metadata.version("hf-attn"))
+    from hf_attn.cli import main as cli
+
+    return cli.main(argv)
+
+
+def read_command(argv: list[str], version: str) -> str:
+    """The command's name. If `argv` asks only for help or the version, this prints it and exits."""
+    parser = argparse.ArgumentParser(prog="hf-attn", description="Fast, exact fine-tuning.")
+    parser.add_argument("--version", action="version", version=f"hf-attn {version}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command: str = parser.parse_args(argv[:1]).command
+    if command in HELP and {"-h", "--help"} & set(argv):
+        print(HELP[command], end="")
+        parser.exit()
+    return command

@@ -1,1 +1,0 @@
-from hf_attn.bench.measure import plot as plot  # TEMP-ALIAS

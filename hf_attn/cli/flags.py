@@ -1,0 +1,176 @@
+"""From a command line to a `RunConfig`: flags, over a recipe, over what an earlier run saved."""
+
+import argparse
+import json
+import os
+from collections.abc import Collection
+from datetime import date
+from pathlib import Path
+from typing import Any, NoReturn, get_args, get_origin
+
+from transformers import HfArgumentParser
+
+from hf_attn.errors import InputError
+from hf_attn.runs import recipes
+from hf_attn.runs.config import DEFAULTS, Flags, RunConfig, is_fixed_on_resume
+from hf_attn.runs.data import Sources
+from hf_attn.runs.folder import HOLDING_OUT, RESUME, SETTINGS, place_to_resume, reading_of_result
+from hf_attn.training import checkpoints
+from hf_attn.training.arguments import PackedTrainingArguments
+
+
+class FlagParser(HfArgumentParser):
+    """A flag for each field of `RunConfig` and `PackedTrainingArguments`.
+
+    Args:
+        only: For a command that uses a run's result, the flags that it has. It takes no recipe.
+    """
+
+    def __init__(self, command: str, only: Collection[str] | None = None) -> None:
+        self.only = only
+        self.flags: dict[str, argparse.Action] = {}
+        classes: Any = (RunConfig, PackedTrainingArguments)
+        super().__init__(
+            classes,
+            prog=f"hf-attn {command}",
+            usage=f"hf-attn {command} {'' if only else '[RECIPE] '}[flags]",
+            allow_abbrev=False,
+            add_help=False,
+        )
+        super().add_argument("-h", "--help", action="help", help="Show the common flags.")
+        super().add_argument("--help_all", "--help-all", action="help", help="Show this list.")
+
+    def add_argument(self, *names: str, **options: Any) -> Any:
+        name = options.get("dest", names[0].removeprefix("--"))
+        is_repeat = name in self.flags and "dest" not in options  # RunConfig's comes first.
+        if is_repeat or name == "trainer" or (self.only is not None and name not in self.only):
+            return None
+        if options.get("nargs") == "+" or name == "report_to":
+            options |= {"nargs": "+", "action": "extend"}  # so that repeats add up
+        if get_origin(options.get("type")) is dict:
+            options["type"] = _mapping
+        elif options.get("type") == get_args(Sources)[0]:
+            options["type"] = _source
+        if name in DEFAULTS:
+            options["default"] = None  # so that it shows which were given
+        action = super().add_argument(*names, **options)
+        self.flags.setdefault(name, action)
+        return action
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+    def read(self, argv: list[str], *required: str) -> tuple[RunConfig, argparse.Namespace]:
+        """The settings, and the command's own flags. `argv` may start with a recipe."""
+        recipe = argv[0] if argv and not argv[0].startswith("-") and self.only is None else None
+        given = self._given(argv[1:] if recipe else argv)
+        own = {name: given.pop(name, None) for name in self.flags if name not in DEFAULTS}
+        flags = self._for_training(recipe, given) if self.only is None else self._for_result(given)
+        for name in required:
+            present = flags.get(name) or (name == "model" and flags.get("adapter"))
+            if not present or present == [""]:
+                hint = "" if self.only else ". For a first run, try: hf-attn train quickstart"
+                raise InputError(f"--{name} is required{hint}")
+        return RunConfig.from_flags(flags), argparse.Namespace(**own)
+
+    def _for_training(self, recipe: str | None, given: Flags) -> Flags:
+        from_recipe = self._from_recipe(recipe) if recipe else {}
+        if (
+            recipe
+            and "output_dir" not in given
+            and (own := _own_folder(recipe, from_recipe | given))
+        ):
+            from_recipe["output_dir"] = own
+        today = {"template_date": date.today().isoformat()}
+        if (file := _settings_to_resume(from_recipe | given)) is None:
+            return today | from_recipe | given
+
+        saved = self._from_recipe(str(file))
+        if recipe and not Path(recipe).is_file():  # The run has a built-in one's other values.
+            from_recipe = {
+                name: value
+                for name, value in from_recipe.items()
+                if is_fixed_on_resume(name) or name == "output_dir"
+            }
+        flags = today | saved | {"output_dir": ""} | from_recipe | given
+        before, now = (DEFAULTS | RunConfig.from_flags(x).as_flags() for x in (saved, flags))
+        for name in filter(is_fixed_on_resume, now):
+            if before[name] != now[name]:
+                raise InputError(
+                    f"cannot resume: {name} was {before[name]} and is now {now[name]}. To go on "
+                    f"as before: hf-attn train {file} {RESUME}"
+                )
+        return flags
+
+    def _for_result(self, given: Flags) -> Flags:
+        """The run's own way of reading data, where this command has such a flag."""
+        reading = reading_of_result(Path(given.get("adapter") or given.get("model") or ""))
+        names = self.flags.keys() - (set() if given.get("holdout") else set(HOLDING_OUT))
+        return {name: reading[name] for name in names & reading.keys()} | dict(given)
+
+    def _from_recipe(self, name: str) -> dict[str, Any]:
+        argv = recipes.as_flags(name, self.flags)
+        try:
+            flags = self._given(argv)
+        except InputError as error:
+            raise InputError(f"recipe {name}: {error}") from None
+        saved = recipes.saved_in(file := Path(name))
+        if saved and recipes.is_from_earlier_release(saved):
+            day = date.fromtimestamp(file.stat().st_mtime).isoformat()
+            flags = recipes.EARLIER_DEFAULTS | {"template_date": day} | flags
+        return {name: value for name, value in flags.items() if name in DEFAULTS}
+
+    def _given(self, argv: list[str]) -> dict[str, Any]:
+        parsed, unknown = self.parse_known_args(argv)
+        if unknown and not unknown[0].startswith("-"):
+            raise InputError(f"{unknown[0]!r} belongs to no flag. See {self.prog} --help.")
+        if unknown:
+            known = [f"--{name}" for name in self.flags]
+            hint = recipes.suggestion(unknown[0].partition("=")[0], known, recipes.ALL_FLAGS)
+            raise InputError(f"unknown flag {unknown[0]}. {hint}")
+        flags = {name: value for name, value in vars(parsed).items() if value is not None}
+        return recipes.with_paths(flags, os.path.expanduser)
+
+
+def _settings_to_resume(flags: Flags) -> Path | None:
+    """The saved settings of the run that goes on, if any does."""
+    if (place := place_to_resume(flags)) is None:
+        return None
+    is_checkpoint = (place / checkpoints.STATE).exists()
+    file = (place.absolute().parent if is_checkpoint else place) / SETTINGS
+    return file if recipes.saved_in(file) else None
+
+
+def _own_folder(recipe: str, flags: Flags) -> str | None:
+    """The folder that saved settings lie in, if their run goes on there after it was moved."""
+    stated, folder = flags.get("output_dir"), Path(recipe).parent
+    in_a_run = Path(recipe).name == SETTINGS and recipes.saved_in(Path(recipe)) is not None
+    if not in_a_run or (stated and Path(stated).resolve() == folder.resolve()):
+        return None
+    resume = flags.get("resume_from_checkpoint")
+    if resume and (resume.lower() in checkpoints.LAST or _lies_in(Path(resume), folder)):
+        return str(folder)
+    if flags.get("overwrite") and checkpoints.numbered(folder):
+        raise InputError(
+            f"{recipe} lies in one run's folder, but names another, {stated}. Say with "
+            "--output_dir which one to overwrite."
+        )
+    return None
+
+
+def _lies_in(path: Path, folder: Path) -> bool:
+    return folder.resolve() in (path.resolve(), path.resolve().parent)
+
+
+def _mapping(text: str) -> dict[str, object]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f'expected JSON such as {{"name": true}}, got {text}')
+    return value
+
+
+def _source(text: str) -> str | dict[str, object]:
+    return _mapping(text) if text.startswith("{") and not os.path.exists(text) else text

@@ -1,0 +1,316 @@
+"""`BaseModel`: the checkpoint that a command starts from, read once. All of it loads, or none."""
+
+import importlib.util
+import json
+import os
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from hf_attn.data.chat.generation import end_of_turn
+from hf_attn.errors import InputError, as_input_error
+from hf_attn.models.auto import AutoClass, auto_class
+from hf_attn.runs import weights
+from hf_attn.runs.adapters import ADAPTER_CONFIG, SavedAdapter
+from hf_attn.runs.config import RunConfig
+from hf_attn.runs.result import RECORD, Result
+from hf_attn.runs.tokenizer import customised, load_tokenizer, with_tokens
+from hf_attn.training import checkpoints
+from hf_attn.training.arguments import PackedTrainingArguments
+from hf_attn.training.rows import RowReader, context_length
+
+UNLOADABLE = (OSError, ValueError, ImportError, SafetensorError)  # as transformers reports it
+GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
+# The files that belong to a model, beside its weights. Its folder may hold the user's own too.
+TOKENIZER_FILES = (
+    "tokenizer* *.model *.spm *.tiktoken vocab* merges.txt bpe.codes tekken.json added_tokens.json "
+    "special_tokens_map.json chat_template.* additional_chat_templates/*.jinja"
+).split()
+OTHER_FILES = "config.json *_config.json params.json LICEN[CS]E* NOTICE* USE_POLICY*".split()
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseModel:
+    """A model's files and what they say, without its weights.
+
+    Attributes:
+        name: Its absolute path, or its name on the Hub. An adapter records this.
+        folder: Where its small files lie on this machine.
+        auto_class: What loads it: the class that it names, unless its adapter was made on another.
+        stock_tokenizer: As the model came.
+        tokenizer: The adapter's if that has one, with the run's template and tokens.
+        stop_tokens: Those that training taught. The first ends a plain reply.
+    """
+
+    name: str
+    folder: Path
+    config: PreTrainedConfig
+    auto_class: AutoClass
+    adapter: SavedAdapter | None
+    stock_tokenizer: PreTrainedTokenizerBase
+    tokenizer: PreTrainedTokenizerBase
+    stop_tokens: tuple[str, ...]
+
+    @classmethod
+    def open(
+        cls, run: RunConfig, *, may_be_adapter: bool = False, checkpoint: Path | None = None
+    ) -> "BaseModel":
+        """
+        Args:
+            may_be_adapter: Whether `run.model` may name an adapter, and so imply its base.
+            checkpoint: One that training will resume from. The class and the tokens are as then.
+        """
+        name, folder, adapter = _locate(run, may_be_adapter)
+        with as_input_error(f"cannot load the model {name}", *UNLOADABLE):
+            config = AutoConfig.from_pretrained(name)
+        tokenizer = stock = load_tokenizer(name, config)
+        if adapter and (adapter.folder / TOKENIZER_CONFIG).exists():
+            tokenizer = load_tokenizer(str(adapter.folder), config)
+            tokenizer.chat_template = tokenizer.chat_template or stock.chat_template
+        model_class = _class_for(config, adapter)
+        if checkpoint and (checkpoint / TOKENIZER_CONFIG).exists():
+            added = load_tokenizer(str(checkpoint), config).added_tokens_decoder
+            new = (added[token] for token in sorted(added) if token >= len(tokenizer))
+            tokenizer = with_tokens(tokenizer, new)
+        if checkpoint and run.lora_rank:
+            model_class = _class_for(config, SavedAdapter.read(str(checkpoint), checkpoint))
+        elif checkpoint:
+            model_class = own_class(AutoConfig.from_pretrained(checkpoint))
+        tokenizer = customised(tokenizer, run)
+        return cls(
+            name=name,
+            folder=folder,
+            config=config,
+            auto_class=model_class,
+            adapter=adapter,
+            stock_tokenizer=stock,
+            tokenizer=tokenizer,
+            stop_tokens=_stop_tokens(run, tokenizer, folder, adapter) if adapter else (),
+        )
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        if not (files := weights.weight_files(self.name)):
+            raise InputError(f"cannot load the model {self.name}: it has no {weights.SINGLE}")
+        return files
+
+    @cached_property
+    def checksum(self) -> int | None:
+        """None for quantised weights, which may stand for those that they were made from."""
+        return None if self.is_quantised else weights.checksum(self.weight_files)
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(getattr(self.config, "quantization_config", None))
+
+    def differs_from_base_of(self, folder: Path) -> bool:
+        """Whether the result or the checkpoint in the folder was trained from other weights."""
+        recorded = Result.read(folder).base_checksum
+        return recorded is not None and self.checksum not in (None, recorded)
+
+    def row_reader(self, run: RunConfig, args: PackedTrainingArguments) -> RowReader:
+        config = self.config.get_text_config()
+        grown = len(self.tokenizer) if self.tokenizer is not self.stock_tokenizer else 0
+        return RowReader(
+            max_length=args.max_length or context_length(config),
+            overlong=args.overlong,
+            vocabulary=max(config.vocab_size, grown),
+            group_column=args.group_column,
+            sides=run.make_objective().sides,
+        )
+
+    def skeleton(self) -> PreTrainedModel:
+        """The modules, in fp32 on the meta device."""
+        return _skeleton(self.auto_class, self.config)
+
+    def load(self, *, trainable: bool = False, **options: object) -> Any:
+        """The model with its adapter, if it has one. `options` go to `from_pretrained`."""
+        if self.adapter and self.differs_from_base_of(self.adapter.folder):
+            raise InputError(
+                f"the adapter {self.adapter.name} was trained on other weights than those of "
+                f"{self.name}. Name its base with --model, or delete its {RECORD} to use it on "
+                "these all the same."
+            )
+        model = load_pretrained(self.auto_class, self.name, config=deepcopy(self.config), **options)
+        if self.adapter is None:
+            return model
+        self.adapter.resize_embeddings(model, len(self.tokenizer))
+        return self.adapter.apply(model, trainable=trainable)
+
+
+def load_pretrained(model_class: AutoClass, name: str, **options: object) -> PreTrainedModel:
+    """transformers would fill a missing weight at random."""
+    if "USE_HUB_KERNELS" not in os.environ:  # By default they are fetched in the middle of a run.
+        options["use_kernels"] = False
+    problem = f"cannot load the model {name}"
+    try:
+        with as_input_error(problem, *UNLOADABLE):
+            model, report = model_class.from_pretrained(
+                name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+            )
+    except RuntimeError as error:
+        if "conversion" not in str(error):
+            raise
+        raise InputError(f"{problem}: its experts or fused layers lack weights") from error
+    if lacking := sorted([*report["missing_keys"], *(x[0] for x in report["mismatched_keys"])]):
+        raise InputError(
+            f"{problem}: {len(lacking)} of the weights that its config.json describes are missing "
+            f"or have another shape, such as {lacking[0]}. Download or copy the model again."
+        )
+    for module in model.modules():
+        # bitsandbytes would repack these on a CPU in the first evaluation, beyond training's reach.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model  # type: ignore[no-any-return]
+
+
+def compute_dtype(args: PackedTrainingArguments) -> torch.dtype:
+    """The type that matrix products run in."""
+    if args.fp16 and args.device.type != "cpu":
+        return torch.float16
+    return torch.bfloat16 if args.bf16 else torch.float32
+
+
+def on_device(run: RunConfig, args: PackedTrainingArguments) -> dict[str, object]:
+    """The options that load frozen weights onto this process's device, in the run's precision."""
+    options: dict[str, object] = {"dtype": compute_dtype(args), "device_map": {"": args.device}}
+    if not run.load_in_4bit:
+        return options
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError("4-bit weights need bitsandbytes: pip install 'hf-attn[qlora]'")
+    quantisation = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=compute_dtype(args),
+    )
+    return options | {"quantization_config": quantisation}
+
+
+def own_class(config: PreTrainedConfig) -> AutoClass:
+    """The class that a checkpoint names. `AutoModelForCausalLM` may leave a vision tower out."""
+    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    if whole and whole.__name__ in (config.architectures or [whole.__name__]):
+        return AutoModelForImageTextToText
+    return auto_class(config)
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    with as_input_error(f"{file} is not valid JSON", ValueError):
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
+
+def stop_ids(settings: dict[str, Any]) -> list[int]:
+    """Those that a model's config or its generation config lists."""
+    stops = settings.get("eos_token_id")
+    return stops if isinstance(stops, list) else [] if stops is None else [stops]
+
+
+def _locate(run: RunConfig, may_be_adapter: bool) -> tuple[str, Path, SavedAdapter | None]:
+    """The whole model's name and folder, and the adapter."""
+    name, adapter_name = run.model, run.adapter
+    folder = _folder_of(name, "--model") if name else None
+    if folder and _holds_adapter(name, folder):
+        if adapter_name or not may_be_adapter:
+            raise InputError(
+                f"{name} holds an adapter. Give it as --adapter, or give a whole model, as "
+                "hf-attn merge saves one."
+            )
+        name, folder, adapter_name = "", None, name
+    adapter = None
+    if adapter_name:
+        adapter = SavedAdapter.read(adapter_name, _folder_of(adapter_name, "--adapter"))
+        name = name or adapter.config.base_model_name_or_path or ""
+    if folder is None:
+        if not name or _is_missing(name) or _holds_adapter(name, _folder_of(name, "--model")):
+            raise InputError(
+                f"the base model of {adapter_name}, {name}, is not there. Name it with "
+                f"--model BASE --adapter {adapter_name}."
+            )
+        folder = _folder_of(name, "--model")
+    return str(folder.absolute()) if Path(name).is_dir() else name, folder, adapter
+
+
+def _folder_of(name: str, flag: str) -> Path:
+    """For a name on the Hub, this downloads all but a whole model's weights."""
+    if _is_missing(name):
+        raise InputError(f"{flag} {name} is not a folder")
+    if Path(name).is_dir():
+        return Path(name)
+    wanted = [*TOKENIZER_FILES, *OTHER_FILES, "adapter_model.*"]
+    with as_input_error(f"cannot load the model {name}", *UNLOADABLE):
+        return Path(snapshot_download(name, allow_patterns=wanted))
+
+
+def _is_missing(name: str) -> bool:
+    """Whether it can only be a path, and no folder is there. A name on the Hub has one slash."""
+    path = Path(name)
+    is_path = path.is_absolute() or name.startswith(".") or len(path.parts) > 2 or path.exists()
+    return is_path and not path.is_dir()
+
+
+def _holds_adapter(name: str, folder: Path) -> bool:
+    if not (folder / ADAPTER_CONFIG).exists():
+        return False
+    if weights.weight_files(name):
+        raise InputError(
+            f"{name} holds both an adapter and a whole model, which may already have that adapter "
+            "merged in. Move the adapter_* files to a folder of their own, and give that as "
+            "--adapter if they are still to be applied."
+        )
+    return True
+
+
+def _class_for(config: PreTrainedConfig, adapter: SavedAdapter | None) -> AutoClass:
+    """Of the whole class and the text-only one, that whose modules the adapter's keys name."""
+    classes = dict.fromkeys([own_class(config), auto_class(config)])
+    if adapter is None or len(classes) == 1:
+        return own_class(config)
+
+    def keys_that_fit(model_class: AutoClass) -> int:
+        names = _skeleton(model_class, config).state_dict()
+        layers = tuple({f"{name.rpartition('.')[0]}." for name in names})
+        return sum(key.startswith(layers) for key in adapter.shapes)
+
+    return max(classes, key=keys_that_fit)
+
+
+def _skeleton(model_class: AutoClass, config: PreTrainedConfig) -> PreTrainedModel:
+    problem = f"cannot build the model {config.name_or_path}"
+    with torch.device("meta"), as_input_error(problem, *UNLOADABLE):
+        model: PreTrainedModel = model_class.from_config(deepcopy(config), dtype=torch.float32)
+    return model
+
+
+def _stop_tokens(
+    run: RunConfig, tokenizer: PreTrainedTokenizerBase, base: Path, adapter: SavedAdapter
+) -> tuple[str, ...]:
+    """The end of a turn, if the adapter's files show that its training taught it."""
+    tag = end_of_turn(tokenizer, run.chat_template_kwargs)
+    if tag is None or (token := tokenizer.get_added_vocab().get(tag)) is None:
+        return ()
+    if (adapter.folder / GENERATION_CONFIG).exists():
+        stops, stock = (stop_ids(read_json(x / GENERATION_CONFIG)) for x in (adapter.folder, base))
+        is_taught = token in stops and (tag == tokenizer.eos_token or token not in stock)
+    else:
+        is_ours = (adapter.folder / checkpoints.STATE).exists()
+        is_taught = is_ours or (
+            tag == tokenizer.eos_token and (adapter.folder / TOKENIZER_CONFIG).exists()
+        )
+    return (tag,) if is_taught else ()

@@ -1,0 +1,230 @@
+"""`hf-attn merge`: an adapter and its base model, saved as one plain model."""
+
+from copy import deepcopy
+from dataclasses import replace
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils.memory import clear_device_cache
+from peft import LoraConfig, PeftModel
+from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer, replicate_layers
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from hf_attn.errors import InputError, as_input_error
+from hf_attn.models.parts import model_parts
+from hf_attn.runs import result, saving, verify
+from hf_attn.runs.adapters import SavedAdapter
+from hf_attn.runs.base_model import BaseModel, load_pretrained, own_class
+from hf_attn.runs.config import RunConfig
+from hf_attn.runs.folder import reading_of_result
+from hf_attn.runs.result import Result
+from hf_attn.runs.weights import StoredWeights, weight_files
+
+# These change the base weights as the adapter is made, in ways that only its training knew.
+UNREPEATABLE_STARTS = ("astra", "corda", "loftq", "lora_ga")
+PROBES = (
+    "The tide turns twice a day, and the harbour is dry for 3 hours at low water.",
+    "def mean(values):\n    return sum(values) / len(values)\n",
+)
+
+
+def merge(config: RunConfig) -> float:
+    """Returns how far the saved model is from the base with its adapter."""
+    base, folder = BaseModel.open(config, may_be_adapter=True), Path(config.output_dir)
+    with result.locked(folder) as was_killed:
+        if not was_killed and not result.is_empty(folder):
+            raise InputError(f"{folder} is not empty. Choose another --output_dir.")
+        reading = reading_of_result(base.adapter.folder if base.adapter else base.folder)
+        with result.publishing(folder, Result(reading=reading)) as staging:
+            return save_merged(base, staging)
+
+
+def save_merged(base: BaseModel, folder: Path) -> float:
+    """Write the merged model into an empty folder, and verify it."""
+    options = verify.wherever_it_fits("auto")
+    expected = _predictions(base, options)
+    clear_device_cache(garbage_collection=True)
+    if base.adapter:
+        _write_merged(base, base.adapter, folder)
+    else:
+        stored = StoredWeights(base.weight_files, skeleton := base.skeleton())
+        stored.write(folder, (), stored.read)
+        saving.write_config(base, skeleton, folder)
+    saving.write_companions(base, folder)
+    return verify.verify(folder, base, expected, **options)
+
+
+def check_mergeable(model: PeftModel) -> None:
+    settings = model.active_peft_config
+    layers = [x.get_base_layer() for x in model.modules() if isinstance(x, LoraLayer)]
+    if getattr(settings, "lora_bias", False) and any(x.bias is None for x in layers):
+        reason = "lora_bias adds biases to layers that have none in this model"
+    elif getattr(settings, "alora_invocation_tokens", None):
+        reason = "it is active only after its invocation tokens"
+    elif (start := getattr(settings, "init_lora_weights", None)) in UNREPEATABLE_STARTS:
+        reason = f"its start, {start}, changed the base weights"
+    else:
+        return
+    raise InputError(f"this adapter cannot be merged, as {reason}. Use it unmerged, with peft.")
+
+
+class MergedWeights:
+    """The weights of a model with an adapter. Each is read and merged in fp32 when it is asked for.
+
+    peft does the merging, so every method that it can merge works. It wraps a skeleton whose
+    weights are placeholders that take no memory, and one layer's are filled in at a time.
+
+    Attributes:
+        changed: The names of the weights that may differ from the stored ones.
+        tied: The names of the embeddings and the head, if the base ties them.
+    """
+
+    def __init__(self, base: BaseModel, adapter: SavedAdapter, files: list[Path]) -> None:
+        self.skeleton = skeleton = base.skeleton()
+        shapes = {name: weight.shape for name, weight in skeleton.state_dict().items()}
+        adapter.resize_embeddings(skeleton, len(base.tokenizer))
+        self.stored = StoredWeights(files, skeleton)
+        self._placeholders = _give_placeholders(skeleton)
+        layers = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
+        shared = layers[0].weight if layers[0].weight is layers[1].weight else None
+        self.tied = [name for name, weight in self._placeholders.items() if weight is shared]
+
+        settings: Any = deepcopy(adapter.config)
+        self._start = getattr(settings, "init_lora_weights", None)
+        if isinstance(settings, LoraConfig):  # Neither would work on placeholders.
+            settings.init_lora_weights, settings.layer_replication = True, None
+        replace(adapter, config=settings).apply(skeleton, in_place_of_weights=True)
+        saved = [layer.weight for layer in layers if layer.weight is not shared]
+        if self.tied and len(saved) == 1:  # The adapter holds the tied weight under one name.
+            layers[0].weight = layers[1].weight = saved[0]
+
+        self._wrapper_of = {name: _wrapper_around(name, skeleton) for name in self._placeholders}
+        self._merged_layer = lru_cache(maxsize=1)(self._merge_layer)
+        self.changed = {
+            name
+            for name, placeholder in self._placeholders.items()
+            if self._wrapper_of[name]
+            or skeleton.get_parameter(name) is not placeholder
+            or placeholder.shape != shapes[name]
+        }
+
+    def value_of(self, name: str) -> Tensor:
+        if path := self._wrapper_of[name]:
+            return self._merged_layer(path)[name.removeprefix(f"{path}.")]
+        weight = self.skeleton.get_parameter(name)
+        return self._stored_value(name) if weight is self._placeholders[name] else weight.detach()
+
+    def _stored_value(self, name: str) -> Tensor:
+        """With as many rows as the model now has. The adapter brings the values of new ones."""
+        value, rows = self.stored.read(name), self._placeholders[name].shape[:1]
+        if value.shape[:1] == rows:
+            return value
+        return torch.cat([value, value.new_zeros(*rows, *value.shape[1:])])[: rows[0]]
+
+    @torch.no_grad()
+    def _merge_layer(self, path: str) -> dict[str, Tensor]:
+        filled = {
+            id(placeholder): nn.Parameter(self._stored_value(name), requires_grad=False)
+            for name, placeholder in self._placeholders.items()
+            if self._wrapper_of[name] == path
+        }
+        wrapper: Any = deepcopy(self.skeleton.get_submodule(path), filled)
+        if self._start in ("pissa", "olora") and isinstance(wrapper, LoraLinear):
+            # These take the adapter's start out of the base weight, whenever peft loads it.
+            trained = deepcopy((wrapper.lora_A, wrapper.lora_B))
+            if self._start == "pissa":
+                wrapper.pissa_init("default", "pissa")
+            else:
+                wrapper.olora_init("default")
+            wrapper.lora_A, wrapper.lora_B = trained
+        with as_input_error("peft cannot merge this adapter", NotImplementedError, ValueError):
+            if hasattr(wrapper, "unload_and_optionally_merge_module"):
+                layer = wrapper.unload_and_optionally_merge_module(True, False, None)
+            else:
+                wrapper.merge()
+                layer = wrapper.get_base_layer()
+        return dict(layer.state_dict())
+
+
+def _predictions(base: BaseModel, options: dict[str, object]) -> verify.SampleLogits:
+    model = base.load(**options)
+    if base.adapter:
+        check_mergeable(model)
+    new = sorted(base.adapter.trained_tokens)[:8] if base.adapter else []
+    encoded = (base.tokenizer.encode(text) or range(3, 11) for text in PROBES)
+    samples = ([*new, *ids][: verify.TOKENS] for ids in encoded)
+    return verify.predict(model, samples, torch.bfloat16 if base.is_quantised else model.dtype)
+
+
+def _write_merged(base: BaseModel, adapter: SavedAdapter, folder: Path) -> None:
+    changes = _replicated_settings(base, adapter)
+    merged = None if changes else MergedWeights(base, adapter, base.weight_files)
+    with result.scratch(folder) as plain:
+        if is_rebuilt := merged is None or not all(map(merged.stored.has, merged.changed)):
+            config = _save_plain_base(base, adapter, changes, plain)
+            merged = MergedWeights(replace(base, config=config), adapter, weight_files(str(plain)))
+        assert merged is not None
+        tied = merged.tied if merged.changed & set(merged.tied) else []
+        untied = tied if tied and not torch.equal(*map(merged.value_of, tied)) else []
+        merged.stored.write(folder, merged.changed | set(tied), merged.value_of, untied=untied)
+    changes |= {"tie_word_embeddings": False} if untied else {}
+    saving.write_config(base, merged.skeleton, folder, changes=changes, is_dequantised=is_rebuilt)
+
+
+def _replicated_settings(base: BaseModel, adapter: SavedAdapter) -> dict[str, object]:
+    """What peft's `layer_replication` changes in the decoder's config."""
+    if not (ranges := getattr(adapter.config, "layer_replication", None)):
+        return {}
+    config = base.config.get_text_config()
+    layers = [layer for start, stop in ranges for layer in range(start, stop)]
+    by_layer = {
+        name: [values[layer] for layer in layers]
+        for name, values in vars(config).items()
+        if "layer" in name and isinstance(values, list) and len(values) == config.num_hidden_layers
+    }
+    return {"num_hidden_layers": len(layers), **by_layer}
+
+
+def _save_plain_base(
+    base: BaseModel, adapter: SavedAdapter, changes: dict[str, object], folder: Path
+) -> PreTrainedConfig:
+    """The base dequantised, and with its layers replicated. This holds the whole model."""
+    model = load_pretrained(own_class(base.config), base.name, dtype="auto")
+    if getattr(model, "is_quantized", False):
+        problem = f"{base.name} is quantised. Merge into the unquantised model, given as --model"
+        with as_input_error(problem, NotImplementedError):
+            model.dequantize()
+    if changes:
+        decoder = model_parts(model)[1]
+        replicate_layers(decoder, vars(adapter.config)["layer_replication"])
+        for number, layer in enumerate(decoder.layers):  # The copies share their weights.
+            decoder.layers[number] = deepcopy(layer)
+        decoder.config.update(changes)
+    vars(model).pop("_weight_conversions", None)  # which would quantise it again
+    model.generation_config = GenerationConfig()
+    model.save_pretrained(folder, max_shard_size="5GB")
+    return model.config
+
+
+def _give_placeholders(skeleton: PreTrainedModel) -> dict[str, nn.Parameter]:
+    """Zeros of one element each, by name. On the meta device, peft would drop its own weights."""
+    named = dict(skeleton.named_parameters(remove_duplicate=False))
+    zeros = {x: nn.Parameter(torch.zeros(()).expand(x.shape), False) for x in named.values()}
+    for name, weight in named.items():
+        path, _, attribute = name.rpartition(".")
+        setattr(skeleton.get_submodule(path), attribute, zeros[weight])
+    return {name: zeros[weight] for name, weight in named.items()}
+
+
+def _wrapper_around(name: str, model: nn.Module) -> str | None:
+    """The path of the outermost layer of peft's that holds this weight."""
+    paths = accumulate(name.split(".")[:-1], "{}.{}".format)
+    wrappers = (BaseTunerLayer, AuxiliaryTrainingWrapper)
+    return next((path for path in paths if isinstance(model.get_submodule(path), wrappers)), None)

@@ -1,0 +1,158 @@
+"""The model to train: loaded for this launch, with room for new tokens, and with its adapter."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel, set_seed
+
+from hf_attn.errors import InputError
+from hf_attn.models.parts import model_parts
+from hf_attn.runs import adapters
+from hf_attn.runs.adapters import SavedAdapter
+from hf_attn.runs.base_model import BaseModel, compute_dtype, on_device
+from hf_attn.runs.config import RunConfig
+from hf_attn.training.arguments import PackedTrainingArguments
+
+# Rows that pretraining never saw stay near zero or near each other. As a share of a typical row's
+# length, `<|im_end|>` lies 0.015 from another row in SmolLM2-135M, and 0.145 in its Instruct model.
+UNTRAINED = 0.05
+logger = logging.getLogger("hf_attn")
+
+
+def load_trainable(
+    base: BaseModel, config: RunConfig, args: PackedTrainingArguments, checkpoint: Path | None
+) -> Any:
+    """As at the run's first step. The trainer loads the weights of `checkpoint` later."""
+    set_seed(args.seed)
+    options = on_device(config, args) if config.load_in_4bit else _sharding(config, args)
+    # Updates to half-precision weights would be rounded away, so only frozen ones are kept so.
+    options["dtype"] = compute_dtype(args) if config.lora_rank else torch.float32
+    model = base.load(trainable=True, **options)
+    if base.adapter:
+        _check_saved_adapter(model, base.adapter, base, config)
+    else:
+        _freeze_towers(model)
+        tokens = _make_room_for_tokens(model, base, config)
+        set_seed(args.seed)  # so that the adapter starts the same however the model was loaded
+        if config.lora_rank and checkpoint:  # Its targets hold, whatever the defaults are now.
+            saved = SavedAdapter.read(str(checkpoint), checkpoint)
+            model = adapters.initialised(model, saved.config)
+        elif config.lora_rank:
+            tokens |= _untrained_stop_tokens(model, base, config)
+            model = adapters.with_new_adapter(model, config, adapters.lora_config(config), tokens)
+        elif getattr(model, "is_quantized", False):
+            raise InputError(
+                f"the weights of {base.name} are quantised, so they cannot be trained. Train an "
+                "adapter with --lora_rank 16, or give the unquantised model."
+            )
+    for weight in model.parameters():
+        if weight.requires_grad and weight.dtype != torch.float32:  # modules_to_save
+            weight.data = weight.data.float()
+    # transformers refuses to save many that it loads. Checkpoints get the base's own file.
+    model_parts(model)[0].generation_config = GenerationConfig()
+    return model
+
+
+def _sharding(config: RunConfig, args: PackedTrainingArguments) -> dict[str, object]:
+    if args.world_size % config.tp_size:
+        raise InputError(
+            f"--tp_size {config.tp_size} needs a multiple of that many processes, got "
+            f"{args.world_size}. Launch with torchrun --nproc_per_node N -m hf_attn train ..."
+        )
+    if args.world_size == 1 or not (config.shard or config.tp_size > 1):
+        return {}
+    from transformers.distributed import DistributedConfig
+
+    layout = DistributedConfig(
+        fsdp_size=args.world_size // config.tp_size,
+        tp_size=config.tp_size,
+        fsdp_mixed_precision=args.bf16,  # It gathers weights in bf16, and sums gradients in fp32.
+    )
+    return {"distributed_config": layout}
+
+
+def _freeze_towers(model: PreTrainedModel) -> None:
+    """Text never reaches a vision tower."""
+    decoder = model_parts(model)[1]
+    if decoder.config is not model.config:
+        model.requires_grad_(False)
+        for part in (decoder, model.get_output_embeddings()):
+            part.requires_grad_(True)
+
+
+def _make_room_for_tokens(model: PreTrainedModel, base: BaseModel, config: RunConfig) -> set[int]:
+    """Give each token that the run adds or names an embedding, and return their ids."""
+    added, stock = base.tokenizer.get_added_vocab(), base.stock_tokenizer.get_added_vocab()
+    tokens = {added[token] for token in (*(config.add_tokens or ()), *added.keys() - stock.keys())}
+    embedding = model.get_input_embeddings()
+    grows = max(tokens, default=0) >= embedding.num_embeddings
+    if tokens and _is_sharded(embedding.weight) and (grows or config.lora_rank):
+        raise InputError(
+            "tokens cannot be added to embeddings that are sharded. Unset --shard and --tp_size, "
+            "or save the model with its new tokens first."
+        )
+    if grows:
+        model.resize_token_embeddings(max(tokens) + 1)
+    return tokens
+
+
+def _untrained_stop_tokens(model: PreTrainedModel, base: BaseModel, config: RunConfig) -> set[int]:
+    """Those that LoRA could not learn to write, unless it trains their embeddings too."""
+    if not (untrained := _untrained(model, base)):
+        return set()
+    named = [*(config.lora_target_modules or ()), *(config.lora_modules_to_save or ())]
+    head = next(x for x, module in model.named_modules() if module is model.get_output_embeddings())
+    if any(f".{head}".endswith(f".{name}") for name in named):
+        return set()
+    if _is_sharded(model.get_input_embeddings().weight):
+        raise InputError(
+            f"{base.name} has never learnt {untrained[0]}, which ends each reply, and LoRA cannot "
+            "train single embeddings that are sharded. Unset --shard and --tp_size, or set "
+            "--lora_rank 0."
+        )
+    logger.info(f"training the embedding of {', '.join(untrained)}, which the base never learnt")
+    return {base.tokenizer.get_added_vocab()[token] for token in untrained}
+
+
+def _check_saved_adapter(
+    model: Any, adapter: SavedAdapter, base: BaseModel, config: RunConfig
+) -> None:
+    added = base.tokenizer.get_added_vocab()
+    fix = "Run hf-attn merge first, and give its result as --model."
+    if not {added[token] for token in config.add_tokens or ()} <= adapter.trained_tokens:
+        raise InputError(f"a saved adapter cannot take on more tokens. {fix}")
+    head = model.get_output_embeddings()
+    if not any(weight.requires_grad for weight in head.parameters()):
+        for token in _untrained(model, base):
+            warnings.warn(
+                f"hf_attn: the embedding of {token}, which ends each reply, looks untrained, and "
+                f"{adapter.name} leaves it frozen, so the model may never learn to stop. {fix}",
+                stacklevel=1,
+            )
+
+
+def _untrained(model: PreTrainedModel, base: BaseModel) -> list[str]:
+    added = base.tokenizer.get_added_vocab()
+    layers = (model.get_output_embeddings(), model.get_input_embeddings())
+    return [
+        token
+        for token in base.stop_tokens
+        if any(_looks_untrained(layer.weight, added[token]) for layer in layers)
+    ]
+
+
+@torch.no_grad()
+def _looks_untrained(weight: Any, token: int) -> bool:
+    weight = weight.full_tensor() if _is_sharded(weight) else weight
+    lengths = weight.norm(dim=1).float()
+    distances = torch.cat([(rows - weight[token]).norm(dim=1) for rows in weight.split(4096)])
+    distances[token] = lengths[token]  # from zero, as it is no distance from itself
+    return bool(distances.min() <= UNTRAINED * lengths.median())
+
+
+def _is_sharded(weight: Tensor) -> bool:
+    return hasattr(weight, "device_mesh")
