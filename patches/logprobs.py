@@ -126,7 +126,7 @@ def _samples(batch: Mapping[str, Any]) -> tuple[Tensor | None, list[int]]:
     """The flattened positions that are in a sample (None for all), and each sample's count."""
     if isinstance(tree := batch.get("position_ids"), PrefixTree) and "seq_info" not in batch:
         return None, tree.sample_lengths.tolist()
-    labels, seq_info = batch["labels"], reading.explicit_boundaries(batch)
+    labels, seq_info = shifted_labels(dict(batch)), reading.explicit_boundaries(batch)
     if seq_info is not None and sum(seq_info.segments.sample_lengths) == labels.numel():
         return None, list(seq_info.segments.sample_lengths)
     layout = reading.read_layout(batch, labels)

@@ -6,13 +6,15 @@ or the prefix tree forks, and each piece starts from the state that its parent e
     a b c d        a b ─┬─ c d
     a b e               └─ e
 
+A piece may also start from a state that an earlier pass has left, and leave its own for later ones.
+
 Exactness rests on this, so it is done by hooks: hub kernels would remove a replaced `forward`.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -21,10 +23,11 @@ from transformers import PreTrainedModel
 
 from hf_attn.attention.backends.libraries import load
 from hf_attn.attention.boundaries import Ints, upload
-from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.attention.seq_info import predecessors
 from hf_attn.errors import UnsupportedError
-from hf_attn.integration.layout import CONTEXT, Arguments, Call, layout_in
+from hf_attn.integration.layout import CONTEXT, Arguments, BatchLayout, Call, layout_in
 from hf_attn.models.parts import is_stock
+from hf_attn.parallel.carry import Carry
 from hf_attn.patches.forwards import has_foreign_forward
 from hf_attn.patches.recurrent_state import BranchCache, RecurrentState
 
@@ -39,16 +42,26 @@ class RowPiece:
     length: int
     parent: int | None  # the piece that it continues
     depth: int  # the number of its ancestors
+    carried: int  # the tokens of earlier passes that it continues instead
 
 
 class Traversal:
-    """The calls of one layer that compute a row, parents before their children."""
+    """The calls of one layer that compute a row, parents before their children.
 
-    def __init__(self, hidden: Tensor, seq_info: SeqInfo) -> None:
-        self.pieces = _pieces(seq_info)
+    Attributes:
+        latest: The output of the last call, which its caller puts here.
+        left: What later passes need, once all calls have run.
+    """
+
+    def __init__(self, layer: nn.Module, hidden: Tensor, previous: Ints, carry: Carry | None):
+        self.layer, self.hidden, self.carry = layer, hidden, carry
+        chunk = carry and carry.own
+        self.forks = {fork - chunk.start: fork for fork in chunk.forks} if chunk else {}
+        self.pieces = _pieces(previous, list(self.forks))
         self.inputs = hidden.split([piece.length for piece in self.pieces], dim=1)
         self.outputs: dict[int, Tensor] = {}
-        self.latest: Tensor  # the output of the last call, which its caller puts here
+        self.left: dict[Hashable, Tensor] = {}
+        self.latest: Tensor
         self.calls: Iterator[Arguments]
 
     def from_the_start(self) -> Iterator[Arguments]:
@@ -58,24 +71,42 @@ class Traversal:
             path = [leaf]
             while (parent := self.pieces[path[0]].parent) is not None:
                 path.insert(0, parent)
-            yield {"hidden_states": torch.cat([self.inputs[number] for number in path], dim=1)}
-            outputs = self.latest.split([self.pieces[number].length for number in path], dim=1)
+            carried = self.pieces[path[0]].carried
+            earlier = self.carry.earlier(self.layer, range(carried)) if self.carry else []
+            inputs = [*(rows[None] for rows in earlier), *(self.inputs[number] for number in path)]
+            yield {"hidden_states": torch.cat(inputs, dim=1)}
+            outputs = self.latest[:, carried:].split([self.pieces[x].length for x in path], dim=1)
             self.outputs = dict(zip(path, outputs, strict=True)) | self.outputs
+        self.left = {self.layer: self.hidden[0]}
 
-    def from_states(self, layer: nn.Module, keyword: str, *, together: bool) -> Iterator[Arguments]:
+    def from_states(self, keyword: str, *, together: bool) -> Iterator[Arguments]:
         """One call for each piece, or for all the pieces of each depth `together`."""
-        rounds: dict[int, list[int]] = {}
+        rounds: dict[tuple[int, bool], list[int]] = {}
         for number, piece in enumerate(self.pieces):
-            rounds.setdefault(piece.depth if together else number, []).append(number)
+            key = piece.depth if together else number, piece.carried > 0
+            rounds.setdefault(key, []).append(number)
         states: dict[int | None, RecurrentState] = {}
-        for numbers in rounds.values():  # A depth first occurs after the depth above it.
-            starts = [states.get(self.pieces[number].parent) for number in numbers]
-            cache = BranchCache(
-                layer, [self.inputs[number] for number in numbers], starts, together
-            )
+        for _, numbers in sorted(rounds.items()):
+            pieces = [self.pieces[number] for number in numbers]
+            starts = [self._carried(x) if x.carried else states.get(x.parent) for x in pieces]
+            inputs = [self.inputs[number] for number in numbers]
+            cache = BranchCache(self.layer, inputs, starts, together)
             yield {**cache.arguments(), keyword: cache}
             self.outputs.update(zip(numbers, cache.split(self.latest, dim=1), strict=True))
             states.update(zip(numbers, cache.end_states(), strict=True))
+        for number, end in enumerate(accumulate(piece.length for piece in self.pieces)):
+            if end in self.forks:
+                # A copy, since a state is a view of all that the call has computed.
+                own = vars(states[number]).items()
+                self.left |= {((self.layer, name), self.forks[end]): x.clone() for name, x in own}
+
+    def _carried(self, piece: RowPiece) -> RecurrentState:
+        assert self.carry is not None
+        history, memory = (
+            self.carry.state_after((self.layer, name), piece.carried)
+            for name in ("history", "memory")
+        )
+        return RecurrentState(history=history, memory=memory)
 
 
 def layers_of(decoder: PreTrainedModel) -> list[nn.Module]:
@@ -130,19 +161,23 @@ def _keep_innermost(block: nn.Module, args: object) -> None:
 @torch.compiler.disable
 def _first_call(layer: nn.Module, args: tuple[Tensor, ...], kwargs: Arguments) -> Call | None:
     """The layer's own call becomes the first of the traversal."""
-    if (seq_info := _segments(kwargs)) is None:
+    if (layout := _with_boundaries(kwargs)) is None:
         return None
+    assert layout.slices is not None
     hidden = args[0] if args else kwargs["hidden_states"]
+    seq_info, carry = layout.slices.seq_info, layout.carry
+    is_tree = seq_info.segments.is_tree
     stock = _runs_stock_code(layer)  # Other code may ignore the boundaries, or detach the states.
-    if stock and not seq_info.segments.is_tree and has_kernels(hidden):
+    if stock and not is_tree and has_kernels(hidden):
         ends = seq_info.cu_seqlens_q.to(hidden.device)
         sample = torch.repeat_interleave(ends.diff(), output_size=hidden.shape[1]).int()
         return (), {"hidden_states": hidden, "cu_seq_lens_q": ends, "seq_idx": sample[None]}
 
-    traversal, together = Traversal(hidden, seq_info), has_kernels(hidden, (RULE,))
-    if stock and (seq_info.segments.is_tree or together):
+    previous = predecessors(seq_info) if carry is None else carry.previous
+    traversal, together = Traversal(layer, hidden, previous, carry), has_kernels(hidden, (RULE,))
+    if stock and (is_tree or together):
         keyword = "cache" if "cache" in kwargs else "cache_params"
-        traversal.calls = traversal.from_states(layer, keyword, together=together)
+        traversal.calls = traversal.from_states(keyword, together=together)
     else:
         traversal.calls = traversal.from_the_start()
     return (), {**next(traversal.calls), CONTEXT: traversal}
@@ -155,7 +190,8 @@ def _other_calls(layer: nn.Module, args: object, kwargs: Arguments, output: Tens
     traversal.latest = output
     for arguments in traversal.calls:
         traversal.latest = layer.forward(**arguments)
-    return torch.cat([traversal.outputs[number] for number in sorted(traversal.outputs)], dim=1)
+    output = torch.cat([traversal.outputs[number] for number in sorted(traversal.outputs)], dim=1)
+    return output if traversal.carry is None else traversal.carry.leave(traversal.left, output)
 
 
 @torch.compiler.disable
@@ -166,23 +202,37 @@ def _redo_starts(
 
     Those tokens are computed again, one row for each segment, behind their true predecessors.
     """
-    if (seq_info := _segments(kwargs)) is None:
+    if (layout := _with_boundaries(kwargs)) is None:
         return output
-    n_grams = vars(layer.get_submodule("ple_embedding"))
+    assert layout.slices is not None
+    n_grams, device = vars(layer.get_submodule("ple_embedding")), output.device
     reach: int = vars(layer)["short_conv_state_len"] + n_grams["context_len"]
-    previous, lengths = _predecessors(seq_info), np.array(seq_info.lengths)
-    first = (lengths.cumsum() - lengths)[lengths > 0, None] + np.arange(reach)
-    redone = np.arange(reach) < lengths[lengths > 0, None]
+    own = {(layer, "hidden"): args[0][0].to(device), (layer, "ids"): args[1][0].to(device)}
+    if (carry := layout.carry) is None:
+        earlier, previous, (hidden, ids) = (
+            range(0),
+            predecessors(layout.slices.seq_info),
+            own.values(),
+        )
+    else:
+        earlier, previous = carry.joined(reach)
+        hidden, ids = (torch.cat([*carry.earlier(key, earlier), x]) for key, x in own.items())
+
+    jumps = np.flatnonzero(previous != np.arange(len(previous)) - 1)
+    starts = np.union1d(len(earlier), jumps)
+    first = starts[:, None] + np.arange(reach)
+    redone = np.arange(reach) < np.diff(starts, append=len(previous))[:, None]
     windows = np.where(redone, first, -1)
     for _ in range(reach):
         earliest = windows[:, :1]
         windows = np.hstack([np.where(earliest < 0, -1, previous[earliest]), windows])
 
-    (hidden, ids), places = args[:2], upload(windows, output.device)
-    ids = ids[0].to(places.device)[places].masked_fill(places < 0, n_grams["eos_token_id"])
-    again = layer.forward(hidden[0].to(places.device)[places], ids, None, conv_mask=places >= 0)
-    own = again[:, reach:].flatten(0, 1)[upload(np.flatnonzero(redone), output.device)]
-    return output.index_copy(1, upload(first[redone], output.device), own[None])
+    places = upload(windows, device)
+    ids = ids[places].masked_fill(places < 0, n_grams["eos_token_id"])
+    again = layer.forward(hidden[places], ids, None, conv_mask=places >= 0)
+    mended = again[:, reach:].flatten(0, 1)[upload(np.flatnonzero(redone), device)]
+    output = output.index_copy(1, upload(first[redone] - len(earlier), device), mended[None])
+    return output if carry is None else carry.leave(own, output)
 
 
 def _runs_stock_code(layer: nn.Module) -> bool:
@@ -194,32 +244,24 @@ def _runs_stock_code(layer: nn.Module) -> bool:
     return is_stock(forward) and not has_foreign_forward(layer)
 
 
-def _segments(kwargs: Arguments) -> SeqInfo | None:
-    """The segments of the row that the entry has made. None if there is nothing to keep apart."""
+def _with_boundaries(kwargs: Arguments) -> BatchLayout | None:
+    """The layout of a row that the entry has made. None if the layer can run on it as it is."""
     layout = layout_in(kwargs)
     if layout is None or layout.repacking is None:
         return None
-    seq_info = layout.repacking.slices.seq_info
-    return seq_info if len(seq_info.lengths) > 1 else None
+    return layout if layout.carry or len(layout.repacking.slices.seq_info.lengths) > 1 else None
 
 
-def _predecessors(seq_info: SeqInfo) -> Ints:
-    """For each token of the row, the one before it in its sample, or -1."""
-    lengths = np.array(seq_info.lengths)
-    parents = np.array(seq_info.segments.parents or [-1] * len(lengths))
-    previous = np.arange(lengths.sum()) - 1
-    previous[(lengths.cumsum() - lengths)[lengths > 0]] = parents[lengths > 0]
-    return previous
-
-
-def _pieces(seq_info: SeqInfo) -> list[RowPiece]:
-    previous = _predecessors(seq_info)
+def _pieces(previous: Ints, forks: list[int]) -> list[RowPiece]:
+    """`previous` is as in `Carry`. A piece also ends at each of `forks`."""
     jumps = np.flatnonzero(previous != np.arange(len(previous)) - 1)
-    cuts = np.unique([0, *jumps, *(previous[jumps] + 1), len(previous)]).tolist()
+    cuts = np.unique(
+        [0, *jumps, *(previous[jumps] + 1).clip(min=0), *forks, len(previous)]
+    ).tolist()
     ending_at = {stop - 1: number for number, stop in enumerate(cuts[1:])}
     pieces: list[RowPiece] = []
     for start, stop in pairwise(cuts):
-        parent = ending_at.get(previous[start])
+        parent, carried = ending_at.get(previous[start]), max(0, -1 - int(previous[start]))
         depth = 0 if parent is None else pieces[parent].depth + 1
-        pieces.append(RowPiece(length=stop - start, parent=parent, depth=depth))
+        pieces.append(RowPiece(length=stop - start, parent=parent, depth=depth, carried=carried))
     return pieces

@@ -44,9 +44,9 @@ def attend(
         nothing = sum(x[:0].sum() for x in (q, k, v, sinks) if x is not None)
         return q.new_zeros(*q.shape[:-1], v.shape[-1]) + nothing
 
-    if seq_info is not None and seq_info.segments.is_tree:
-        if indices is not None:
-            raise UnsupportedError("top-k attention cannot follow shared prefixes: switch them off")
+    if seq_info is not None and seq_info.segments.is_tree and indices is not None:
+        run = partial(sparse.attend, indices=indices, seq_info=sparse.whole_trees(seq_info))
+    elif seq_info is not None and seq_info.segments.is_tree:
         parts = trees.parts(seq_info, asked, q.device)
         run = partial(_on_tree, tree=seq_info, parts=parts)
     elif indices is not None:

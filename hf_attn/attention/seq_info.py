@@ -155,6 +155,15 @@ def tree_seq_info(
     return SeqInfo(queries, keys, parents=tuple(map(int, parents)))
 
 
+def predecessors(seq_info: SeqInfo) -> boundaries.Ints:
+    """For each token of a pack or a tree, the one before it in its sample, or -1."""
+    lengths = np.array(seq_info.lengths)
+    parents = np.array(seq_info.segments.parents or [-1] * len(lengths))
+    previous = np.arange(lengths.sum()) - 1
+    previous[(lengths.cumsum() - lengths)[lengths > 0]] = parents[lengths > 0]
+    return previous
+
+
 def _checked(values: object, name: str) -> tuple[int, ...]:
     if isinstance(values, Tensor | np.ndarray):
         if values.ndim != 1:

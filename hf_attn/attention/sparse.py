@@ -64,6 +64,24 @@ def packed_indices(indices: Tensor, slices: Slices, keys: int) -> Tensor:
     return (indices if slices.q_index is None else indices[slices.q_index.to(device)])[None]
 
 
+def whole_trees(tree: SeqInfo) -> SeqInfo:
+    """One segment for each run of a prefix tree's segments that continues no earlier run.
+
+    A query chooses among its ancestors, which lie before it. So its indices, and causality along
+    the row, say all that it sees.
+    """
+
+    def merged() -> SeqInfo:
+        keys, parents = np.array(tree.kv_lengths), np.array(tree.segments.parents)
+        starts = keys.cumsum() - keys
+        lowest = np.minimum.accumulate(np.where(parents < 0, starts, parents)[::-1])[::-1]
+        roots = np.union1d(0, np.flatnonzero((lowest >= starts) & (starts > 0)))
+        queries, keys = (np.add.reduceat(x, roots) for x in (tree.lengths, keys))
+        return SeqInfo.from_lengths(queries, keys).to(tree.cu_seqlens_q.device, non_blocking=True)
+
+    return tree.segments.cached(("whole trees", tree.cu_seqlens_q.device), merged)
+
+
 def _chooses_all_it_sees(indices: Tensor, seq_info: SeqInfo, config: AttentionConfig) -> Bools:
     """For each segment, whether all its queries have chosen every key that they see.
 

@@ -65,7 +65,7 @@ def attention_forward(
     q, k = query.transpose(1, 2), key.transpose(1, 2)
 
     indices = None
-    if layout is not None and indexers.is_folded(kwargs.get("indices"), q.shape[1]):
+    if layout is not None and indexers.is_folded(kwargs.get("indices"), layout):
         indices = indexers.unfolded(kwargs["indices"], q.shape[1])
         seen = Visibility(Rule(causal=True), layout.slices, layout.unread_mask)
     elif attention_mask is None and towers.is_tower_attention(module):

@@ -2,19 +2,22 @@
 
 A layer's indexer scores every pair of tokens in the row, so on a pack it would choose across the
 samples, in memory that grows with the pack squared. A pair of hooks gives its own call one token,
-and then runs it sample by sample, in blocks of queries.
+and then runs it segment by segment, in blocks of queries, each on the keys of its own path.
 """
 
-from collections.abc import Iterator
+from bisect import bisect_right
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig
 
-from hf_attn.attention.boundaries import upload
+from hf_attn.attention.boundaries import Ints, upload
+from hf_attn.attention.seq_info import predecessors
 from hf_attn.integration.layout import CONTEXT, Arguments, BatchLayout, Call, layout_in
 from hf_attn.integration.reading import cache_of
 from hf_attn.models.families import family_of
@@ -23,15 +26,43 @@ BLOCK = 256  # queries that an indexer scores at once
 PER_TOKEN = ("hidden_states", "q_resid", "position_embeddings", "position_ids")
 
 
-class EarlierKeys:
-    """A stand-in for a cache, which gives each block of queries the indexer's keys so far."""
+class IndexerKeys:
+    """A stand-in for a cache, which gives each block of queries the keys of the tokens before it.
 
-    def __init__(self) -> None:
-        self.blocks: list[Tensor] = []
+    Qwen4's indexer has one key for each group of neighbours, which it pools from their states.
 
-    def update_compressed_states(self, keys: Tensor, *_: object) -> Tensor:
-        self.blocks.append(keys)
-        return torch.cat(self.blocks, dim=1)
+    Attributes:
+        tables: A row for each token: the key that it completes, and its state if keys are pooled.
+        before, own: The rows of the tokens before the block, and of the block's.
+    """
+
+    before: Tensor
+    own: Tensor
+
+    def __init__(self, tokens: int, group_size: int) -> None:
+        self.tokens, self.group_size = tokens, group_size
+        self.tables: dict[str, Tensor] = {}
+
+    def write(self, name: str, rows: Tensor | slice, values: Tensor) -> None:
+        if name not in self.tables:
+            self.tables[name] = values.new_zeros(self.tokens, values.shape[1])
+        self.tables[name][rows] = values
+
+    def get_compression_tail(self, *_: object) -> Tensor | None:
+        """The states of the group that is not yet complete."""
+        if not (count := len(self.before) % self.group_size):
+            return None
+        states = self.tables["states"][self.before[-count:]]
+        return F.pad(states, (0, 0, 0, self.group_size - count))[None]
+
+    def update_compressed_states(self, keys: Tensor, *_: object, **pooled: Tensor) -> Tensor:
+        size, started = self.group_size, len(self.before) % self.group_size
+        if pooled:
+            states = torch.cat([pooled["groups"][0].flatten(0, 1), pooled["tail"][0]])
+            self.write("states", self.own, states[started : started + len(self.own)])
+        completing = self.own[size - 1 - started :: size]
+        self.write("keys", completing, keys[0, : len(completing)])
+        return torch.cat([self.tables["keys"][self.before[size - 1 :: size]][None], keys], dim=1)
 
 
 class WholeCall:
@@ -46,24 +77,24 @@ def hook(config: PreTrainedConfig, layers: nn.Module) -> list[RemovableHandle]:
     family = family_of(config.model_type)
     if family.top_k is None:
         return []
-    by_sample = partial(_by_sample, family.top_k == "tokens")
+    by_segment = partial(_by_segment, family.top_k == "tokens")
     return [
         handle
         for name, indexer in layers.named_modules()
         if name.endswith(".indexer") and _first_token not in indexer._forward_pre_hooks.values()
         for handle in (
             indexer.register_forward_pre_hook(_first_token, with_kwargs=True),
-            indexer.register_forward_hook(by_sample, with_kwargs=True, prepend=True),
+            indexer.register_forward_hook(by_segment, with_kwargs=True, prepend=True),
         )
     ]
 
 
-def is_folded(indices: Tensor | None, queries: int) -> bool:
+def is_folded(indices: Tensor | None, layout: BatchLayout) -> bool:
     """Whether these are the hooks' indices: [B, 1, T * k], where an indexer gives [B, T, k].
 
     The layer turns them into a mask before it calls attention. Folded, that mask has one row.
     """
-    return indices is not None and indices.shape[1] == 1 and queries > 1
+    return indices is not None and indices.shape[1] == 1 and _runs_by_segment(layout)
 
 
 def unfolded(indices: Tensor, queries: int) -> Tensor | None:
@@ -71,10 +102,16 @@ def unfolded(indices: Tensor, queries: int) -> Tensor | None:
     return indices.view(indices.shape[0], queries, -1) if indices.shape[2] else None
 
 
+def _runs_by_segment(layout: BatchLayout) -> bool:
+    """A single token needs no hooks, unless it continues an earlier pass."""
+    several = layout.shape is not None and layout.shape[1] > 1
+    return (several or layout.carry is not None) and not layout.has_past
+
+
 @torch.compiler.disable
 def _first_token(indexer: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Call | None:
     layout = layout_in(kwargs)
-    if layout is None or layout.shape is None or layout.shape[1] == 1 or layout.has_past:
+    if layout is None or layout.shape is None or not _runs_by_segment(layout):
         return None
     if cache_of(kwargs) is not None and not layout.is_packed:  # It will be continued.
         return None
@@ -83,40 +120,74 @@ def _first_token(indexer: nn.Module, args: tuple[object, ...], kwargs: Arguments
 
 
 @torch.compiler.disable
-def _by_sample(
+@torch.no_grad()
+def _by_segment(
     by_token: bool, indexer: nn.Module, args: object, own: Arguments, output: Tensor
 ) -> Tensor:
     if not isinstance(whole := own.get(CONTEXT), WholeCall):
         return output
     kwargs, layout = whole.kwargs, whole.layout
     assert layout.shape is not None
-    (rows, width), device = layout.shape, output.device
-    k, samples = output.shape[-1], list(_samples(layout, device))
-    if by_token and all(len(places) <= k for places in samples):
+    (rows, width), device, carry = layout.shape, output.device, layout.carry
+    earlier, segments = _segments(layout)
+    k, chunk = output.shape[-1], carry and carry.own
+    # A short sample chooses all its keys, but a longer one may come to need them.
+    is_plain = by_token and not (carry or layout.shares_prefixes)
+    if by_token and not chunk and all(len(path) <= k for path, _ in segments):
         return output.new_zeros(rows, 1, 0)
+    cache = IndexerKeys(earlier + rows * width, getattr(indexer, "compress_ratio", 1))
+    if carry is not None and earlier:
+        for name in ("keys",) if by_token else ("keys", "states"):
+            cache.write(
+                name, slice(earlier), torch.cat(carry.earlier((indexer, name), range(earlier)))
+            )
     indices = output.new_full((rows * width, k), -1)
-    for places in samples:
-        columns, count = (places % width).to(output.dtype), len(places)
-        if by_token and count <= k:  # Attention itself hides the keys after each query.
-            indices[places, :count] = columns
+    for on_host, count in segments:
+        path = upload(on_host, device)
+        columns = (path if carry else path % width).to(output.dtype)
+        if is_plain and count <= k:  # Attention itself hides the keys after each query.
+            indices[path, :count] = columns
             continue
-        cache, block = (EarlierKeys(), BLOCK) if by_token else (None, count)
-        for start in range(0, count, block):
-            part = places[start : start + block]
-            call = _call_on(kwargs, (rows, width), part, start + len(part))
+        for start in range(len(path) - count, len(path), BLOCK):
+            cache.before, cache.own = path[:start], path[start : start + BLOCK]
+            places = cache.own - earlier
+            call = _call_on(kwargs, (rows, width), places, start + len(places))
             chosen = indexer.forward(**call, cache=cache)[0].long()
-            found = columns[chosen.clamp(0, count - 1)]
-            indices[part] = found.masked_fill((chosen < 0) | (chosen >= count), -1)
+            found = columns[chosen.clamp(0, len(path) - 1)]
+            indices[places] = found.masked_fill((chosen < 0) | (chosen >= len(path)), -1)
+    if carry is not None and not carry.is_replay:
+        carry.leave(
+            {(indexer, name): x[earlier:].clone() for name, x in cache.tables.items()}, output
+        )
     return indices.view(rows, 1, -1)
 
 
-def _samples(layout: BatchLayout, device: torch.device) -> Iterator[Tensor]:
-    """Each sample's places in the flattened rows."""
+def _segments(layout: BatchLayout) -> tuple[int, list[tuple[Ints, int]]]:
+    """The count of tokens from earlier passes, which the flattened rows are numbered after.
+
+    And for each segment, the tokens from its sample's start to its end, and how many are its own.
+    """
     assert layout.shape is not None
     (rows, width), slices = layout.shape, layout.slices
-    places = np.arange(rows * width) if slices is None else slices.places()[0]
-    lengths = (width,) * rows if slices is None else slices.seq_info.lengths
-    return (part for part in upload(places, device).split(lengths) if len(part))
+    if slices is None or not slices.seq_info.segments.is_tree:
+        places = np.arange(rows * width) if slices is None else slices.places()[0]
+        lengths = (width,) * rows if slices is None else slices.seq_info.lengths
+        samples = np.split(places, np.cumsum(lengths)[:-1])
+        return 0, [(sample, len(sample)) for sample in samples if len(sample)]
+    earlier, previous = range(0), predecessors(slices.seq_info)
+    if layout.carry is not None:
+        earlier, previous = layout.carry.joined(None)
+    jumps = np.flatnonzero(previous != np.arange(len(previous)) - 1)
+    starts = np.union1d([0, len(earlier)], jumps).tolist()
+    paths: list[Ints] = []
+    for start, stop in pairwise([*starts, len(previous)]):
+        before = np.arange(0)
+        if (parent := previous[start]) >= 0:
+            above = paths[bisect_right(starts, parent) - 1]
+            before = above[: above.searchsorted(parent) + 1]
+        paths.append(np.append(before, np.arange(start, stop)))
+    counts = np.diff([*starts, len(previous)]).tolist()
+    return len(earlier), list(zip(paths, counts, strict=True))[bool(earlier) :]
 
 
 def _call_on(kwargs: Arguments, shape: tuple[int, int], places: Tensor, seen: int) -> Arguments:

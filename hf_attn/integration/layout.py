@@ -16,6 +16,7 @@ from hf_attn.attention.boundaries import BUILD_BEFOREHAND
 from hf_attn.attention.slices import Slices
 from hf_attn.packing.prefix_tree import PrefixTree
 from hf_attn.packing.repacking import Repacking
+from hf_attn.parallel.carry import Carry
 from hf_attn.parallel.metadata import DPMetadata
 from hf_attn.parallel.remote import RemoteKeys
 
@@ -129,6 +130,11 @@ class BatchLayout(Frozen):
     @property
     def shares_prefixes(self) -> bool:
         return self.repacking is not None and self.repacking.path is not None
+
+    @property
+    def carry(self) -> Carry | None:
+        """The earlier passes that these tokens continue, or the later ones that they serve."""
+        return self.request.remote if isinstance(self.request.remote, Carry) else None
 
 
 def request_in(arguments: Mapping[str, Any]) -> ForwardRequest:

@@ -51,7 +51,8 @@ class Capabilities:
         why_not_pack: Put several samples in one row.
         why_not_unpad: Turn a padded batch into such a row.
         why_not_share: Compute a prefix once for several samples.
-        why_not_slice: Compute parts of one sample in different forward passes or on several ranks.
+        why_not_chunk: Compute parts of one sample in different forward passes.
+        why_not_slice: Compute them on several ranks.
         why_not_fuse_loss: Compute the loss without holding all the logits.
         may_pack_by_cu_seq_lens: Only its indexer forbids packs, which may honour those lengths.
         max_row_tokens: The longest pack in which a sample's place does not matter.
@@ -68,6 +69,7 @@ class Capabilities:
     why_not_pack: str | None
     why_not_unpad: str | None
     why_not_share: str | None
+    why_not_chunk: str | None
     why_not_slice: str | None
     why_not_fuse_loss: str | None
     may_pack_by_cu_seq_lens: bool
@@ -100,6 +102,7 @@ def capabilities(model: nn.Module) -> Capabilities:
         why_not_pack=found.why_not_pack or by_row or unchecked,
         why_not_unpad=found.why_not_unpad or mixing,
         why_not_share=found.why_not_share or by_row or unknown or noisy,
+        why_not_chunk=found.why_not_chunk or by_row or unknown or noisy,
         why_not_slice=found.why_not_slice or by_row or unknown or noisy,
         why_not_fuse_loss=found.why_not_fuse_loss or why_own_loss(root),
     )
@@ -131,12 +134,16 @@ def of_backbone(
     rope, rope_limit = _length_dependent_rope(config)
     absolute = entry.absolute_rope or any(each.get("llama_4_scaling_beta") for each in ropes)
     by_place = getattr(config, "attn_temperature_tuning", False)
-    slicing = {
-        "its recurrent layers carry a state along the sample": recurrent,
-        "its top-k attention chooses among all of a sample's keys": has_top_k(config),
+    chunking = {
         f"its {rope} RoPE follows the length of the forward pass": rope_limit < math.inf,
         "it scales queries by their place in the row": by_place,
     }
+    slicing = {
+        "its recurrent layers carry a state along the sample": recurrent,
+        "its top-k attention chooses among all of a sample's keys": has_top_k(config),
+        **chunking,
+    }
+    unchunkable = next((reason for reason, holds in chunking.items() if holds), None)
     unsliceable = next((reason for reason, holds in slicing.items() if holds), None)
     # Inkling scales its queries by their column from this one on. Llama 4's are corrected.
     left_padded = getattr(config, "log_scaling_n_floor", None) or math.inf
@@ -152,6 +159,7 @@ def of_backbone(
         why_not_pack=unpackable,
         why_not_unpad=unknown or unpackable,
         why_not_share=unknown or _why_not_branch(config) or unpackable,
+        why_not_chunk=unchunkable or unknown or _why_not_branch(config) or unpackable,
         why_not_slice=unsliceable or unknown or _why_not_branch(config) or unpackable,
         why_not_fuse_loss=unknown,
         may_pack_by_cu_seq_lens=own_choice,
@@ -286,8 +294,6 @@ def _why_unknown(root: PreTrainedModel) -> str | None:
 
 
 def _why_not_branch(config: PreTrainedConfig) -> str | None:
-    if has_top_k(config):
-        return "top-k attention chooses its keys along one sample"
     two_way = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     if two_way or not getattr(config, "is_causal", True):
         return "its attention is bidirectional, so a prefix depends on what follows it"

@@ -1,7 +1,7 @@
 """Carrying what a chunk's layers have computed to later passes, and their gradients back.
 
-1. A chunk's preview leaves its keys and values, as tensors that collect gradients.
-2. Later passes attend to them, and their backward adds to those gradients.
+1. A chunk's preview leaves its keys, values and states, as tensors that collect gradients.
+2. Later passes read them, and their backward adds to those gradients.
 3. The chunk runs again with the same dropout masks, and its backward takes the gradients in.
 
 So only one forward's activations exist at a time, with or without checkpointing.
@@ -36,11 +36,13 @@ class Chunk:
         parent: The chunk that holds the tokens before it.
         start: How many those are.
         learns: Whether it will run again, to take in gradients.
+        forks: The lengths of the prefixes that end in it and that later passes continue.
     """
 
     parent: "Chunk | None"
     start: int
     learns: bool
+    forks: set[int] = field(default_factory=set)
     left: dict[Hashable, Tensor] = field(default_factory=dict)
     random_state: RandomState | None = None
 
@@ -68,6 +70,9 @@ class Carry(RemoteKeys):
     ) -> None:
         self.previous, self.own, self.is_replay = previous, own, is_replay
         self.path = [] if parent is None else parent.path()
+        self._depths = np.unique(-1 - previous[previous < -1]).tolist()
+        for depth in self._depths:
+            self._ending(depth).forks.add(depth)
         self._calls: Counter[nn.Module] = Counter()
         self._last_module: nn.Module | None = None
         self._seq_infos: dict[int | None, tuple[range, SeqInfo]] = {}
@@ -106,7 +111,22 @@ class Carry(RemoteKeys):
                 parts.append(rows if high - low == len(rows) else rows[low:high])
         return parts
 
-    def leave(self, tensors: Mapping[Hashable, Tensor], output: Tensor) -> Tensor:
+    def state_after(self, key: Hashable, depth: int) -> Tensor:
+        """What a recurrent layer has left under `(key, depth)`, after so many of those tokens."""
+        return self._ending(depth).left[key, depth]
+
+    def joined(self, reach: int | None) -> tuple[range, Ints]:
+        """The prefix's tokens that the row needs, if a token looks `reach` tokens back.
+
+        Also returns, for those tokens and then the row's, the one before each, or -1.
+        """
+        first = 0 if reach is None else max(0, min(self._depths, default=0) - reach)
+        tokens = range(first, max(self._depths, default=0))
+        in_prefix = np.maximum(-2 - self.previous - first, -1)
+        own = np.where(self.previous < 0, in_prefix, self.previous + len(tokens))
+        return tokens, np.append(np.arange(len(tokens)) - 1, own)
+
+    def leave(self, tensors: Mapping[Any, Tensor], output: Tensor) -> Tensor:
         """Keep a layer's `tensors` for later passes. The layer must go on with what this returns.
 
         In a replay, the backward of that result gives them the gradients that those passes left.
@@ -145,9 +165,12 @@ class Carry(RemoteKeys):
             torch.cat([*earlier, own]),
             lambda: torch.cat([*earlier, detached]),
             config,
-            AttentionContext(seq_info=seq_info, sinks=context.sinks),
+            AttentionContext(seq_info=seq_info, sinks=context.sinks, indices=context.indices),
         )
         return self.leave({key: own}, out)
+
+    def _ending(self, depth: int) -> Chunk:
+        return next(chunk for chunk in reversed(self.path) if chunk.start < depth)
 
     def _key_of_call(self, module: nn.Module) -> Hashable:
         """A module may attend several times in a row, as DiffLlama's do."""
@@ -167,16 +190,11 @@ class Carry(RemoteKeys):
     def _tree(self, window: int | None) -> tuple[range, SeqInfo]:
         """The prefix's tokens that the row can see, and the row as a tree that hangs from them."""
         if window not in self._seq_infos:
-            count = len(self.previous)
-            depths = -1 - self.previous[self.previous < -1]
-            first = max(0, int(depths.min()) - window + 1) if window and len(depths) else 0
-            tokens = range(first, int(depths.max(initial=0)))
-            starts = np.union1d(0, np.flatnonzero(self.previous != np.arange(count) - 1))
-            lengths, before = np.diff(starts, append=count), self.previous[starts]
-            parents = np.where(
-                before < 0, np.maximum(-2 - before - first, -1), before + len(tokens)
-            )
-            seq_info = tree_seq_info([0, *lengths], [len(tokens), *lengths], [-1, *parents])
+            tokens, previous = self.joined(window and window - 1)
+            own, before = previous[len(tokens) :], len(tokens) - 1 + np.arange(len(self.previous))
+            starts = np.union1d(0, np.flatnonzero(own != before))
+            lengths = np.diff(starts, append=len(own))
+            seq_info = tree_seq_info([0, *lengths], [len(tokens), *lengths], [-1, *own[starts]])
             self._seq_infos[window] = tokens, seq_info
         return self._seq_infos[window]
 

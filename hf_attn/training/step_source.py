@@ -269,7 +269,7 @@ def rules_for(
 ) -> Rules:
     """What the planner may do with this model, these settings and this loss."""
     decoder, can = model_parts(model)[1], capabilities(model)
-    in_chunks = objective.takes_pieces(model) and not can.why_not_slice
+    in_chunks = objective.takes_pieces(model) and not can.why_not_chunk
     # An unfused loss computes logits for each copy, and attention's dropout keeps its keys.
     patch = patch_options(decoder)
     unfused = can.why_not_fuse_loss or (patch and not patch.fused_loss)

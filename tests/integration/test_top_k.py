@@ -20,6 +20,14 @@ from tests.helpers import (
     tensor_sizes,
     tiny_config,
 )
+from tests.parallel.steps import (
+    assert_same_gradient,
+    forward_sizes,
+    gradient,
+    one_step,
+    with_labels,
+)
+from tests.parallel.trees import deep_tree, distinct_tokens
 from tests.short_runs import arguments, mean_loss
 
 FAMILIES = ["deepseek_v32", "glm_moe_dsa", "mistral_large4"]
@@ -145,3 +153,17 @@ def test_an_undeclared_indexer_packs_only_by_cu_seq_lens(loaded):
 def test_a_pack_past_the_hooks_is_refused(loaded):
     with pytest.raises(UnsupportedError, match="not the backbone's `forward`"):
         loaded("deepseek_v32", "hf_attn").model.forward(**FORMS["collator"](SAMPLES))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("max_tokens", [999, 11, 3])
+def test_a_tree_of_any_size_equals_each_sample_alone(family, max_tokens, loaded):
+    samples, model, eager = (
+        deep_tree(max_tokens, 8),
+        loaded(family, "eager"),
+        loaded(family, "eager"),
+    )
+    rows, sizes = with_labels(samples, 0), forward_sizes(model.get_decoder())
+    ours = one_step(model, rows, {"share_prefixes": True, "max_tokens": max_tokens})[1]
+    assert_same_gradient(ours, gradient(eager, mean_loss(eager, rows)))
+    assert sum(tokens for tokens, grad in sizes if grad) == distinct_tokens(samples)

@@ -14,7 +14,17 @@ from hf_attn import PackingCollator, patch
 from hf_attn.patches import recurrent
 from tests.helpers import assert_equals_alone, pad, random_samples
 from tests.models.support import load, loaded_pair, tokens_computed
+from tests.parallel.steps import (
+    assert_same_gradient,
+    checkpointing,
+    forward_sizes,
+    gradient,
+    one_step,
+    with_labels,
+)
+from tests.parallel.trees import deep_tree, distinct_tokens, episode
 from tests.patches.test_prefixes import distinct, random_tree
+from tests.short_runs import mean_loss
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:hf_attn")
 SHARED = PackingCollator(share_prefixes=True)
@@ -30,6 +40,20 @@ def delta_layers(model):
 def assert_shares_exactly(model, eager, samples):
     logits = model(**SHARED(samples), return_logits=True).logits[0]
     assert_equals_alone(model, logits, eager, samples)
+
+
+def assert_trains_in_chunks(model, eager, rows, **settings):
+    """Returns each forward's tokens, and whether it had gradients."""
+    for each in (model, eager):
+        each.zero_grad()
+        for layer in delta_layers(each):
+            layer.A_log.data.fill_(-5)  # so that a state outlasts a few tokens
+    sizes = forward_sizes(model)
+    ours = one_step(model, rows, {"share_prefixes": True, **settings})[1]
+    assert_same_gradient(ours, gradient(eager, mean_loss(eager, rows)))
+    eager.load_state_dict(model.state_dict())
+    assert max(sizes)[0] <= settings["max_tokens"] and not all(grad for _, grad in sizes)
+    return sizes
 
 
 def tokens_projected(model):
@@ -195,6 +219,7 @@ def test_a_replaced_forward_runs_and_needs_neither_boundaries_nor_states(before_
     logits = model(**PackingCollator()(samples), return_logits=True).logits[0]
     assert_equals_alone(model, logits, replace_forward(eager), samples)
     assert_shares_exactly(model, eager, samples)
+    assert_trains_in_chunks(model, eager, episode(4), max_tokens=12)
     for layer in (*delta_layers(model), *delta_layers(eager)):
         del layer.forward
     assert_shares_exactly(model, eager, samples)
@@ -212,3 +237,22 @@ def test_qwen4_keeps_states_n_grams_and_chosen_keys_in_their_sample(family, floa
             model(**batch)
         return
     assert_equals_alone(model, model(**batch, return_logits=True).logits[0], eager, samples)
+    assert_shares_exactly(model, eager, [torch.tensor(ids) for ids in deep_tree(1)])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_states_are_carried_through_a_random_tree_in_chunks(seed, float64_pair, kernels):
+    family = [*HYBRIDS[:2], "qwen4_text", "qwen4_exp_text", "qwen3_5_text"][seed % 5]
+    if "qwen4" in family and not hasattr(masking_utils, "create_compression_mask"):
+        pytest.skip("this transformers cannot tell Qwen4's indexer of packed samples")
+    (model, eager), samples = float64_pair(family), deep_tree(seed, count=8)
+    if seed % 5 == 4:
+        kernels(model, [recurrent.RULE, recurrent.CONVOLUTION])
+    settings = {"max_tokens": [13, 7, 10, 3][seed % 4], **checkpointing(seed)}
+    sizes = assert_trains_in_chunks(model, eager, with_labels(samples, seed), **settings)
+    assert sum(tokens for tokens, grad in sizes if grad) == distinct_tokens(samples)
+
+
+def test_a_long_sample_runs_in_chunks(float64_pair):
+    rows = with_labels([random_samples([41])[0].tolist()], seed=0)
+    assert_trains_in_chunks(*float64_pair("qwen3_5_text"), rows, max_tokens=8, share_prefixes=False)
