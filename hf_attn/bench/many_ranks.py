@@ -1,6 +1,5 @@
 """Benchmarks of how work is divided among ranks: the planner, and one long sample."""
 
-import copy
 import math
 import os
 import random
@@ -17,7 +16,6 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import nn
 from torch.multiprocessing.spawn import spawn
-from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 
 from hf_attn.attention.boundaries import Ints
@@ -167,7 +165,7 @@ def _run_rank(rank: int, setup: Setup, store: str, results: "SimpleQueue[Table]"
     dist.init_process_group("gloo", store, rank=rank, world_size=PROCESSES)
     accelerator = Accelerator(cpu=True)
     torch.set_num_threads(1)
-    thin = _thin_model(setup)
+    thin = patch(setup.thinned(THIN_LAYERS).base).requires_grad_().train()
     ids = random.Random(0).choices(range(thin.config.vocab_size), k=setup.scaled(LONG_TOKENS))
     model, figures = accelerator.prepare(thin), {}
 
@@ -199,16 +197,3 @@ def _run_rank(rank: int, setup: Setup, store: str, results: "SimpleQueue[Table]"
     if rank == 0:
         results.put(table)
     dist.destroy_process_group()
-
-
-def _thin_model(setup: Setup) -> PreTrainedModel:
-    """The model's first layers with random weights, and as large a share of its vocabulary."""
-    config = copy.deepcopy(setup.config)
-    config.vocab_size = config.vocab_size * THIN_LAYERS // config.num_hidden_layers
-    config.num_hidden_layers, config.pad_token_id = THIN_LAYERS, None
-    if getattr(config, "layer_types", None):
-        config.layer_types = config.layer_types[:THIN_LAYERS]
-    torch.manual_seed(0)
-    model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    patch(model).train()
-    return model

@@ -3,7 +3,7 @@
 import copy
 import random
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -88,6 +88,27 @@ class Setup:
         with self.device:
             model = AutoModelForCausalLM.from_config(self.config, dtype=self.dtype)
         return model.requires_grad_(False)
+
+    def thinned(self, layers: int, model_type: str = "llama") -> "Setup":
+        """With a random model of this one's widths, a few layers and their share of its tokens."""
+        names = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+        sizes = {name: getattr(self.config, name) for name in names}
+        heads = sizes["num_attention_heads"]
+        sizes |= {"num_hidden_layers": layers, "head_dim": sizes["hidden_size"] // heads}
+        share = min(1, layers / self.config.num_hidden_layers)
+        sizes |= {"vocab_size": int(share * self.config.vocab_size), "pad_token_id": None}
+        if model_type != "llama":  # a hybrid, whose recurrent layers get as many heads as attention
+            sizes |= dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), heads)
+            sizes |= dict.fromkeys(
+                ("linear_key_head_dim", "linear_value_head_dim"), sizes["head_dim"]
+            )
+        config = AutoConfig.for_model(model_type, **sizes, max_position_embeddings=2**20)
+        torch.manual_seed(0)
+        with self.device:
+            base = AutoModelForCausalLM.from_config(config, dtype=self.dtype)
+        thin = replace(self)
+        vars(thin).update(config=config, base=base.requires_grad_(False))
+        return thin
 
     def with_lora(self, attention: str = "sdpa") -> Any:
         """A model of its own, with the same adapter each time, over the same frozen weights."""

@@ -33,6 +33,7 @@ from hf_attn.training.trainer import PackedTrainer
 
 SHARING = "hf_attn, share_prefixes"
 TURNS = 8
+EPISODE_TURNS, EPISODE_LAYERS = 32, 4  # Every fourth layer of Qwen3.5 has attention.
 
 CommonArguments = dict[str, Any]  # the training arguments that all contenders are given
 TrainerFactory = Callable[[Setup, CommonArguments], Trainer]
@@ -189,9 +190,38 @@ def bench_prefixes(setup: Setup) -> Iterator[Table]:
     limit = setup.max_tokens or 2 * len(prompt)
     one_step = replace(setup, batch_size=len(group), max_tokens=limit)
     yield _race_sharing(one_step, f"{title}, at max_tokens={limit}", group, tokens_per_step=None)
+    for model_type in ("llama", "qwen3_5_text"):
+        yield _race_episode(setup, model_type)
 
 
-def _race_sharing(setup: Setup, title: str, samples: list[Row], **settings: object) -> Table:
+def _race_episode(setup: Setup, model_type: str) -> Table:
+    """An agent's episode as one step. Without sharing, each of its samples runs whole."""
+    thin, rng = setup.thinned(EPISODE_LAYERS, model_type), random.Random(0)
+
+    def text(length: int) -> list[int]:
+        return thin.random_ids(setup.scaled(length), rng)
+
+    history, turns = text(512), []
+    for _ in range(EPISODE_TURNS):
+        question, reasoning, answer = text(48), text(64), text(16)
+        turns.append(make_row(history + question, reasoning + answer))
+        history += question + answer
+    thin.batch_size, thin.max_tokens, limit = len(turns), None, setup.scaled(512)
+    title = f"{len(turns)} turns, {EPISODE_LAYERS} layers of {model_type}, max_tokens={limit}"
+    rivals = {}
+    if importlib.util.find_spec("trl"):
+        rivals["TRL, one sample at a time"] = partial(_trl_sft_trainer, turns, max_length=None)
+    return _race_sharing(thin, title, turns, rivals, sharing_max_tokens=limit)
+
+
+def _race_sharing(
+    setup: Setup,
+    title: str,
+    samples: list[Row],
+    rivals: Mapping[str, TrainerFactory] = {},
+    sharing_max_tokens: int | None = None,
+    **settings: object,
+) -> Table:
     computed: dict[str, Counter[str]] = {}
 
     def build(name: str, setup: Setup, arguments: CommonArguments) -> PackedTrainer:
@@ -199,6 +229,8 @@ def _race_sharing(setup: Setup, title: str, samples: list[Row], **settings: obje
         trainer: PackedTrainer = packed_trainer(
             samples, setup, arguments, share_prefixes=share, **settings
         )
+        if share and sharing_max_tokens:
+            trainer.args.max_tokens = sharing_max_tokens
         counts = computed[name] = Counter(computed=0, previewed=0)
 
         def count(_: nn.Module, given: tuple[Tensor]) -> None:
@@ -208,8 +240,9 @@ def _race_sharing(setup: Setup, title: str, samples: list[Row], **settings: obje
         return trainer
 
     builders = {name: partial(build, name) for name in ("packing", SHARING)}
-    table = race_trainers(title, setup, builders, len(samples), tokens := count_tokens(samples))
-    for name in table.rows:
+    tokens = count_tokens(samples)
+    table = race_trainers(title, setup, {**builders, **rivals}, len(samples), tokens)
+    for name in builders.keys() & table.rows.keys():
         table.add(name, dict(computed[name]))
     distinct = tokens - sort_by_prefix([np.array(row["input_ids"]) for row in samples])[1].sum()
     table.notes.append(f"{distinct:,} tokens are distinct, which allows {tokens / distinct:.2f}x")

@@ -8,6 +8,7 @@ import numpy as np
 from hf_attn.attention.boundaries import Ints
 from hf_attn.planning.cost import COPIES_PER_TOKEN, FORWARD_OVERHEAD, Budget, Costs
 
+WORTH_DIVIDING = 0.1  # the share of a step's time that dividing a large tree must save
 Split = list[list[list[int]]]  # for each rank and each of its forwards, indices into the step
 
 
@@ -49,8 +50,7 @@ def split_sorted_step(lengths: Ints, shared: Ints, copies: Ints, budget: Budget)
     Ranks and forwards get runs of neighbours, and a run pays for a shared prefix once. `copies`
     counts the rows of logits or loss that each sample needs, whatever it shares.
     """
-    repeated = budget.cost(shared)
-    starts = _balanced_runs(budget.cost(lengths) - repeated, repeated, budget.ranks)
+    starts = _first_of_each_rank(lengths, shared, budget)
     split: Split = [[] for _ in range(budget.ranks)]
     for forwards, start, stop in zip(split, starts, [*starts[1:], len(lengths)], strict=False):
         own = slice(start, stop)
@@ -59,8 +59,20 @@ def split_sorted_step(lengths: Ints, shared: Ints, copies: Ints, budget: Budget)
     return split
 
 
-def _balanced_runs(new: Costs, repeated: Costs, count: int) -> list[int]:
-    """The starts of at most `count` runs, with the costliest as cheap as can be."""
+def _first_of_each_rank(lengths: Ints, shared: Ints, budget: Budget) -> list[int]:
+    """Ranks that divide a tree each compute its trunk, so that must pay if it is large."""
+    repeated = budget.cost(shared)
+    new = budget.cost(lengths) - repeated
+    anywhere, lowest = _balanced_runs(new, repeated, budget.ranks)
+    cheap = np.flatnonzero(shared <= budget.max_tokens)
+    if np.isin(anywhere, cheap).all():
+        return anywhere
+    starts, cost = _balanced_runs(np.add.reduceat(new, cheap), repeated[cheap], budget.ranks)
+    return anywhere if lowest < (1 - WORTH_DIVIDING) * cost else cheap[starts].tolist()
+
+
+def _balanced_runs(new: Costs, repeated: Costs, count: int) -> tuple[list[int], float]:
+    """The starts of at most `count` runs, with the costliest as cheap as can be, and its cost."""
     before = np.concatenate([[0], new.cumsum()])
 
     def starts(limit: float) -> list[int]:
@@ -77,7 +89,8 @@ def _balanced_runs(new: Costs, repeated: Costs, count: int) -> list[int]:
     while high - low > 0.5:
         middle = (low + high) / 2
         low, high = (low, middle) if len(starts(middle)) <= count else (middle, high)
-    return starts(high)
+    found = starts(high)
+    return found, float((np.add.reduceat(new, found) + repeated[found]).max())
 
 
 def _cheapest_runs(

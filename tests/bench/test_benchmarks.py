@@ -35,7 +35,7 @@ def in_process(monkeypatch):
 def test_the_usual_benchmarks_run_and_are_drawn(bench, tmp_path):
     tables = bench(f"--no_memory --plot {tmp_path}/chart.svg")
     (rows,) = [table["rows"] for table in tables if table["title"].startswith("training")]
-    assert len(tables) == 13 and len(rows) == 10 and rows["hf_attn"]["of floor"] > 0
+    assert len(tables) == 15 and len(rows) == 10 and rows["hf_attn"]["of floor"] > 0
     assert "batch_rebalance" in (tmp_path / "chart.svg").read_text()
 
 

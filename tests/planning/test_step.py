@@ -118,3 +118,13 @@ def test_a_step_that_shares_nothing_is_planned_without_reading_a_sample():
         half = len(passes) // 2
         assert [one.purpose for one in passes] == [Purpose.REFERENCE] * half + [Purpose.LOSS] * half
         assert [one.pieces for one in passes[:half]] == [one.pieces for one in passes[half:]]
+
+
+@pytest.mark.parametrize(("turns", "divided"), [((20, 17), False), ((20, 1), True)])
+def test_an_episode_is_divided_over_the_ranks_only_where_that_pays(turns, divided):
+    episodes = [episode(count, seed, reasoned=20) for seed, count in enumerate(turns)]
+    batch, rules = batch_of(episodes[0] + episodes[1]), Rules(**CHUNKS)
+    plan = plan_step(batch, Budget(ranks=2, max_tokens=8, attention=0.01), rules)
+    distinct = distinct_tokens([row["input_ids"] for row in episodes[0]])
+    busiest = max(sum(computed(batch, passes, rules)) for passes in plan)
+    assert busiest < 0.85 * distinct if divided else busiest == distinct
