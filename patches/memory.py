@@ -95,7 +95,8 @@ class Estimate:
         if offload:
             return int(state + layer + passing)
         # The last layers are not checkpointed, and are freed before the others are computed again.
-        return int(checkpointed * state + max(1, layers - checkpointed) * layer + passing)
+        inputs = min(checkpointed + 1, layers) if checkpointed else 0
+        return int(inputs * state + max(1, layers - checkpointed) * layer + passing)
 
     def has_large_gradients(self) -> bool:
         """Whether whole gradients would take more of a GPU than the estimate has to spare."""

@@ -21,6 +21,7 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 from hf_attn.attention.boundaries import Ints
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext
+from hf_attn.attention.first_order import first_order_only
 from hf_attn.attention.seq_info import SeqInfo, tree_seq_info
 from hf_attn.errors import UnsupportedError
 from hf_attn.parallel.remote import RemoteKeys, attend_to, summing_dtype
@@ -208,6 +209,6 @@ class _TakeInGradients(torch.autograd.Function):
         return output.clone()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, grad, *(copy.grad for copy in ctx.kept)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from hf_attn.attention.boundaries import Ints, positions_within, upload
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext
+from hf_attn.attention.first_order import first_order_only
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.parallel.collectives import Counts, Group, ReduceScatter
 from hf_attn.parallel.remote import RemoteKeys, attend_to, summing_dtype
@@ -165,7 +166,7 @@ class _Fetch(torch.autograd.Function):
         return route.fetch(own)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.route.give_back(grad), None
 

@@ -3,47 +3,67 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-
-def ddp_wrapper(model: nn.Module) -> DistributedDataParallel | None:
-    """`torch.compile` may have wrapped it in turn."""
-    inner = getattr(model, "_orig_mod", model)
-    return inner if isinstance(inner, DistributedDataParallel) else None
+from hf_attn.attention.boundaries import upload
 
 
 @contextmanager
-def keeping_gradients_local(model: nn.Module, accelerator: Accelerator) -> Iterator[None]:
-    """Around a forward and its backward, which then only add to this rank's gradients."""
-    # accelerate does not know of a model that transformers has sharded.
+def synchronising(model: nn.Module, accelerator: Accelerator, *, is_last: bool) -> Iterator[None]:
+    """Around a forward and its backward. After the last, all ranks have the same gradients."""
     sharded = next((module for module in model.modules() if isinstance(module, FSDPModule)), None)
+    inner = getattr(model, "_orig_mod", model)  # `torch.compile` may have wrapped it.
     with ExitStack() as stack:
-        accelerator.sync_gradients = False
+        # Trainer would average a sharded model's adapters one by one, as their gradients arrive.
+        # The order differs between ranks whose passes differ.
+        accelerator.sync_gradients = is_last and sharded is None
         stack.callback(setattr, accelerator, "sync_gradients", True)
-        if sharded is None:
-            stack.enter_context(accelerator.no_sync(model))
-        else:
-            sharded.set_requires_gradient_sync(False)
+        if sharded is not None:
+            # Sharding the gradients after every backward takes longer, and less memory.
+            always = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+            sharded.set_requires_gradient_sync(bool(is_last or always))
             stack.callback(sharded.set_requires_gradient_sync, True)
+        elif not is_last:
+            stack.enter_context(accelerator.no_sync(model))
+        elif isinstance(inner, DistributedDataParallel):
+            stack.enter_context(_reaching_every_weight(inner))
         yield
+    if is_last and any(isinstance(weight, DTensor) for weight in model.parameters()):
+        _average_unsharded(model)
+
+
+def _average_unsharded(model: nn.Module) -> None:
+    """Weights that were added to a sharded model, such as adapters, are whole on every rank."""
+    weights = [x for x in model.parameters() if x.requires_grad and not isinstance(x, DTensor)]
+    if not weights:
+        return
+    grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in weights]
+    used = upload(np.array([x.grad is not None for x in weights], np.float32), weights[0].device)
+    flat = torch.cat([*(grad.flatten() for grad in grads), used])
+    dist.all_reduce(flat)
+    *means, used = (flat / dist.get_world_size()).split([*(x.numel() for x in weights), len(used)])
+    anywhere = used.tolist() if any(x.grad is None for x in weights) else [True] * len(weights)
+    for weight, grad, mean, is_used in zip(weights, grads, means, anywhere, strict=True):
+        weight.grad = grad.copy_(mean.view_as(grad)) if is_used else None
 
 
 @contextmanager
-def averaging_gradients(model: nn.Module) -> Iterator[None]:
-    """Around a forward and its backward, after which all ranks have the same gradients.
+def _reaching_every_weight(ddp: DistributedDataParallel) -> Iterator[None]:
+    """Around the forward and the backward in which DDP averages the gradients.
 
     DDP waits for a gradient of every trained weight, and silently averages none of a bucket while
     one is missing. It can look for unused weights, but not under reentrant checkpointing. So the
     weights that the backward did not reach get a gradient of 0 here.
     """
-    ddp = ddp_wrapper(model)
-    if ddp is None or ddp.find_unused_parameters or ddp.static_graph or not torch.is_grad_enabled():
+    if ddp.find_unused_parameters or ddp.static_graph:
         yield
         return
     weights = [weight for weight in ddp.parameters() if weight.requires_grad]
@@ -60,7 +80,7 @@ def averaging_gradients(model: nn.Module) -> Iterator[None]:
         torch.autograd.backward(missed, [torch.zeros_like(weight) for weight in missed])
     # As on one process, a weight that no rank has used gets no gradient, and so no weight decay.
     unused = [none and number not in reached for number, none in enumerate(had_none)]
-    everywhere = torch.tensor(unused, dtype=torch.int32, device=weights[0].device)
+    everywhere = upload(np.array(unused, np.int32), weights[0].device)
     dist.all_reduce(everywhere, dist.ReduceOp.MIN, ddp.process_group)
     if any(unused):
         for weight, is_unused in zip(weights, everywhere.tolist(), strict=True):

@@ -1,7 +1,7 @@
 """`Step`: this rank's passes in one optimizer step, and the loop that runs them."""
 
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 
 from hf_attn.packing.collator import ModelInputs
 from hf_attn.parallel.carry import Carry
-from hf_attn.parallel.gradients import averaging_gradients, ddp_wrapper, keeping_gradients_local
+from hf_attn.parallel.gradients import synchronising
 from hf_attn.parallel.metadata import DPMetadata, Work
 from hf_attn.planning.passes import GlobalBatch, Purpose
 from hf_attn.training.micro_batch import MicroBatch
@@ -64,20 +64,14 @@ class Step:
                 with ExitStack() as around:
                     if isinstance(batch.remote, Carry):
                         around.enter_context(batch.remote.running(model, device.type))
-                    if batch.plan.purpose is Purpose.LOSS:
-                        around.enter_context(self._synchronising_if_due(model))
-                        yield batch
-                    else:
+                    if batch.plan.purpose is not Purpose.LOSS:
                         with torch.no_grad(), self.accelerator.autocast():
                             self.objective.preview(model, batch)
+                    elif torch.is_grad_enabled():
+                        is_last = on_host is self.micro_batches[-1]
+                        with synchronising(model, self.accelerator, is_last=is_last):
+                            yield batch
+                    else:
+                        yield batch
                 for chunk in batch.frees:
                     chunk.left.clear()
-
-    def _synchronising_if_due(self, model: nn.Module) -> AbstractContextManager[None]:
-        """FSDP may be told to shard the gradients after every backward, which saves memory."""
-        if not torch.is_grad_enabled():
-            return nullcontext()
-        always = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
-        if self.running is self.micro_batches[-1] or (always and ddp_wrapper(model) is None):
-            return averaging_gradients(model)
-        return keeping_gradients_local(model, self.accelerator)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
-from hf_attn.integration.layout import CONTEXT
+from hf_attn.integration.layout import CONTEXT, request_in
 from hf_attn.planning.passes import GlobalBatch
 from hf_attn.training.micro_batch import MicroBatch
 from hf_attn.training.objectives.reference import Reference
@@ -52,8 +52,11 @@ class Objective:
 
     def preview(self, model: nn.Module, batch: MicroBatch) -> None:
         """Run a pass that has no loss. It only leaves what its layers computed."""
-        names = ("input_ids", "position_ids", "seq_info", "use_cache", CONTEXT)
-        model(**{name: batch.inputs[name] for name in names}, logits_to_keep=1)
+        names = ("input_ids", "position_ids", "seq_info", "use_cache")
+        inputs = {name: batch.inputs[name] for name in names}
+        # Unless something takes the hidden states, they are copied for each sample that has them.
+        inputs[CONTEXT] = request_in(batch.inputs).replace(score=lambda *_: None)
+        model(**inputs, logits_to_keep=1)
 
     def in_step(self, model: nn.Module, batch: GlobalBatch) -> AbstractContextManager[None]:
         """Around all the passes of one step."""

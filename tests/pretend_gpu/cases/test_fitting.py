@@ -36,7 +36,7 @@ def llama_8b(lora=True, layers=32):
     ("gib", "longest", "checkpointing"),
     [
         (12, 256, "off"),
-        (12, 12000, "on in . of 4 layers, as forwards of 12,000"),
+        (12, 14000, "on in . of 4 layers, as forwards of 14,000"),
         (4.4, 256, "on.*, as forwards of 1,024"),
     ],
 )
