@@ -51,7 +51,8 @@ class KeyExchange(RemoteKeys):
         self._group, self._rank = group, dist.get_rank(group)
         self._reported, self._whole = reported, len(whole)
         holders = np.repeat(np.arange(len(slices)), [len(own) for own in slices])
-        starts, lengths = np.array([(x.start, len(x)) for own in slices for x in own]).T
+        starts = np.array([run.start for own in slices for run in own])
+        lengths = np.array([len(run) for own in slices for run in own])
         samples = origins.searchsorted(starts, side="right") - 1
         self._samples = samples[holders == self._rank]
         # Whole samples are slices that no other rank sees. They get the places below 0.

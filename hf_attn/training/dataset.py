@@ -164,7 +164,7 @@ class IndexedData(Dataset[Row]):
     def _batch(self, step: Ints, *, ends_epoch: bool) -> GlobalBatch:
         return GlobalBatch(
             lengths=self.lengths[step],
-            fetch=cache(lambda index: self.example(step[index])),
+            fetch=cache(lambda index: self.example(int(step[index]))),
             checksum=self.checksum,
             ends_epoch=ends_epoch,
             source=self.source_names[self.sources[step[0]]] if self.reader.evaluating else None,

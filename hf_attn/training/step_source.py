@@ -60,6 +60,8 @@ class StepSource:
         max_tokens: As given or chosen. The budget's is lower if the model takes no such packs.
     """
 
+    place: Place
+
     def __init__(
         self,
         dataset: Rows,
@@ -227,7 +229,7 @@ class StepSource:
 
     def _work(self, batch: GlobalBatch, micro_batches: list[MicroBatch]) -> Work:
         busy = [x for x in micro_batches if x.pieces and x.plan.purpose is Purpose.LOSS]
-        lengths = []
+        lengths: list[int] = []
         for one in busy:
             whole = [sample for index in one.plan.examples for sample in batch.fetch(index)]
             lengths += map(len, one.pieces if isinstance(one.plan.past, OtherRanks) else whole)

@@ -83,7 +83,8 @@ class PackedTrainer(Trainer):
             if getattr(model, "is_distributed_loading_by_transformers", False):
                 args.save_strategy = SaveStrategy.NO
             # It also switches the model's cache off for good.
-            if hasattr(config := getattr(model, "config", None), "use_cache"):
+            config: Any = getattr(model, "config", None)
+            if hasattr(config, "use_cache"):
                 afterwards.callback(setattr, config, "use_cache", config.use_cache)
             super().__init__(model, args, None, *others, **named)
         if self.label_smoother is not None:
@@ -116,11 +117,11 @@ class PackedTrainer(Trainer):
             given = (
                 self.args.output_dir if resume_from_checkpoint is True else resume_from_checkpoint
             )
-            checkpoint = checkpoints.resolve(Path(str(given)))
-            if len(set(from_all(checkpoint.name))) > 1:
+            checkpoint = str(checkpoints.resolve(Path(str(given))))
+            if len(set(from_all(Path(checkpoint).name))) > 1:
                 raise InputError("the nodes found different checkpoints: name one that all have")
         try:
-            output: TrainOutput = super().train(checkpoint and str(checkpoint), *others, **named)
+            output: TrainOutput = super().train(checkpoint, *others, **named)
         finally:
             self.is_in_train = False
         finite.check_weights(self.state.global_step, self.model, self.accelerator)

@@ -39,7 +39,9 @@ def steps_of(data, model, **settings):
     ]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_next", "jamba", "llama4_text", "olmo2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3_next", "jamba", "llama4_text", "phi4_multimodal"]
+)
 @pytest.mark.parametrize(
     "layout", [{"max_tokens": 5}, {"max_tokens": 999}, {"share_prefixes": True}]
 )
