@@ -41,7 +41,6 @@ class KernelRun:
 
     name: str
     sm: int
-    shared_bytes: int
 
 
 RUNS: list[KernelRun] = []
@@ -71,7 +70,7 @@ class InterpretingDriver(CudaDriver):
 
     def launcher_cls(self, source, metadata):
         def launch(x, y, z, stream, function, packed, about, on_enter, on_exit, *arguments):
-            RUNS.append(KernelRun(metadata.name, metadata.target.arch, metadata.shared))
+            RUNS.append(KernelRun(metadata.name, metadata.target.arch))
             _interpret(source.fn, (x, y, z), arguments)
 
         return launch

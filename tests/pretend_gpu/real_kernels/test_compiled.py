@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import contextmanager
+from functools import partialmethod
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from accelerate.state import AcceleratorState
 from torch import nn
 from torch._inductor.async_compile import AsyncCompile
+from torch.amp import GradScaler
 
 from hf_attn import AttentionConfig, neighborhood_attention
 from hf_attn.attention.backends import flex
@@ -24,6 +26,7 @@ from tools.gpu_check.trainer_checks import train_steps
 
 CUDA = torch.device("cuda")
 HALF = small_model.half_precision(CUDA)
+AMP = "bf16" if torch.bfloat16 == HALF else "fp16"
 ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
 SOFTCAP = AttentionConfig(softcap=1.5)
 needs_flex = pytest.mark.skipif(GPU.card.capability < (8, 0), reason="flex needs Ampere or later")
@@ -57,22 +60,23 @@ def on_triton_kernels():
     ("lora", "sizes", "settings"),
     [
         pytest.param(True, ONE_LAYER, {}, id="quick: LoRA in fp32"),
-        pytest.param(True, {}, {"bf16": True, "share_prefixes": True}, id="bf16, shared prefixes"),
+        pytest.param(True, {}, {AMP: True, "share_prefixes": True}, id="half, shared prefixes"),
         pytest.param(False, ONE_LAYER, {"gradient_checkpointing": True}, id="all, checkpointed"),
     ],
 )
-def test_a_step_of_compiled_layers_follows_each_sample_alone(lora, sizes, settings):
-    if settings.get("bf16") and torch.bfloat16 != HALF:
-        pytest.skip("this card has no bf16")
+def test_a_step_of_compiled_layers_follows_each_sample_alone(lora, sizes, settings, monkeypatch):
+    # At the usual first scale, fp16 may overflow, which would skip the step.
+    monkeypatch.setattr(GradScaler, "__init__", partialmethod(GradScaler.__init__, init_scale=64.0))
     samples = small_model.random_samples(0, [9, 2, 5], common=3)
     eager, model = (
         small_model.load_model(attention, CUDA, lora=lora, hidden_size=64, **sizes)
         for attention in ("eager", "sdpa")
     )
     expected = small_model.gradient(eager, small_model.loss_alone(eager, samples))
-    with on_triton_kernels():
+    with on_triton_kernels() as runs:
         result, _ = train_steps(model, samples, torch_compile=True, **settings)
-    tolerance = small_model.HALF_TOLERANCE if settings.get("bf16") else 1e-4
+    assert len({run.name for run in runs}) > 5  # The loss alone would have one.
+    tolerance = small_model.HALF_TOLERANCE if AMP in settings else 1e-4
     assert small_model.distance(result, expected) < tolerance
 
 
