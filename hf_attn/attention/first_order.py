@@ -5,6 +5,7 @@ from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 from hf_attn.errors import UnsupportedError
 
@@ -28,3 +29,10 @@ def first_order_only(backward: Callable[P, T]) -> Callable[P, T]:
         return backward(*args, **kwargs)
 
     return checked
+
+
+def without_second_order(out: Tensor) -> Tensor:
+    """The same refusal, on the output of a library whose own backward records no graph."""
+    if out.requires_grad and not torch.compiler.is_compiling():
+        out.register_hook(first_order_only(lambda grad: None))
+    return out

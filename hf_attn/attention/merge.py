@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_attn.attention.config import AttentionConfig, seeded
+from hf_attn.attention.first_order import first_order_only
 from hf_attn.attention.seq_info import SeqInfo
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -221,7 +222,7 @@ class _Merged(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, sinks = ctx.saved_tensors
         with torch.autocast(q.device.type, enabled=False):

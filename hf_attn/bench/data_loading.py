@@ -1,10 +1,10 @@
 """The benchmark of loading data."""
 
+import copy
 import json
 import random
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_attn.bench.measure import Table, Work, in_fresh_process, race
 from hf_attn.bench.setup import Setup
 from hf_attn.data.batches import CHUNK_ROWS, worker_count
-from hf_attn.data.load import iter_samples, load_samples
+from hf_attn.data.load import load_samples
 from hf_attn.data.shapes.messages import Message
 from hf_attn.planning.epoch import StepSize
 from hf_attn.training.dataset import open_data
@@ -26,6 +26,11 @@ from hf_attn.training.rows import RowReader
 
 WORDS = "the a of model token sample pack rank step loss learns reads writes 7 42 , . why".split()
 STEP = StepSize(tokens=4096, samples=1)
+TEMPLATE_WITH_TOOL_CALLS = (  # A model's own may leave them out, and such a record is refused.
+    "{% for m in messages %}{{ m.role }}:\n{{ m.content }}"
+    "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
 
 
 def bench_loading(setup: Setup) -> Iterator[Table]:
@@ -35,10 +40,7 @@ def bench_loading(setup: Setup) -> Iterator[Table]:
         yield _by_size(setup, path)
         for turns in (1, 4):
             yield _against_the_tokenizer(setup, path, turns)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* that the chat template leaves out")
-            scaling = _scaling(setup, path)
-        yield scaling
+        yield _scaling(setup, path)
 
 
 def _by_size(setup: Setup, path: Path) -> Table:
@@ -92,10 +94,12 @@ def _against_the_tokenizer(setup: Setup, path: Path, turns: int) -> Table:
 
 def _scaling(setup: Setup, path: Path) -> Table:
     """Whether ten times the size costs ten times as much. A case prepares work of one size."""
+    tokenizer = copy.copy(setup.tokenizer)
+    tokenizer.chat_template = TEMPLATE_WITH_TOOL_CALLS
 
     def one_record(turn: list[Message], turns: int) -> Work:
         _save(path, [{"messages": [{"role": "user", "content": "Go."}, *turn * turns]}])
-        return lambda: list(iter_samples(path, setup.tokenizer))
+        return lambda: list(load_samples(path, tokenizer, streaming=True))
 
     reply = {"role": "assistant", "content": "One more step."}
     call = {**reply, "tool_calls": [{"name": "look", "arguments": {"at": "this"}}]}

@@ -135,10 +135,10 @@ class Setup:
                 for n in lengths
             ]
         else:
-            from hf_attn.data.load import iter_samples  # Only a file needs the data libraries.
+            from hf_attn.data.load import load_samples  # Only a file needs the data libraries.
 
             kept = [self.group_column] if self.group_column else []
-            rows = list(iter_samples(self.data, self.tokenizer, keep_columns=kept))
+            rows = load_samples(self.data, self.tokenizer, keep_columns=kept).to_list()
         rows = [
             x for x in rows if len(x["labels"]) <= self.max_length and max(x["labels"][1:]) >= 0
         ]

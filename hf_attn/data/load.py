@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from transformers import PreTrainedTokenizerBase
 
@@ -105,10 +105,6 @@ def load_pairs(
         pairs=True,
     )
     return cached_dataset(open_source(source, split, encoding, streaming=False), options)
-
-
-def iter_samples(source: SourceLike, tokenizer: Any, **options: Any) -> Iterator[Row]:  # TEMP-ALIAS
-    return iter(load_samples(source, tokenizer, streaming=True, **options))
 
 
 def _stream(source: Source, options: LoadOptions) -> Iterator[Row]:

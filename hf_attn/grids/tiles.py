@@ -18,6 +18,7 @@ from torch import Tensor
 from hf_attn.attention.backends.sdpa_blocks import attend_masked
 from hf_attn.attention.boundaries import Bools, Ints, upload
 from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.first_order import first_order_only
 from hf_attn.grids._layout import Axis, Grid, reach, size
 
 # Fetching a key for a tile, and adding its gradient back, costs about this many scores.
@@ -189,7 +190,7 @@ class _Tiled(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad, *inputs = (x.contiguous() for x in (grad, *ctx.saved_tensors))
         exact = torch.promote_types(grad.dtype, torch.float32)  # Many tiles add to one key.

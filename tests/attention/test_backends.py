@@ -136,6 +136,20 @@ def test_the_memory_efficient_kernel_pads_no_pack_to_its_longest_sample(
     assert 2 < len(padded) < 10 and max(padded) <= 4 * sum(kv_lengths)
 
 
+@pytest.mark.parametrize("label", [label for label in KERNELS if "flex" not in label])
+@pytest.mark.parametrize("sinks", [None, torch.zeros(4)], ids=["plain", "sinks"])
+def test_no_kernel_takes_its_gradients_for_constants_under_create_graph(label, sinks, gpu):
+    gpu()
+    (backend, kernel), (q, k, v) = KERNELS[label], qkv()
+    config, context = AttentionConfig(backend=backend), AttentionContext(sinks=sinks)
+    with only_kernel(backend, kernel):
+        out = run_attention(q, k, v, config=config, context=context)
+    # Ours is raised at once. torch's own kernels raise theirs in the second backward.
+    with pytest.raises((ValueError, RuntimeError), match=r"no second derivatives|not implemented"):
+        (grad,) = torch.autograd.grad(out.sum(), q, create_graph=True)
+        (grad.square().sum() + q.sum()).backward()
+
+
 def test_the_config_knows_every_backend():
     assert tuple(selection.BACKENDS) == BACKEND_NAMES
 

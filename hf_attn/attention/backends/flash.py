@@ -24,6 +24,7 @@ from hf_attn.attention.call import (
     varlen_arguments,
 )
 from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.first_order import without_second_order
 from hf_attn.attention.merge import Gradients, Passes, scale_of
 from hf_attn.attention.seq_info import SeqInfo
 
@@ -221,7 +222,7 @@ def _attend(
         tokens = (x.flatten(0, 1) for x in (q, k, v))
         result = _loaded[build.name].flash_attn_varlen_func(*tokens, **options)
     out: Tensor = result[0] if isinstance(result, tuple) else result
-    return out.reshape(q.shape)
+    return without_second_order(out.reshape(q.shape))
 
 
 def _forward(

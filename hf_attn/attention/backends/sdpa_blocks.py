@@ -14,6 +14,7 @@ from torch import Tensor
 from hf_attn.attention.boundaries import restrict
 from hf_attn.attention.call import HALF
 from hf_attn.attention.config import AttentionConfig, SeededConfig, seeded, visible
+from hf_attn.attention.first_order import first_order_only
 from hf_attn.attention.merge import pad_heads, scale_of
 
 BLOCK = 256  # queries in one block
@@ -241,7 +242,7 @@ class _Blockwise(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, chosen = ctx.saved_tensors
         inputs = [q, k, v] if sinks is None else [q, k, v, sinks]

@@ -23,6 +23,7 @@ from hf_attn.attention.call import (
     varlen_arguments,
 )
 from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.first_order import first_order_only
 from hf_attn.attention.merge import Gradients, Passes
 from hf_attn.attention.seq_info import SeqInfo
 
@@ -163,7 +164,7 @@ class _Efficient(torch.autograd.Function):
         return results[0]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_efficient_backward_op(grad, ctx.saved_tensors, ctx.bounds, ctx.config), None, None
 

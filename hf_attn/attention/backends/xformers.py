@@ -11,6 +11,7 @@ from hf_attn.attention.backends.libraries import load
 from hf_attn.attention.backends.memory_efficient import pad_lse, unpad_lse, with_bounded_padding
 from hf_attn.attention.call import Call, Kernel, needs_gpu, repeat_heads, sum_heads
 from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.first_order import without_second_order
 from hf_attn.attention.merge import Gradients, Passes
 from hf_attn.attention.seq_info import SeqInfo
 
@@ -102,7 +103,7 @@ def _attend(
     out: Tensor = _fmha().memory_efficient_attention(
         *tokens, attn_bias=bias, p=config.dropout, scale=config.scale, op=(ops.FwOp, ops.BwOp)
     )
-    return out.reshape(rows, queries, heads, -1)
+    return without_second_order(out.reshape(rows, queries, heads, -1))
 
 
 def _forward(
