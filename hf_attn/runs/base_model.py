@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
+from tqdm import tqdm
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
@@ -255,7 +256,13 @@ def _folder_of(name: str, flag: str) -> Path:
         return Path(name)
     wanted = [*TOKENIZER_FILES, *OTHER_FILES, "adapter_model.*"]
     with as_input_error(f"cannot load the model {name}", *UNLOADABLE):
-        return Path(snapshot_download(name, allow_patterns=wanted))
+        return Path(snapshot_download(name, allow_patterns=wanted, tqdm_class=_NoBar))
+
+
+class _NoBar(tqdm):  # type: ignore[misc]
+    def __init__(self, *given: object, **options: object) -> None:
+        options.pop("name", None)
+        super().__init__(*given, **options | {"disable": True})
 
 
 def _is_missing(name: str) -> bool:

@@ -53,12 +53,26 @@ def test_every_recipe_lowers_the_held_out_loss(recipe, given, tmp_path, capsys):
     assert kind == "held-out" and float(after) < float(before)
 
 
-def test_the_qlora_recipe_on_real_4_bit_weights(given, tmp_path):
-    environment = {**os.environ, "PYTHONPATH": f"{sys.prefix}/side/qlora", "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-m", "hf_attn", "train", "qlora", *given, *STEADY, "--merge"]
-    printed = subprocess.check_output(command, env=environment, text=True)
+def test_the_qlora_recipe_on_real_4_bit_weights(given, model_folder, tmp_path):
+    script = f"""
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from hf_attn.cli.main import main
+settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+packed = AutoModelForCausalLM.from_pretrained({model_folder!r}, quantization_config=settings)
+packed.save_pretrained("packed")
+assert main(["train", "qlora", *{[*given, *STEADY]}, "--merge"]) == 0
+assert main("eval --model out/merged --data data.jsonl --load_in_4bit".split()) == 0
+assert main("merge --model packed --adapter out --output_dir dequantised".split()) == 0
+"""
+    shutil.copytree(model_folder, tmp_path / "packed")
+    path = os.pathsep.join([f"{sys.prefix}/side/qlora", str(ROOT)])
+    environment = {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-c", script]
+    printed = subprocess.check_output(command, env=environment, cwd=tmp_path, text=True)
     *_, before, after = re.search(LOSSES, printed).groups()
-    assert float(after) < float(before) and (tmp_path / "out/merged/config.json").exists()
+    assert float(after) < float(before)
+    assert float(re.search(r"^loss: (.*)", printed, re.M)[1]) < float(before)
+    assert "quantization_config" not in (tmp_path / "dequantised/config.json").read_text()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -1,14 +1,16 @@
 """A run never loses work: neither its own, nor another run's, nor the user's files."""
 
-import json
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock, Timeout
+from huggingface_hub import HfApi
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import load_file
 
 from hf_attn import PackedTrainer
@@ -141,12 +143,110 @@ def test_a_kill_or_a_full_disk_while_saving_leaves_a_run_that_resumes(given, tmp
     assert re.findall(r"ended with (\S+),", ended.stdout) == ["-9", "1", "-25"]
 
 
-def test_files_are_replaced_together_or_not_at_all(tmp_path):
-    (tmp_path / "a.json").write_text("1")
-    with (
-        pytest.raises(OSError, match="full"),
-        result.publishing(tmp_path, result.Result()) as staging,
-    ):
-        (staging / "a.json").write_text("2")
-        raise OSError("full")
-    assert [json.loads(file.read_text()) for file in tmp_path.iterdir()] == [1]
+def test_a_kill_at_any_point_of_publishing_leaves_the_old_result_or_the_new(tmp_path, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    def publish(folder, files):
+        with result.locked(folder), result.publishing(folder, result.Result()) as staging:
+            for name, text in files.items():
+                (staging / name).parent.mkdir(exist_ok=True)
+                (staging / name).write_text(text)
+
+    def fatal(action, calls_left):
+        def act(*given, **named):
+            if next(calls_left, None) is None:
+                raise Killed
+            return action(*given, **named)
+
+        return act
+
+    def held(folder):
+        files = contents(folder).items()
+        return {str(k): v.decode() for k, v in files if "hf_attn_" not in str(k)}
+
+    old = {"config.json": "old", "a.safetensors": "old", "b.safetensors": "old", "same": "x"}
+    new = {"config.json": "new", "a.safetensors": "new", "inner/c": "new", "same": "x"}
+    outcomes = []
+    for calls in range(11):
+        publish(folder := tmp_path / str(calls), old)
+        calls_left = iter(range(calls))
+        with monkeypatch.context() as doomed, pytest.raises(Killed):
+            for name in ("rename", "replace", "unlink"):
+                doomed.setattr(Path, name, fatal(getattr(Path, name), calls_left))
+            publish(folder, new)
+            raise Killed
+        assert "config.json" not in held(folder) or held(folder) in (old, new)
+        with result.locked(folder):
+            outcomes.append(held(folder))
+        assert len(result.Result.read(folder).unchanged_files(folder)) == 4
+    assert outcomes == [old] + [new] * 10
+
+
+def test_a_failed_overwrite_keeps_the_earlier_result_and_its_settings(run):
+    assert run("--max_steps 1 --merge --save_strategy no") == 0
+    before = contents(OUT)
+    assert run("--overwrite --max_steps 8 --learning_rate 1e25 --save_strategy no") == 1
+    after = contents(OUT)
+    assert after[Path("settings.earlier.yaml")] == before.pop(Path("settings.yaml"))
+    assert [name for name in before if after[name] != before[name]] == [Path(result.RECORD)]
+    assert run("--overwrite --max_steps 1") == 0
+    assert not (OUT / "settings.earlier.yaml").exists() and not (OUT / "merged").exists()
+
+
+def test_no_run_touches_a_users_model_or_what_a_link_leads_to(run, capsys):
+    assert run("--max_steps 1 --merge") == 0
+    (OUT / "merged").rename("published")
+    (OUT / "merged").symlink_to("../published")
+    published = contents(Path("published"))
+    assert run("--max_steps 1 --overwrite --merge") == 2 and run("--max_steps 1 --overwrite") == 0
+    assert contents(Path("published")) == published
+    (OUT / "merged").unlink()
+    assert main("merge --model out --output_dir out/merged".split()) == 0
+    before = contents(OUT)
+    assert main(["train", "out/settings.yaml", *RESUME, "--merge"]) == 2 and contents(OUT) == before
+    assert capsys.readouterr().err.count("is in the way") == 2
+
+
+def test_a_resume_keeps_the_flags_that_it_is_not_given_again(given, run, capsys):
+    flags = "--tokens_per_step 150 --num_train_epochs 1 --max_grad_norm 0.1 --save_steps 1".split()
+    assert main(["train", "lora", *given, *flags]) == 0
+    unbroken = contents(OUT)
+    for place in OUT.glob("checkpoint-[2-9]"):
+        shutil.rmtree(place)
+    assert main(["train", "lora", *given, *RESUME]) == 0
+    weights = Path("adapter_model.safetensors")
+    assert contents(OUT).keys() == unbroken.keys() and contents(OUT)[weights] == unbroken[weights]
+    assert main(["train", "full", *given, *RESUME]) == 2
+    assert "lora_rank was 16 and is now 0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("remote_card", [None, "Written by the user."])
+def test_a_push_holds_the_result_and_nothing_private(remote_card, run, monkeypatch, tmp_path):
+    uploads, tokens = {}, set()
+
+    def create_commit(api, *, operations, **_):
+        tokens.add(api.token)
+        for operation in operations:
+            with operation.as_file() as file:
+                uploads[operation.path_in_repo] = file.read()
+
+    def download(*_, **__):
+        if remote_card is None:
+            raise EntryNotFoundError("README.md")
+        Path("remote.md").write_text(remote_card)
+        return "remote.md"
+
+    monkeypatch.setattr(HfApi, "create_repo", lambda _, name, **__: SimpleNamespace(repo_id=name))
+    monkeypatch.setattr(HfApi, "create_commit", create_commit)
+    monkeypatch.setattr(HfApi, "hf_hub_download", download)
+    OUT.mkdir()
+    (OUT / "customers.jsonl").write_text("private")
+    assert run("--max_steps 1 --overwrite --push_to_hub --hub_token made_up") == 0
+    assert tokens == {"made_up"} and b"made_up" not in b"".join(contents(OUT).values())
+    assert uploads.keys() - {"README.md", "loss.png"} == {
+        *("adapter_config.json", "adapter_model.safetensors", "generation_config.json"),
+        *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    }
+    assert ("README.md" in uploads) == (remote_card is None)
+    assert str(tmp_path.parent).encode() not in b"".join(uploads.values())

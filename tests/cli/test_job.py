@@ -7,17 +7,22 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, TrainerCallback
+from transformers.integrations import integration_utils
 
 from hf_attn import PackedTrainer, load_samples
 from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.cli.main import main
+from hf_attn.runs.config import RunConfig
+from hf_attn.runs.conversation import Dialogue
 from tests.cli.support import LOSSES, with_data, write
 from tests.helpers import tiny_config
 from tests.short_runs import load, mean_loss
@@ -302,13 +307,43 @@ def test_each_source_has_its_share_and_its_loss(run, model_folder, tokenizer, ca
     assert re.search(r"b.jsonl: \d% of the tokens", command(f"inspect {flags}", capsys))
 
 
-def test_a_whole_result_gets_its_bases_processor(run, model_folder):
-    shutil.copytree(model_folder, "base")
-    Path("base/preprocessor_config.json").write_text('{"size": 7}')
-    assert run("--model base --max_steps 1 --merge") == 0
-    assert Path("out/merged/preprocessor_config.json").read_text() == '{"size": 7}'
-    assert run("--model base --max_steps 1 --lora_rank 0 --overwrite") == 0
-    assert Path("out/preprocessor_config.json").exists() and not Path("out/merged").exists()
+def test_a_reply_goes_back_into_the_chat_without_its_frame(run, model_folder):
+    turn = "{{ m.role }}{{ '<final>' * (m.role == 'assistant') }}{{ m.content }}<|im_end|>"
+    Path("t.jinja").write_text(
+        "{% for m in messages %}{{ raise_exception('a frame') if '<' in m.content else '' }}"
+        + turn
+        + "{% endfor %}{% if add_generation_prompt %}assistant{% endif %}"
+    )
+    config = RunConfig(model=model_folder, chat_template="t.jinja")
+    dialogue = Dialogue(config, system=None, max_new_tokens=9, temperature=0)
+    for written, content in (("<think>hm<final>Six", "Six"), ("<think>cut sh", "")):
+        dialogue.model.generate = lambda streamer, x=written, **_: streamer.on_finalized_text(x)
+        dialogue.reply("Tide?", show=len)
+        assert dialogue.messages[-1] == {"role": "assistant", "content": content}
+
+
+def test_several_trackers_get_the_logs_and_tensorboard_stays_in_the_folder(run, monkeypatch):
+    folders, logged = [], []
+
+    class Tracker(TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            logged.extend(logs)
+
+    writer = SimpleNamespace(SummaryWriter=lambda log_dir: folders.append(log_dir) or MagicMock())
+    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", writer)
+    monkeypatch.setattr(integration_utils, "is_tensorboard_available", lambda: True)
+    monkeypatch.setitem(integration_utils.INTEGRATION_TO_CALLBACK, "wandb", Tracker)
+    assert run("--max_steps 1 --report_to tensorboard wandb") == 0 and "eval_loss" in logged
+    assert folders and all(Path(x).is_relative_to(Path("out").absolute()) for x in folders)
+
+
+def test_a_runs_saved_date_keeps_the_samples_as_they_were(run, tokenizer):
+    Path("t.jinja").write_text("{{ strftime_now('%d %m') }}" + tokenizer.chat_template)
+    assert run("--chat_template t.jinja --max_steps 1 --template_date 2020-02-03") == 0
+    resume = "train out/settings.yaml --resume_from_checkpoint last --max_steps 2".split()
+    assert main([*resume, "--template_date", "2020-02-04"]) == 2 and main(resume) == 0
+    assert run("--max_steps 1 --output_dir new") == 0
+    assert re.search(r"template_date: '\d{4}-", Path("new/settings.yaml").read_text())
 
 
 def test_no_kernels_are_fetched_from_the_hub_unasked(run, monkeypatch):
