@@ -120,7 +120,7 @@ class _Tokenising(Dataset[tuple[Tables | InputError, Report]]):
 
 
 def _start_worker(number: int) -> None:
-    gc.freeze()  # Collections would walk, and so copy, every object of the parent.
+    gc.disable()  # Collections would walk, and so copy, every object of the parent.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The tokenizer's threads were not forked.
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
 

@@ -101,7 +101,7 @@ class Escaper:
         return len(self._in_data.findall(normalised)) > len(self._in_data.findall(text))
 
     @cached_property
-    def _twin(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _twin(self) -> tuple[Tokenizer, dict[int | None, int]]:
         """A tokenizer that has the stand-ins as its tokens, and the real id of each added token."""
         backend, twin = self._backend, Tokenizer(self._backend.model)
         twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer

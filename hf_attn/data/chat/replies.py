@@ -33,35 +33,21 @@ SYSTEM_ROLES = ("system", "developer")
 REMEMBERED, REMEMBERED_CHARACTERS = 1000, 20_000  # outlines that are kept, and the size of each
 
 
-class AnchoredText(NamedTuple):
-    """A rendering of anchored messages, cut at its anchors."""
+class Outline(NamedTuple):
+    """A rendering of anchored messages. It serves all that differ in contents it merely wraps."""
 
-    pieces: list[str]  # one more than there are anchors
+    turns: list[Message]
+    pieces: list[str]  # the text, cut at its anchors
     anchors: list[Anchor]
+    margins: dict[int, tuple[int, int]]  # how far a reply reaches before and after its content
 
     def filled(self, contents: Mapping[Anchor, str]) -> tuple[str, dict[Anchor, int]]:
         """The text with these contents before their anchors, and where each anchor first is."""
-        text, places = [], dict[Anchor, int]()
-        length = 0
+        text, places, length = [], dict[Anchor, int](), 0
         for piece, anchor in zip(self.pieces, self.anchors, strict=False):
             text.append(piece + contents.get(anchor, ""))
             places.setdefault(anchor, length := length + len(text[-1]))
         return "".join(text) + self.pieces[-1], places
-
-
-class Tail(NamedTuple):
-    """What a shorter conversation's text has after its last anchor."""
-
-    anchor: Anchor
-    text: str
-    near: bool  # The anchor is in the last message shown, so only a turn's frame can differ.
-
-
-class Outline(NamedTuple):
-    """What conversations have in common that differ only in contents that are just wrapped."""
-
-    rendering: AnchoredText
-    tails: dict[tuple[int, int, bool], Tail]
 
 
 class RenderedChat:
@@ -76,7 +62,7 @@ class RenderedChat:
         outlines: dict[str, Outline],
     ) -> None:
         self.template, self.messages = template, messages
-        self.tools, self.variables, self.outlines = tools, variables, outlines
+        self._tools, self._variables, self._outlines = tools, variables, outlines
         self.text = self.render(messages)
         contents = {
             (index, 0): content
@@ -89,36 +75,40 @@ class RenderedChat:
         self.ends = {index: place for (index, _), place in self.anchors.items()}  # if it is shown
 
     def render(self, messages: list[Message], *, prompt: bool = False) -> str:
-        return self.template.render(messages, self.tools, self.variables, prompt=prompt)
+        return self.template.render(messages, self._tools, self._variables, prompt=prompt)
 
     def _anchor(self, contents: dict[Anchor, str]) -> bool:
         """Find the anchors, with these contents put in afterwards. True if that gives the text."""
         self._contents = contents
-        self._turns = [
-            _with_anchors(message, index, with_content=(index, 0) not in contents)
-            for index, message in enumerate(self.messages)
-        ]
-        key = repr((self._turns, self.tools, self.variables))
-        if (outline := self.outlines.get(key)) is None:
-            outline = Outline(self._render_anchored(self._turns, prompt=False), {})
-            if len(self.outlines) == REMEMBERED:
-                self.outlines.clear()
+        apart = (
+            x | {"content": 0} if (n, 0) in contents else x for n, x in enumerate(self.messages)
+        )
+        key = repr((*apart, self._tools, self._variables))
+        if (outline := self._outlines.get(key)) is None:
+            turns = [_anchored(x, n, (n, 0) in contents) for n, x in enumerate(self.messages)]
+            outline = self._outline(turns, prompt=False)
+            if len(self._outlines) == REMEMBERED:
+                self._outlines.clear()
             if len(key) <= REMEMBERED_CHARACTERS:
-                self.outlines[key] = outline
-        self._tails = outline.tails
-        text, self.anchors = outline.rendering.filled(contents)
+                self._outlines[key] = outline
+        self._turns, self._margins = outline.turns, outline.margins
+        text, self.anchors = outline.filled(contents)
         return text == self.text
 
-    def _render_anchored(self, turns: list[Message], *, prompt: bool) -> AnchoredText:
+    def _outline(self, turns: list[Message], *, prompt: bool) -> Outline:
         found = ANCHOR.split(self.render(turns, prompt=prompt))
         anchors = zip(map(int, found[1::3]), map(int, found[2::3]), strict=True)
-        return AnchoredText(found[::3], list(anchors))
+        return Outline(turns, found[::3], list(anchors), {})
+
+    def up_to(self, stop: int) -> "RenderedChat":
+        messages = self.messages[:stop]
+        return RenderedChat(self.template, messages, self._tools, self._variables, self._outlines)
 
     def left_out(self, stop: int, *, of_prompt: bool = False) -> list[Anchor]:
         """The contents and calls before `stop` that the text lacks, or else that prompt's text."""
-        shown = set(self.anchors)
-        if of_prompt:
-            shown = set(self._render_anchored(self._turns[:stop], prompt=True).anchors)
+        shown = (
+            self._outline(self._turns[:stop], prompt=True).anchors if of_prompt else self.anchors
+        )
         return [
             (index, part)
             for index, message in enumerate(self.messages[:stop])
@@ -146,6 +136,9 @@ class RenderedChat:
         """Where the reply at `index` is, through the token that the template ends it with."""
         if not self._anchored:
             return self._locate(self.messages[:index], self.messages[index], index)
+        if index in self._margins:
+            (before, after), at = self._margins[index], self.ends[index]
+            return at - len(self._contents[index, 0]) - before, at + after
         try:
             return self._locate(self._context(index), self._turns[index], index)
         except InputError:  # The template needs more of the history than most.
@@ -176,6 +169,7 @@ class RenderedChat:
     def _locate(self, before: list[Message], reply: Message, index: int) -> Span:
         at, prompt, near = self._tail(before, index - 1, prompt=True)
         start = at + self._agreeing(at, prompt, near, index)
+        is_prompted = start == at + len(prompt) and "tool_calls" not in reply
         if self._anchored and index == len(self.messages) - 1:
             at, text, near = self.ends[index], self.text[self.ends[index] :], True
         else:
@@ -184,24 +178,24 @@ class RenderedChat:
         end = self._end(at, text.rstrip() or text, near, index)
         if not start <= (at if near else end - 1):
             raise _unlocated(index)
+        opening = at - len(self._contents.get((index, 0), ""))  # where its content starts
+        if is_prompted and near and start <= opening < at:
+            self._margins[index] = opening - start, end - at
         return start, end
 
     def _tail(self, turns: list[Message], last: int, *, prompt: bool) -> tuple[int, str, bool]:
-        """The `Tail` of these turns, with its anchor's place in the whole text."""
-        if not self._anchored:
-            return 0, self.render(turns, prompt=prompt), False
-        if (tail := self._tails.get(key := (len(turns), last, prompt))) is None:
-            rendering = self._render_anchored(turns, prompt=prompt)
-            text, places = rendering.filled(self._contents)
-            if not (shared := [anchor for anchor in places if anchor in self.anchors]):
-                return 0, text, False
-            # A template may move the system message, so it serves only if nothing later is shown.
-            latest, context = max(shared)[0], self._context_starts[last + 1]
-            anchor = next(x for x in reversed(shared) if x[0] >= min(latest, context))
-            tail = Tail(anchor, text[places[anchor] :], latest in (last, context if prompt else -1))
-            if rendering.anchors.index(anchor) == len(rendering.anchors) - 1:  # It has no content.
-                self._tails[key] = tail
-        return self.anchors[tail.anchor], tail.text, tail.near
+        """What the text of these turns has after its last anchor, and that one's place in ours.
+
+        The flag says that the anchor is in the last message shown, so only a frame can differ.
+        """
+        text, places = self._outline(turns, prompt=prompt).filled(self._contents)
+        if not (shared := [x for x in places if x in self.anchors] if self._anchored else []):
+            return 0, text, False
+        # A template may move the system message, so it serves only if nothing later is shown.
+        latest, context = max(shared)[0], self._context_starts[last + 1]
+        anchor = next(x for x in reversed(shared) if x[0] >= min(latest, context))
+        near = latest == last or (prompt and latest == context)
+        return self.anchors[anchor], text[places[anchor] :], near
 
     def _agreeing(self, at: int, tail: str, near: bool, index: int) -> int:
         """How much of the tail the whole text has, in whole tags."""
@@ -232,14 +226,14 @@ class RenderedChat:
         raise _unlocated(index)
 
 
-def _with_anchors(message: Message, index: int, *, with_content: bool) -> Message:
+def _anchored(message: Message, index: int, is_apart: bool) -> Message:
     """A copy of the message, with an anchor after each function's name and after its content."""
 
     def named(function: JsonObject, number: int) -> JsonObject:
         return {**function, "name": f"{function['name']}{PREFIX}{index}x{number}z"}
 
     copy, content, anchor = with_calls(message, named), message["content"], f"{PREFIX}{index}x0z"
-    if not with_content:
+    if is_apart:
         copy["content"] = anchor
     elif place := len(body := content.rstrip()):  # inside the spaces, which templates may trim
         if message["role"] == "user" and (tag := CLOSING_TAG.search(body[-40:])):

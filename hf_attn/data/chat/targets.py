@@ -192,16 +192,15 @@ def _missing_stop(chat: RenderedChat, index: int, end: int) -> str:
 
 def _as_generated(whole: RenderedChat, index: int, note: Note) -> SampleText:
     """The prompt that inference would show for one reply, and then that reply."""
-    messages = whole.messages[: index + 1]
-    chat = RenderedChat(whole.template, messages, whole.tools, whole.variables, whole.outlines)
+    chat = whole.up_to(index + 1)
     if missing := chat.left_out(index + 1):
         earlier = _grounds(chat, chat.left_out(index, of_prompt=True))
         _check_shown(chat, earlier + [anchor for anchor in missing if anchor[0] == index])
-    prompt = chat.render(messages[:index], prompt=True)
+    prompt = chat.render(chat.messages[:index], prompt=True)
     start, end = chat.span(index)
     stop = _missing_stop(chat, index, end)
     reply, after = chat.text[start:end] + stop, "" if stop else chat.text[end:]
-    reasoning, hidden = reasoning_of(messages[index]), chat.hides_reasoning(index)
+    reasoning, hidden = reasoning_of(chat.messages[index]), chat.hides_reasoning(index)
     agrees = chat.text.startswith(prompt)
     closing = TAG.search(reply.partition(reasoning)[2]) if reasoning else None
     if not agrees and closing and prompt.rstrip().endswith(closing[0]):

@@ -28,9 +28,10 @@ def token_rows(
     sample = read_sample(lists | {"place": np.arange(total)}, "the row", ["place"])
     if not np.array_equal(sample.positions[0], positions_within(sample.segment_lengths)):
         raise InputError("position_ids must count each sample's tokens from 0. Mend or drop them.")
+    places = sample.kept["place"].astype(int)  # of the tokens that are no padding
     has_masks = not lists.keys().isdisjoint(TARGET_MASKS)
     labels = sample.labels if has_masks else np.array(lists.get("labels", lists["input_ids"]))
-    labels = sample.ids if learn_all else labels if has_masks else labels[sample.kept["place"]]
+    labels = sample.ids if learn_all else labels if has_masks else labels[places]
     tokens = np.append(sample.ids, labels[labels != IGNORE_INDEX])
     if len(unknown := tokens[(tokens < 0) | (tokens >= vocabulary)]):
         raise InputError(
@@ -41,7 +42,7 @@ def token_rows(
     for own in np.split(np.arange(len(sample)), sample.segment_lengths.cumsum()[:-1]):
         row = {"input_ids": sample.ids[own].tolist(), "labels": labels[own].tolist()}
         shares = {
-            name: [values[place] for place in sample.kept["place"][own]]
+            name: [values[place] for place in places[own]]
             for name, values in kept.items()
             if isinstance(values, list) and len(values) == total
         }
