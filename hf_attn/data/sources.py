@@ -9,13 +9,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from hf_attn.data.readers import docstrings
 from hf_attn.data.readers.csv_file import csv_records
 from hf_attn.data.readers.json_file import json_records
-from hf_attn.data.readers.parquet_file import parquet_records
+from hf_attn.data.readers.parquet_file import parquet_records, python_rows
 from hf_attn.data.readers.streams import read_lines
 from hf_attn.data.readers.text_file import text_records
 from hf_attn.data.readers.xlsx_file import xlsx_records
@@ -36,7 +37,7 @@ HELD_OUT = {"test", "testing", "testset", "validation", "valid", "val", "dev", "
 HELD_OUT |= {"holdout", "heldout", "testdata", "validate", "valset", "devset", "evalset", "evals"}
 HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")  # owner/name:configuration
 NOT_DATA = re.compile(  # What else lies in a folder is read, or refused.
-    r"(readme|licen[cs]e|dataset_infos?|makefile)(\.\w+)?|(\.|~\$).*"
+    r"(readme(.\w\w)?|licen[cs]e|dataset_infos?|makefile)(\.\w+)?|(\.|~\$).*"
     r"|.*\.(pyc?|ipynb|sh|ya?ml|toml|ini|cfg|log|lock|bak|md5|sha\d+|cff|bib|png|jpe?g|gif|svg|webp)"
     r"|thumbs\.db",
     re.IGNORECASE,
@@ -135,13 +136,13 @@ def _open_dataset(data: object, split: str | None, name: str) -> Source:
 def _dataset_records(
     dataset: AnyDataset, name: str, columns: Columns, report: Report
 ) -> Iterator[Record]:
-    from_arrow = False
-    if getattr(dataset, "format", {}).get("type") != "custom":  # a transform makes its own columns
-        dataset = dataset.with_format(None)
-        from_arrow = dataset.features is not None
-        if from_arrow and columns.fit(dataset.column_names):
-            dataset = dataset.select_columns(list(filter(columns.reads, dataset.column_names)))
-    for number, row in enumerate(dataset, start=1):
+    is_transformed = getattr(dataset, "format", {}).get("type") == "custom"
+    rows = dataset if is_transformed else dataset.with_format(None)
+    if from_arrow := not is_transformed and dataset.features is not None:
+        if columns.fit(rows.column_names):
+            rows = rows.select_columns(list(filter(columns.reads, rows.column_names)))
+        rows = chain.from_iterable(map(python_rows, rows.with_format("arrow").iter(256)))
+    for number, row in enumerate(rows, start=1):
         yield Record(f"{name}, row {number}", row, from_arrow=from_arrow)
 
 

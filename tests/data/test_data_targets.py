@@ -169,6 +169,7 @@ def test_without_an_end_token_each_reply_still_teaches_to_stop(header, ending, s
     )
     assert end_of_turn(tokenizer) == stop
     assert targets({"messages": chat(*"abcd")}, tokenizer) == [x + ending + stop for x in "bd"]
+    assert targets(PLAIN, tokenizer, train_on="all")[0].endswith(f"b{ending}{stop}")
 
 
 PLAIN = {"messages": chat("a", "b")}

@@ -16,8 +16,9 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 CHATML = CHATML.replace("GO", "").replace("STOP", "")
 FRAMES = {
     "qwen3": "<|im_end|> <|im_start|> <tool_response> </tool_response>",
-    "llama3_1": "<|eot_id|> <|start_header_id|> <|end_header_id|>",
+    "llama3_1": "<|eot_id|> <|start_header_id|> <|end_header_id|> <|eom_id|>",
     "gptoss": "<|end|> <|start|> <|return|> <|call|>",
+    "muse_spark": "<|eot|> <|eom|> <|start|>",
     "glm4moe": "<|user|> <|assistant|> <|observation|>",
     "gemma4_v10": "<turn|> <|turn> <|tool_response>",
     "mistral_medium_3_5": "[/INST] [INST] [TOOL_RESULTS]",

@@ -317,6 +317,18 @@ def test_the_nulls_that_arrow_fills_in_go_and_required_ones_stay(exported, jsonl
     assert ids(load_samples(source, tokenizer)) == expected
 
 
+def test_what_arrow_stores_as_json_is_read_as_it_was_written(jsonl, tmp_path, tokenizer):
+    record, tokenizer = calling("x", {"x": None}), styled(tokenizer, TELLTALE)
+    expected = ids(load_samples(jsonl(record), tokenizer))
+    call = {"name": datasets.Value("string"), "arguments": datasets.Json()}
+    turn = {"role": datasets.Value("string"), "content": datasets.Json(), "tool_calls": [call]}
+    features = datasets.Features(messages=[turn], tools=[datasets.Json()])
+    data = datasets.Dataset.from_list([record], features)
+    data.to_parquet(tmp_path / "a.parquet")
+    for source in (tmp_path / "a.parquet", data):
+        assert ids(load_samples(source, tokenizer)) == expected
+
+
 def test_a_result_is_not_given_to_a_call_that_has_none(jsonl, tokenizer):
     messages = [OPENAI["messages"][n] for n in (1, 2, 3, 5)]
     with pytest.raises(ValueError, match="the call of f has no result"):

@@ -16,7 +16,7 @@ from hf_attn.data.chat.template import ANSWER, CALL, QUESTION, RESULT, SYSTEM, C
 from hf_attn.data.shapes.messages import Message
 
 FIRST_STAND_IN = 0x13000  # Hieroglyphs, which templates print as they are.
-ALWAYS_CONTENT = re.compile(r"think|thought|reason|python_tag", re.IGNORECASE)
+ALWAYS_CONTENT = re.compile(r"think|thought|reason|python_tag|<channel|channel>", re.IGNORECASE)
 END_OF_TEXT = re.compile(r"end.?of.?text")
 RESULT_TAGS = ("<tool_response>", "</tool_response>")  # A user's message in these is a result.
 
@@ -46,17 +46,16 @@ class Escaper:
             text = template.trial(SYSTEM, *messages) or template.trial(*messages)
             return {name for name in tags if name in text}
 
-        turns = written(QUESTION, ANSWER, QUESTION, ANSWER)
-        thought = {"reasoning_content": "Hm.", "thinking": "Hm."}
-        reply = template.trial(QUESTION, CALL | thought).partition(QUESTION["content"])[2]
+        turns = written(QUESTION, ANSWER, QUESTION, ANSWER | {"reasoning_content": "Hm."})
+        reply = template.trial(QUESTION, CALL).partition(QUESTION["content"])[2]
         calls = {name for name in tags - turns - {template.end_of_call} if name in reply}
-        unprompted = template.trial(QUESTION)  # A default system prompt may name content tokens.
-        code, named = str(template.tokenizer.chat_template), template.tokenizer.special_tokens_map
-        others = {
-            x for x in special if x not in unprompted and (x in code or END_OF_TEXT.search(x))
-        }
-        others |= {named.get(f"{kind}_token") for kind in ("bos", "eos", "pad", "unk")}
-        return (turns | written(QUESTION, CALL, RESULT) | (others & tags)) - calls, calls
+        # Some frames show in no trial. A default system prompt may name content tokens, though.
+        code, unprompted = str(template.tokenizer.chat_template), template.trial(QUESTION)
+        controls = {x for x in tags if (x in special or x.startswith("<|")) and x not in unprompted}
+        others = {name for name in controls if name in code or END_OF_TEXT.search(name)}
+        named = template.tokenizer.special_tokens_map
+        others |= tags & {named.get(f"{kind}_token") for kind in ("bos", "eos", "pad", "unk")}
+        return (turns | written(QUESTION, CALL, RESULT) | others) - calls, calls
 
     def message(self, message: Message) -> Message:
         """The message with stand-ins. In results and arguments, a call's tags get them too."""

@@ -155,8 +155,11 @@ def _everything(chat: RenderedChat) -> SampleText:
                 "its switch, or set train_on otherwise."
             )
         edges += chat.span(index) if switch_of(message) is False else ()
-    targets = list(zip(edges[::2], [*edges[1::2], len(chat.text)], strict=True))
-    return SampleText(text=chat.text, targets=targets if len(targets) > 1 else None)
+    ends_with_reply = chat.messages[-1]["role"] == "assistant"
+    is_open = ends_with_reply and not chat.template.has_end_of_turn
+    text = chat.text + (_missing_stop(chat, index, len(chat.text)) if is_open else "")
+    targets = list(zip(edges[::2], [*edges[1::2], len(text)], strict=True))
+    return SampleText(text=text, targets=targets if len(targets) > 1 else None)
 
 
 def _replies(

@@ -1,16 +1,20 @@
-"""Records out of Parquet."""
+"""Records out of Parquet, and out of the Arrow tables that it and `datasets` give."""
 
 import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hf_attn.data.readers.streams import check_expansion, unpacked
-from hf_attn.data.records import MAX_CHARACTERS, TOO_LARGE, Record
+from hf_attn.data.records import MAX_CHARACTERS, TOO_LARGE, JsonObject, Record, WrittenNumber
 from hf_attn.data.shapes.columns import Columns
+from hf_attn.data.shapes.tools import UnfilledObject
 from hf_attn.errors import InputError, as_input_error
 
 MAX_EXPANSION = 1000  # more than gzip's, as Parquet stores a repeated system prompt only once
@@ -18,7 +22,7 @@ BATCH_BYTES = 4 * MAX_CHARACTERS  # which no row within the limit exceeds
 
 
 def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
-    damage = (pa.ArrowException, OSError, UnicodeDecodeError)
+    damage = (pa.ArrowException, OSError, ValueError)
     with path.open("rb") as stored, as_input_error(f"{path} is not readable as Parquet", *damage):
         content = unpacked(path, stored)
         file = content if content.seekable() else io.BytesIO(content.read())
@@ -30,12 +34,28 @@ def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
             if not rows:
                 raise InputError(f"{path}, at or after row {number + 1}: {TOO_LARGE}")
             for batch in table.iter_batches(rows, row_groups=[group], columns=wanted):
-                for name in (x.name for x in batch.schema if x.type == pa.float32()):
-                    exact = batch[name].cast(pa.string()).cast(pa.float64())  # not 3.0999999
-                    batch = batch.set_column(batch.schema.get_field_index(name), name, exact)
-                for row in batch.to_pylist():
+                for row in python_rows(batch):
                     number += 1
                     yield Record(f"{path}, row {number}", row, from_arrow=True)
+
+
+def python_rows(table: pa.Table | pa.RecordBatch) -> list[JsonObject]:
+    rows: list[JsonObject] = table.to_pylist()
+    for field in table.schema:
+        for row in rows if "arrow.json" in str(field.type) or field.type == pa.float32() else ():
+            row[field.name] = _as_written(row[field.name], field.type)
+    return rows
+
+
+def _as_written(value: Any, kind: pa.DataType) -> object:
+    """Arrow gives JSON as its text, and the float32 3.1 as 3.0999999046."""
+    if isinstance(value, dict):
+        return {field.name: _as_written(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(item, kind.value_type) for item in value]
+    if isinstance(value, str) and "arrow.json" in str(kind):
+        return json.loads(value, object_hook=UnfilledObject, parse_float=WrittenNumber)
+    return float(str(np.float32(value))) if value and kind == pa.float32() else value
 
 
 def _row_bytes(

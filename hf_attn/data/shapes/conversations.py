@@ -124,7 +124,9 @@ class ConversationReader:
             elif messages and messages[0]["content"] != system:
                 raise InputError("the system column and the system message differ. Keep one.")
         variables = parsed(self._first(["chat_template_kwargs"]) or {}, "chat_template_kwargs")
-        if (thinking := self._first(["enable_thinking"])) is not None and type(variables) is dict:
+        if (thinking := self._first(["enable_thinking"])) is not None and isinstance(
+            variables, dict
+        ):
             variables = {"enable_thinking": bool(number_in(thinking))} | variables
         tools = to_tools(self._first(TOOLS))
         return Conversation(messages, first_target, tools, variables, as_text)

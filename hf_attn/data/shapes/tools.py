@@ -103,6 +103,10 @@ def _matched(results: list[JsonObject], calls: list[JsonObject]) -> list[JsonObj
     return [results[places.index(place)] for place in sorted(places)] + results[len(places) :]
 
 
+class UnfilledObject(dict[str, Any]):
+    """An object that Arrow has stored as JSON, so that its nulls are its own."""
+
+
 def was_filled(fields: JsonObject) -> bool:
     """Whether JSON was exported from Arrow: it has nulls in a user's message, or in a schema."""
     for name, value in fields.items():
@@ -136,9 +140,9 @@ def unfilled(fields: JsonObject) -> JsonObject:
 def _without_nulls(value: Any, schema: Any, by_tool: JsonObject) -> Any:
     """`schema` describes this value, and `by_tool` the arguments of each tool."""
     schema = schema if isinstance(schema, dict) else {}
-    if isinstance(value, list):
+    if isinstance(value, list) and not (value and isinstance(value[0], int)):  # not token ids
         return [_without_nulls(item, schema.get("items"), by_tool) for item in value]
-    if not isinstance(value, dict):
+    if type(value) is not dict:
         return value
     inner = schema.get("properties")
     if not isinstance(inner, dict):

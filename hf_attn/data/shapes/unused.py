@@ -18,7 +18,8 @@ BOUNDARIES = re.compile(r"lengths|\w+_(seq_lens|seqlens|boundaries)|positions|in
 GROUNDS = re.compile(  # what an answer may rest on
     r"(context|passage|document|paragraph|article|choice|option|ending|candidate|hint)s?"
     r"|answer_(choices|options)|(choice|option)_?[a-e1-5]|op[a-d]|[b-d]|story|table|schema"
-    r"|evidence|background|support|(\w+_)context|input|instruction|history|system\w*|tools|functions"
+    r"|evidence|background|support|\w+_context|input|instructions?|history|tools|functions"
+    r"|system(_?prompt|_message|_?instruction)?"
 )
 ASKED = re.compile(r"prompt|question|query")
 REASONED = re.compile(r"reasoning(_content)?|thinking|rationale|solution|(\w+_)?cot")
