@@ -95,47 +95,47 @@ def _set_aside(
     sources: list[Weighted[Dataset]], units: Ints, sampling: Sampling
 ) -> tuple[Ints, Ints]:
     """The rows that are left to train on, and the held-out ones. Stored runs rest on this draw."""
-    place = np.random.RandomState(sampling.seed % 2**32).permutation(len(units))[units]
-    order = place.argsort(kind="stable")[: sampling.max_samples]
-    wanted = math.ceil(round(sampling.holdout * (len(order) if sampling.holdout < 1 else 1), 6))
-    place = place[order]
+    lots = np.random.RandomState(sampling.seed % 2**32).permutation(len(units))[units]
+    drawn = lots.argsort(kind="stable")[: sampling.max_samples]
+    turns = lots[drawn]  # Rows are held out in this order, and those of one turn together.
+    wanted = int(sampling.holdout) or math.ceil(round(sampling.holdout * len(drawn), 6))
     if wanted and sampling.keep_copies_together:
-        tokens = np.concatenate([fingerprints(source.rows) for source in sources])[order]
-        records = _units(sources, "where")[order]
-        first = _first_of_kin(units[order], records, np.unique(tokens, return_inverse=True)[1])
-        # Copies that alone outnumber the hold-out come last, so that it stays varied.
-        crowded = np.isin(first, first[place != place[first]]) & (
-            np.bincount(first)[first] > wanted
-        )
-        place = first + crowded * len(order)
-        order, place = order[place.argsort(kind="stable")], np.sort(place)
-    held = wanted and int((place <= place[:wanted][-1]).sum())
-    if len(order) <= held:
+        tokens = np.concatenate([fingerprints(source.rows) for source in sources])
+        records = _units(sources, "where")
+        turns = _turns_with_copies(turns, records[drawn], tokens[drawn], wanted)
+    is_held = turns <= np.sort(turns)[:wanted].max(initial=-1)
+    if is_held.all():
         raise InputError(
-            f"nothing to train on: the data gives {len(order)} samples, and --holdout is "
+            f"nothing to train on: the data gives {len(drawn)} samples, and --holdout is "
             f"{sampling.holdout:g}"
         )
-    return np.sort(order[held:]), np.sort(order[:held])
+    return np.sort(drawn[~is_held]), np.sort(drawn[is_held])
+
+
+def _turns_with_copies(turns: Ints, records: Ints, tokens: Ints, wanted: int) -> Ints:
+    """Rows that share a turn, a record or their tokens, directly or not, get their first turn."""
+    links = [np.unique(keys, return_inverse=True)[1] for keys in (turns, records, tokens)]
+    joined, before = turns, turns - 1
+    while not np.array_equal(joined, before):
+        before = joined
+        for groups in links:
+            earliest = np.full(len(groups), turns.max())
+            np.minimum.at(earliest, groups, joined)
+            joined = earliest[groups]
+    # Copies that alone outnumber the hold-out come last, so that it stays varied.
+    has_copies = np.isin(joined, joined[joined != turns])
+    is_crowd = has_copies & (np.bincount(joined)[joined] > wanted)
+    return np.where(is_crowd, joined + turns.max() + 1, joined)
 
 
 def fingerprints(rows: Dataset) -> Ints:
     """For each row, a number that only its copies share. It holds within this process."""
-    names = [name for name in rows.column_names if name.endswith("input_ids")]
-    tables = rows.select_columns(names).with_format("arrow").iter(batch_size=1000)
-    ids = (x for table in tables for x in zip(*(x.to_numpy() for x in table.columns), strict=True))
-    return np.array([hash(tuple(side.tobytes() for side in row)) for row in ids], dtype=np.int64)
-
-
-def _first_of_kin(*numberings: Ints) -> Ints:
-    """For each row, the first one that it is linked to by shared numbers, directly or not."""
-    first, before = np.arange(len(numberings[0])), None
-    while before is None or (first != before).any():
-        before = first
-        for numbers in numberings:
-            least = np.full(numbers.max() + 1, len(first))
-            np.minimum.at(least, numbers, first)
-            first = first[least[numbers]]
-    return first
+    names = [name for name in rows.column_names if name.endswith("input_ids")]  # two for a pair
+    hashes: list[int] = []
+    for table in rows.select_columns(names).with_format("arrow").iter(batch_size=1000):
+        columns = [[ids.tobytes() for ids in column.to_numpy()] for column in table.columns]
+        hashes += map(hash, zip(*columns, strict=True))
+    return np.array(hashes, dtype=np.int64)
 
 
 def _passes(

@@ -1,6 +1,7 @@
 """The records of a source: their values, the limits on their size, and a count of findings."""
 
 import json
+import math
 import re
 import warnings
 from dataclasses import dataclass, field
@@ -68,13 +69,17 @@ def _object(pairs: list[tuple[str, object]]) -> JsonObject | Unreadable:
 DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=WrittenNumber)
 
 
+def is_null(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # as pandas has it
+
+
 def is_blank(value: object) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value == []
 
 
 def text_of(value: object, name: str) -> str:
     """A number counts as text, since exports often write an answer such as 42 without quotes."""
-    if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or is_null(value):
         raise InputError(f"{name} must be text, but is {value!r:.60}. Write it as a string.")
     return str(value)
 

@@ -141,9 +141,9 @@ def _read(record: Record, own: Row, options: LoadOptions, note: Note) -> list[_P
 
 
 def _samples(record: Conversation, options: LoadOptions, note: Note) -> list[SampleText]:
-    if record.as_text and not record.as_text[0].strip():
-        note("Rows with an empty prompt")
     if record.messages and options.finder:
+        if record.as_text and not record.as_text[0].strip():
+            raise InputError("the prompt is empty. Add it, or skip such rows: --skip_bad_rows")
         samples, size = [], 0
         for sample in options.finder.samples(record, options.train_on, note):
             samples.append(sample)
@@ -158,10 +158,8 @@ def _samples(record: Conversation, options: LoadOptions, note: Note) -> list[Sam
         )
     prompt, answer = record.as_text
     targets = [(len(prompt), len(prompt + answer))] if answer.strip() else []
-    everything = options.train_on == "all"
-    return [
-        SampleText(text=prompt + answer, targets=None if everything else targets, templated=False)
-    ]
+    spans = None if options.train_on == "all" else targets
+    return [SampleText(text=prompt + answer, targets=spans, templated=False)]
 
 
 def _tokenised(pending: list[_Pending], options: LoadOptions, report: Report) -> list[Row]:

@@ -77,6 +77,7 @@ def test_ready_tokens_keep_their_labels_and_lose_their_padding(jsonl, tokenizer)
     [
         ({"question": "a", "answer": None}, r"columns are: question, answer \(null\)"),
         ({"prompt": "a", "completion": True}, "completion must be text"),
+        ({"prompt": " ", "completion": "a"}, "prompt is empty"),
         ({"messages": "hi"}, "messages must be a list"),
         ({"messages": []}, "conversation is empty"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "role 'narrator'"),

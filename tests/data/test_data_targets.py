@@ -2,6 +2,8 @@
 
 import copy
 import random
+import re
+from contextlib import nullcontext
 
 import pytest
 from transformers import AutoTokenizer
@@ -208,15 +210,28 @@ def test_tool_calls_are_targets_and_their_results_are_not(tokenizer, targets, lo
     [
         (CHATML, SHAREGPT, "the list of tools"),
         (CHATML, SHAREGPT | {"tools": None}, "the tool calls of message 2"),
-        (QWEN3.replace("{% else %}{{ m.content }}", "{% else %}"), SHAREGPT, "message 1, of"),
+        (
+            QWEN3.replace("{{ m.content }}", "{{ m.content if m.role != 'tool' }}"),
+            SHAREGPT,
+            "message 3",
+        ),
         (MISTRAL.replace("m is sameas users[-1]", "false"), PLAIN | {"system": "s"}, "message 1"),
         (CHATML, PLAIN | {"chat_template_kwargs": {"documents": [{}]}}, "the documents"),
     ],
-    ids=["tools", "calls", "question", "system", "documents"],
+    ids=["tools", "calls", "result", "system", "documents"],
 )
 def test_a_reply_is_not_learnt_without_what_it_rests_on(template, record, missing, tokenizer, load):
-    with pytest.raises(ValueError, match=f"line 1: the chat template leaves out {missing}"):
-        load(record, styled(tokenizer, template))
+    tokenizer = styled(tokenizer, template)
+    with pytest.raises(
+        ValueError, match=f"line 1: the chat template leaves out {missing}"
+    ) as error:
+        load(record, tokenizer)
+    named = re.findall(r"(\w+)=", str(error.value))
+    with (
+        pytest.warns(UserWarning, match="Empty replies") if "tool_calls" in named else nullcontext()
+    ):
+        row = load(record, tokenizer, columns=dict.fromkeys(named))
+    assert runs(row["labels"], tokenizer)
 
 
 def test_a_system_message_that_only_a_prompt_shows_is_before_each_reply(tokenizer, jsonl):

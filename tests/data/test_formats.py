@@ -263,6 +263,7 @@ EARLY = chat("a", "x", "c", "no")
     "record",
     [
         {"chosen": YES, "rejected": EARLY},
+        {"chosen": YES + chat("e"), "rejected": EARLY + chat("e")},
         {"prompt": YES[:1], "chosen": YES[1:], "rejected": EARLY[1:]},
         {"chosen": f"{TRANSCRIPT}yes", "rejected": f"{TRANSCRIPT}no".replace(" b", " x")},
     ],

@@ -13,7 +13,15 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_attn.data.chat.escaping import Escaper
 from hf_attn.data.chat.replies import Anchor, Outline, RenderedChat, Span
-from hf_attn.data.chat.template import QUESTION, SYSTEM, TAG, ChatTemplate, checked_variables
+from hf_attn.data.chat.template import (
+    ARGUMENTS,
+    CALL,
+    QUESTION,
+    SYSTEM,
+    TAG,
+    ChatTemplate,
+    checked_variables,
+)
 from hf_attn.data.shapes.conversations import Conversation
 from hf_attn.data.shapes.messages import TOOL_CALL_TEXT, Message, reasoning_of
 from hf_attn.data.shapes.unused import switch_of
@@ -58,7 +66,8 @@ class TargetFinder:
         messages, tools = list(map(self.prepared, record.messages)), self.escaper.data(record.tools)
         chat = RenderedChat(self.template, messages, tools, variables, self._outlines)
         if tools and self.template.render(messages, None, variables) == chat.text:
-            raise _left_out("the list of tools", "tools")
+            shows_calls = ARGUMENTS["key"] in self.template.trial(QUESTION, CALL)
+            raise _left_out("the list of tools", "tools" if shows_calls else "tools= tool_calls")
         if train_on == "all":
             yield _everything(chat)
         else:
@@ -229,14 +238,14 @@ def _check_shown(chat: RenderedChat, missing: list[Anchor]) -> None:
     for index, part in missing:
         message = chat.messages[index]
         if part:
-            raise _left_out(f"the tool calls of message {index + 1}")
+            raise _left_out(f"the tool calls of message {index + 1}", "tool_calls")
         if "tool_calls" in message:
             raise _left_out(f"the text beside the calls of message {index + 1}", TOOL_CALL_TEXT)
-        raise _left_out(f"message {index + 1}, of the role {message['role']}")
+        raise _left_out(f"message {index + 1}, of the role {message['role']}", message["role"])
 
 
-def _left_out(what: str, name: str | None = None) -> InputError:
-    without = f"do without: --columns {name}=" if name else "skip such rows: --skip_bad_rows"
+def _left_out(what: str, name: str) -> InputError:
     return InputError(
-        f"the chat template leaves out {what}. Use a --chat_template that shows it, or {without}"
+        f"the chat template leaves out {what}. Use a --chat_template that shows it, or do without "
+        f"it: --columns {name}="
     )

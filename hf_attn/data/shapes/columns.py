@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from hf_attn.data.records import JsonObject, is_blank
+from hf_attn.data.records import JsonObject, is_blank, is_null
 from hf_attn.data.shapes.unused import is_telling
 from hf_attn.errors import InputError
 from hf_attn.packing.sample import SAMPLE_COLUMNS
@@ -66,7 +66,7 @@ def tidy(name: str) -> str:
 class Columns:
     """Finds our names in a record, given the user's mapping from ours to the source's.
 
-    A name that is mapped to nothing is `left_out`: a column, or a key of the messages.
+    A name that is mapped to nothing is `left_out`: a column, or a key or role of messages.
     """
 
     def __init__(self, mapping: Mapping[str, str | None] | None, keep: Iterable[str] = ()) -> None:
@@ -110,8 +110,8 @@ class Columns:
             )
         found: JsonObject = {}
         for name, value in record.items():
-            is_null = value is None or (isinstance(value, float) and value != value)
-            if not is_null and self.reads(name) and found.setdefault(tidy(name), value) != value:
+            is_read = self.reads(name) and not is_null(value)
+            if is_read and found.setdefault(tidy(name), value) != value:
                 raise InputError(f"two columns are named {tidy(name)!r}. Rename one.")
         for name in self._needed:
             if tidy(name) not in found:

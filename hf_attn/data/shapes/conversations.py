@@ -182,6 +182,9 @@ def read_pair(fields: JsonObject, left_out: Set[str]) -> list[Conversation]:
             f"{sides[0]} and {sides[1]} part at message {first + 1}, which is no reply, so they "
             "answer different prompts. Give both the same messages up to a reply."
         )
+    for each in pair:
+        while each.messages[-1]["role"] != "assistant":  # It would count as part of the answer.
+            each.messages.pop()
     return [each._replace(first_target=first) for each in pair]
 
 

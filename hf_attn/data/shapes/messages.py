@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Set
 from typing import Any
 
-from hf_attn.data.records import JsonObject, WrittenNumber, is_blank, parsed, text_of
+from hf_attn.data.records import JsonObject, WrittenNumber, is_blank, is_null, parsed, text_of
 from hf_attn.data.shapes.columns import REASONING, tidy
 from hf_attn.data.shapes.tools import objects_in, to_call, with_results_in_order
 from hf_attn.data.shapes.unused import SWITCH, check_steering, number_in, switch_of
@@ -56,7 +56,7 @@ def with_calls(message: Message, change: Callable[[JsonObject, int], object]) ->
 
 
 def to_messages(value: object, name: str, left_out: Set[str] = frozenset()) -> list[Message]:
-    """The messages in the column called `name`, without the keys that are `left_out`.
+    """The messages in the column called `name`, without the keys and roles that are `left_out`.
 
     >>> to_messages([{"human": "Tea?", "assistant": "Yes."}], "conversation")
     [{'role': 'user', 'content': 'Tea?'}, {'role': 'assistant', 'content': 'Yes.'}]
@@ -75,7 +75,7 @@ def to_messages(value: object, name: str, left_out: Set[str] = frozenset()) -> l
             read[0] = earlier | read[0] | {"content": earlier["content"] + read[0]["content"]}
             read[0] |= {"tool_calls": calls} if calls else {}
         messages += read
-    return with_results_in_order(messages)
+    return [x for x in with_results_in_order(messages) if x["role"] not in left_out]
 
 
 def _is_plain(turn: JsonObject) -> bool:
@@ -150,7 +150,7 @@ def _renamed(turn: JsonObject, name: str) -> Message:
     message: Message = {}
     for key, value in turn.items():
         key = KEYS.get(tidy(key), tidy(key))
-        if value is not None and message.setdefault(key, value) != value:
+        if not is_null(value) and message.setdefault(key, value) != value:
             raise InputError(f"{name} has two values for its {key}. Keep one.")
     if message.get("refusal") and is_blank(message.get("content")):  # as OpenAI logs one
         message["content"] = message.pop("refusal")
