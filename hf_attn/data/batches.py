@@ -81,6 +81,9 @@ def _chunks(source: Source, options: LoadOptions, report: Report) -> Iterator[Ch
         if unseen and isinstance(record.fields, dict):
             unseen = [name for name in unseen if tidy(name) not in map(tidy, record.fields)]
         chunk.append((number, record))
+        if record.problem and not options.skip_bad_rows:  # The load ends here, so read no more.
+            yield chunk
+            return
         if len(chunk) == CHUNK_ROWS or size >= CHUNK_CHARACTERS:
             if unseen and options.streaming:  # whose end may never come
                 break

@@ -241,8 +241,16 @@ def test_a_second_sheet_is_refused_unless_it_is_hidden(tmp_path):
 def test_a_compressed_file_that_expands_without_end_is_refused(name, line, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "FREE_BYTES", 2**16)
     module = gzip if name.endswith("gz") else bz2
-    with pytest.raises(ValueError, match="limit of 250 times its size"):
+    with pytest.raises(ValueError, match="limit of 100 times its size"):
         read(tmp_path / name, module.compress(line * (2**18 // len(line))))
+
+
+def test_parquets_row_groups_count_together(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "FREE_BYTES", 0)
+    table = pa.table({"text": pa.DictionaryArray.from_arrays([0] * 40_000, ["a" * 1000])})
+    pq.write_table(table, tmp_path / "a.parquet", 2000, store_schema=False, write_statistics=False)
+    with pytest.raises(ValueError, match="limit of 1,000 times its size"):
+        records_of(tmp_path / "a.parquet")
 
 
 @pytest.mark.parametrize("nested", [False, True])

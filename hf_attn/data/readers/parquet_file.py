@@ -29,9 +29,8 @@ def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
         table, number = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False), 0
         names = table.schema_arrow.names
         wanted = list(filter(columns.reads, names)) if columns.fit(names) else names
-        for group in range(table.num_row_groups):
-            rows = min(256, BATCH_BYTES // _row_bytes(path, file, table.metadata, group, wanted))
-            if not rows:
+        for group, size in enumerate(_row_sizes(path, file, table.metadata, wanted)):
+            if not (rows := min(256, BATCH_BYTES // size)):
                 raise InputError(f"{path}, at or after row {number + 1}: {TOO_LARGE}")
             for batch in table.iter_batches(rows, row_groups=[group], columns=wanted):
                 for row in python_rows(batch):
@@ -58,26 +57,27 @@ def _as_written(value: Any, kind: pa.DataType) -> object:
     return float(str(np.float32(value))) if value and kind == pa.float32() else value
 
 
-def _row_bytes(
-    path: Path, file: io.IOBase, metadata: pq.FileMetaData, group: int, wanted: list[str]
-) -> int:
-    """How large a row of this group may be, found without expanding any. Refuses a bomb."""
-    rows, size, longest = metadata.row_group(group), 0, 1
-    for chunk in map(rows.column, range(rows.num_columns)):
-        name = chunk.path_in_schema
-        if not any(f"{name}.".startswith(f"{column}.") for column in wanted):
-            continue
-        size += chunk.total_uncompressed_size + chunk.num_values
-        check_expansion(path, size, path.stat().st_size, MAX_EXPANSION)
-        is_text = chunk.physical_type == "BYTE_ARRAY" and "DELTA" not in str(chunk.encodings)
-        if is_text and chunk.has_dictionary_page:  # Any number of rows may name one long string.
-            indexed = pq.ParquetFile(file, metadata=metadata, read_dictionary=[name])
-            for batch in indexed.iter_batches(row_groups=[group], columns=[name]):
-                lengths = _lengths(batch[0])
-                size += pc.sum(lengths).as_py() or 0
-                longest = max(longest, pc.max(lengths).as_py() or 0)
-    check_expansion(path, size, path.stat().st_size, MAX_EXPANSION)
-    return int(max(longest, size // max(rows.num_rows, 1)))
+def _row_sizes(path: Path, file: io.IOBase, meta: pq.FileMetaData, wanted: list[str]) -> list[int]:
+    """How large a row of each group may be, found without expanding any. Refuses a bomb."""
+    sizes, total = [], 0
+    for group in range(meta.num_row_groups):
+        rows, before, longest = meta.row_group(group), total, 1
+        for chunk in map(rows.column, range(rows.num_columns)):
+            name = chunk.path_in_schema
+            if not any(f"{name}.".startswith(f"{column}.") for column in wanted):
+                continue
+            total += chunk.total_uncompressed_size + chunk.num_values
+            is_text = chunk.physical_type == "BYTE_ARRAY" and "DELTA" not in str(chunk.encodings)
+            check_expansion(path, total, path.stat().st_size, MAX_EXPANSION)
+            if is_text and chunk.has_dictionary_page:  # Many rows may name one long string.
+                indexed = pq.ParquetFile(file, metadata=meta, read_dictionary=[name])
+                for batch in indexed.iter_batches(row_groups=[group], columns=[name]):
+                    lengths = _lengths(batch[0])
+                    total += pc.sum(lengths).as_py() or 0
+                    longest = max(longest, pc.max(lengths).as_py() or 0)
+                    check_expansion(path, total, path.stat().st_size, MAX_EXPANSION)
+        sizes.append(max(longest, (total - before) // max(rows.num_rows, 1)))
+    return sizes
 
 
 def _lengths(values: pa.Array) -> pa.Array:

@@ -16,7 +16,7 @@ from hf_attn.data.records import MAX_CHARACTERS, NAME_THE_ENCODING, TOO_LARGE
 from hf_attn.errors import InputError, as_input_error
 
 MODULES = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xfd7zXZ": lzma}  # by the first bytes
-FREE_BYTES, MAX_EXPANSION = 2**27, 250  # Beyond that many bytes, a file may grow this many times.
+FREE_BYTES, MAX_EXPANSION = 2**27, 100  # Beyond that many bytes, a file may grow this many times.
 
 
 def check_expansion(path: Path, size: int, stored: int, limit: int = MAX_EXPANSION) -> None:
@@ -50,9 +50,9 @@ def unpacked(path: Path, file: io.BufferedReader) -> io.BufferedReader:
     """The open file itself, or what it holds if it is compressed."""
     for start, module in MODULES.items():
         if file.peek(8).startswith(start):
-            # A bomb shows in its first megabyte, and should before all of that is tokenised.
+            # A bomb shows in its first megabytes, and should before all of that is tokenised.
             trial = _Unpacking(path, file, module)
-            while file.tell() < 2**20 and trial.read(2**20):
+            while file.tell() < 2**21 and trial.read(2**20):
                 pass
             return io.BufferedReader(_Unpacking(path, file, module))
     return file

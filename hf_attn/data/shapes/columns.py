@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from hf_attn.data.records import JsonObject, is_blank, is_null
-from hf_attn.data.shapes.unused import is_telling
+from hf_attn.data.shapes.unused import may_matter
 from hf_attn.errors import InputError
 from hf_attn.packing.sample import SAMPLE_COLUMNS
 
@@ -93,7 +93,7 @@ class Columns:
     def _is_ours(self, name: str) -> bool:
         if name in self.left_out or name in self._taken:
             return False
-        return name in NAMES or (is_telling(name) and name not in self._asked_for)
+        return name in NAMES or (may_matter(name) and name not in self._asked_for)
 
     def fit(self, names: Iterable[str]) -> bool:
         """Whether these are the columns of some shape."""

@@ -8,8 +8,8 @@ from hf_attn.data.records import JsonObject, is_blank
 from hf_attn.errors import InputError
 
 SWITCH = re.compile(  # says whether a record or a reply is learnt
-    r"(\w+_)?(weight|loss|loss_mask)|train(ing|able)?|learn|(is_)?desirable"
-    r"|(?P<off>masked|skip|ignore|exclude|undesirable)"
+    r"((sample|example|row|loss|train)_)?weight|loss|(step_)?loss_mask|train(ing|able)?|learn"
+    r"|(is_)?desirable|(?P<off>masked|skip|ignore|exclude|undesirable)"
 )
 VERDICT = re.compile(r"labels?|kto_tag|(is_)?correct|reward|advantage")  # 0 or less: a bad answer
 MEDIA = re.compile(r"(image|img|audio|video)s?(_(url|path|file)s?)?")
@@ -35,7 +35,8 @@ TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
 @lru_cache(maxsize=1024)
-def is_telling(name: str) -> bool:
+def may_matter(name: str) -> bool:
+    """Whether a column of this name has to be looked at, even if no shape reads it."""
     kinds = (SWITCH, VERDICT, MEDIA, STEERING, BOUNDARIES, GROUNDS, REASONED)
     return any(kind.fullmatch(name) for kind in kinds)
 
@@ -49,25 +50,25 @@ def number_in(value: object) -> float | None:
 def switch_of(fields: JsonObject) -> bool | None:
     """Whether the file wants this record or message learnt. None if it does not say."""
     says = []
-    for name in filter(is_telling, fields):
+    for name in filter(may_matter, fields):
         if not (switch := SWITCH.fullmatch(name)) or (number := number_in(fields[name])) is None:
             continue
         if number in (0, 1):
             says.append(bool(number) != bool(switch["off"]))
         elif name.endswith("weight"):
-            raise refusal(name, f"is {fields[name]}, but what is learnt weighs 1. Use 0 or 1")
+            raise _refusal(name, f"is {fields[name]}, but what is learnt weighs 1. Use 0 or 1")
     return all(says) if says else None
 
 
 def check_steering(fields: JsonObject) -> None:
     """Refuse a record or a message that has media, or that picks its targets in its own way."""
-    for name in filter(is_telling, fields):
+    for name in filter(may_matter, fields):
         if is_blank(value := fields[name]):
             continue
         if MEDIA.fullmatch(name):
-            raise refusal(name, "holds media, and only text is read. Remove such rows")
+            raise _refusal(name, "holds media, and only text is read. Remove such rows")
         if STEERING.fullmatch(name) and not (SWITCH.fullmatch(name) and number_in(value) in (0, 1)):
-            raise refusal(name, "may say what to learn, in a form that is not read. Convert it")
+            raise _refusal(name, "may say what to learn, in a form that is not read. Convert it")
 
 
 def check_unused(fields: JsonObject, kind: str, sample: str) -> None:
@@ -76,17 +77,16 @@ def check_unused(fields: JsonObject, kind: str, sample: str) -> None:
     for name, value in fields.items():
         number = number_in(value) if VERDICT.fullmatch(name) else None
         if kind in ("chat", "exchange") and number is not None and number <= 0:
-            raise refusal(
-                name, f"is {str(value).lower()}, which may mark a bad answer. Remove such rows"
-            )
+            verdict = str(value).lower()
+            raise _refusal(name, f"is {verdict}, which may mark a bad answer. Remove such rows")
         needed = any(pattern.fullmatch(name) for pattern in NEEDED_BY[kind])
         if needed and not all(text.strip() in sample for text in _texts_in(value)):
             ours = "reasoning_content" if REASONED.fullmatch(name) else "context"
             fix = f"Map it, as in --columns {ours}={name}" if kind == "exchange" else "Convert it"
-            raise refusal(name, f"is not part of the sample, which may rest on it. {fix}")
+            raise _refusal(name, f"is not part of the sample, which may rest on it. {fix}")
 
 
-def refusal(name: str, problem_and_fix: str) -> InputError:
+def _refusal(name: str, problem_and_fix: str) -> InputError:
     return InputError(f"{name} {problem_and_fix}, or do without it: --columns {name}=")
 
 
