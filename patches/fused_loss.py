@@ -168,23 +168,38 @@ def can_fuse(model: PreTrainedModel) -> bool:
     if any(isinstance(value, Tensor) for value in _logit_settings(model)):  # which may be trained
         return False
     head = model.get_output_embeddings()
+    if _may_change_outputs(_modules_around(model, head)):  # Llama 4's language model has the head.
+        return False
     if hasattr(head, "unshard"):  # Its hooks would get the loss in place of logits.
         return not has_foreign_hooks(head)
     return not torch.compiler.is_compiling() or _reaches_head_unchanged(model)
 
 
 def _reaches_head_unchanged(model: PreTrainedModel) -> bool:
-    """Whether the backbone's output goes to the head through nothing but transformers' own code."""
-    backbone = state_of(model).backbones[0]
-    paths: list[list[nn.Module]] = [[child] for child in model.children()]
-    while paths and not any(path[-1] is backbone for path in paths):
-        paths = [[*path, child] for path in paths for child in path[-1].children()]
-    family = family_of(model.config.model_type)
-    if not paths or family.changes_hidden_states or family.head_drops_keywords:
+    """Whether the backbone's exit hook can give the scorer what the head would get."""
+    backbone, family = state_of(model).backbones[0], family_of(model.config.model_type)
+    if family.changes_hidden_states or family.head_drops_keywords or has_foreign_hooks(backbone):
         return False
-    around = next(path for path in paths if path[-1] is backbone)[:-1]
-    replaced = any(has_foreign_forward(x) or not is_stock(type(x).forward) for x in around)
-    return not replaced and not any(map(has_foreign_hooks, [*around, backbone]))
+    return not _may_change_outputs(_modules_around(model, backbone))
+
+
+def _modules_around(model: nn.Module, part: nn.Module) -> list[nn.Module] | None:
+    """The modules on the way from the model down to a part. None if it is no longer in there."""
+    paths = [[child] for child in model.children()]
+    while paths:
+        for path in paths:
+            if path[-1] is part:
+                return path[:-1]
+        paths = [[*path, child] for path in paths for child in path[-1].children()]
+    return None
+
+
+def _may_change_outputs(modules: list[nn.Module] | None) -> bool:
+    """Whether any of these runs a hook or a forward that is not transformers' own."""
+    return modules is None or any(
+        has_foreign_hooks(x) or has_foreign_forward(x) or not is_stock(type(x).forward)
+        for x in modules
+    )
 
 
 def has_known_forward(model: PreTrainedModel) -> bool:

@@ -46,17 +46,20 @@ def patch_trainer(trainer: AnyTrainer) -> AnyTrainer:
         )
     if getattr(trainer, "model_init", None) is not None:
         raise InputError("this trainer builds its model anew in train(): patch it in model_init")
+    assert trainer.model is not None
     reads_logits = not is_stock(type(trainer).compute_loss)  # or may
     models = [patch(trainer.model, share_prefixes=True, fused_loss=not reads_logits)]
-    for name, model in _frozen_models(trainer).items():
+    for name, model in _frozen_models(trainer, trainer.model).items():
         try:
             models.append(patch(model, share_prefixes=True, fused_loss=not reads_logits))
         except UnsupportedError as error:
             warnings.warn(f"hf_attn.patch_trainer leaves {name} as it is: {error}", stacklevel=2)
+        else:  # Unasked, it would fill a cache, for which left-padded rows cannot share a prompt.
+            model_parts(model)[1].config.use_cache = False
     if SAVINGS in vars(trainer):
         return trainer
     savings = vars(trainer)[SAVINGS] = Savings()
-    for decoder in {model_parts(model)[1] for model in models}:  # A model may be its own teacher.
+    for decoder in {model_parts(model)[1] for model in models}:
         decoder.register_forward_pre_hook(savings.count, with_kwargs=True)
     vars(trainer)["log"] = partial(_log, trainer, trainer.log, savings)
     if any(cls.__name__ == "GRPOTrainer" for cls in type(trainer).__mro__):
@@ -64,12 +67,13 @@ def patch_trainer(trainer: AnyTrainer) -> AnyTrainer:
     return trainer
 
 
-def _frozen_models(trainer: "Trainer") -> dict[str, nn.Module]:
+def _frozen_models(trainer: "Trainer", trained: nn.Module) -> dict[str, nn.Module]:
     """The reference model and the teachers, by the names that TRL's trainers keep them under."""
     found = {name: getattr(trainer, name, None) for name in ("ref_model", "teacher_model")}
     for key, teacher in getattr(trainer, "teacher_models", {}).items():
         found[f"teacher_models[{key!r}]"] = teacher
-    return {name: model for name, model in found.items() if isinstance(model, nn.Module)}
+    own = set(trained.modules())  # A model may be its own teacher.
+    return {name: x for name, x in found.items() if isinstance(x, nn.Module) and x not in own}
 
 
 class Savings:

@@ -97,6 +97,7 @@ def patch_options(backbone: nn.Module) -> PatchOptions | None:
 
 
 def enter_outer(model: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Call | None:
+    """The pre-hook of a model around a backbone."""
     state = state_of(model)
     backbone = state.backbones[-1]
     if backbone.config._attn_implementation != NAME:
@@ -180,6 +181,7 @@ _read_on_host = torch.compiler.disable(reading.read_layout, reason=BUILD_BEFOREH
 
 
 def enter(backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments) -> Call | None:
+    """The backbone's pre-hook."""
     config, state = backbone.config, state_of(backbone)
     if config._attn_implementation != NAME:
         return None
@@ -197,20 +199,22 @@ def enter(backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments
         on_host = on_host or unpadding.needs_host(state.options, arguments)
         prepare = _prepare_on_host if on_host else _prepare
         arguments, layout = prepare(backbone, arguments, tokens)
-        assert layout.shape is not None
-        mask = arguments.get("attention_mask")
-        plain = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
-        by_mask = family_of(config.model_type).drops_keywords and not getattr(
-            config, "alibi", False
-        )
-        if plain and by_mask:
-            arguments["attention_mask"] = LayoutCarrier(layout, mask, layout.shape[1])
+        if family_of(config.model_type).drops_keywords and not getattr(config, "alibi", False):
+            _send_with_mask(layout, arguments)
     if state.takes_keywords:
         arguments[CONTEXT] = layout
     else:
         arguments.pop(CONTEXT, None)
         refusals.check_reached_attention(backbone, layout)
     return state.as_call(args, arguments)
+
+
+def _send_with_mask(layout: BatchLayout, arguments: Arguments) -> None:
+    """For layers that pass no keywords on. A finished mask needs no layout."""
+    assert layout.shape is not None
+    mask = arguments.get("attention_mask")
+    if mask is None or (isinstance(mask, Tensor) and mask.ndim == 2):
+        arguments["attention_mask"] = LayoutCarrier(layout, mask, layout.shape[1])
 
 
 def _prepare(
@@ -250,6 +254,7 @@ _prepare_on_host = torch.compiler.disable(_prepare, reason=BUILD_BEFOREHAND)
 def leave(
     backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments, output: Any
 ) -> object:
+    """The backbone's first forward hook."""
     layout, score = layout_in(kwargs), request_in(kwargs).score
     repacked = layout is not None and layout.repacking is not None
     if score is not None and not repacked:  # also without the flag, for log-probabilities
@@ -259,15 +264,14 @@ def leave(
     refusals.check_reached_attention(backbone, layout)
     if repacked:
         output = unpadding.restore(backbone.config, layout, output)
+    else:
+        for value in output.values() if isinstance(output, ModelOutput) else output:
+            if isinstance(value, Cache):
+                refusals.mark_cache(value, layout)
     if layout.router_filler and getattr(output, "router_logits", None) is not None:
         output.router_logits = tuple(
             x.reshape(-1, x.shape[-1])[: -layout.router_filler] for x in output.router_logits
         )
-    if repacked:
-        return output
-    for value in output.values() if isinstance(output, ModelOutput) else output:
-        if isinstance(value, Cache):
-            refusals.mark_cache(value, layout)
     if getattr(backbone, "pooler", None) is not None and layout.is_packed:
         if isinstance(output, tuple):
             return output[0], Unavailable(NO_POOLER), *output[2:]

@@ -173,7 +173,7 @@ def check_checkpointing(backbone: PreTrainedModel) -> None:
 def mark_cache(cache: Cache, layout: BatchLayout) -> None:
     """A cache keeps no boundaries, so after a pack the next token would see every sample."""
     if not layout.has_past:
-        setattr(cache, HOLDS_PACK, layout.repacking is None and layout.is_packed)
+        setattr(cache, HOLDS_PACK, layout.is_packed)
 
 
 def check_reached_attention(backbone: nn.Module, layout: BatchLayout) -> None:

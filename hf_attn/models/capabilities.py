@@ -149,6 +149,7 @@ def of_backbone(
     left_padded = getattr(config, "log_scaling_n_floor", None) or math.inf
     # A bias turns padding into an input of state-space layers and convolutions.
     biased = any(getattr(config, setting, False) for setting in STATE_BIASES)
+    biased = biased or (name == "zaya" and config.attention_bias)  # It convolves q and k.
     carries = stateful or not set(layer_kinds(config)) <= set(ATTENTION_LAYERS)
     if entry.minds_padding or (biased and carries) or (early and name == "deepseek_v4"):
         left_padded = 0

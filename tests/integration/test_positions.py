@@ -38,6 +38,7 @@ QUERY_SCALING = {
 }
 SCALED = {
     "llama4_text": {"floor_scale": 4, "attn_scale": 0.5},
+    "hunyuan_v1_dense": {},  # Its norms come after RoPE, which shows in their gradients.
     "ministral3": {"rope_parameters": QUERY_SCALING, "max_position_embeddings": 8},
 }
 

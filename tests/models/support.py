@@ -65,7 +65,7 @@ _GEMMA4 = {
     "num_hidden_layers": 4,
     "num_kv_shared_layers": 2,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
-    "per_layer_config": {},
+    "per_layer_config": {layer: {"head_dim": 32} for layer in (1, 3)},
 }
 _N_GRAMS = {"ple_layer_ids": [2], "ngram_vocab_size_base": 50, "ple_embed_dim": 32}
 _N_GRAMS |= {"heads_per_ngram": 2, "split_ngram_parts": 2, "eos_token_id": 9}

@@ -12,8 +12,15 @@ from transformers.models.auto import modeling_auto
 
 from hf_attn import PackingCollator, UnsupportedError, patch
 from hf_attn.models.capabilities import capabilities
-from hf_attn.models.families import FAMILIES, why_undeclared
-from tests.helpers import labelled, patched_pair, tiny_config
+from hf_attn.models.families import FAMILIES
+from tests.helpers import (
+    labelled,
+    model_pair,
+    pad,
+    patched_pair,
+    random_samples,
+    tiny_config,
+)
 from tests.models.support import assert_trains_as_alone, tokens_computed
 from tests.patches.test_prefixes import distinct, random_tree
 
@@ -26,7 +33,7 @@ CLASSES = (
 )
 NAMED = [name for name in CLASSES if re.search("llama|qwen|mi(ni)?stral|mixtral", name)]
 WITH_A_TALKER = ["qwen2_5_omni", "qwen3_omni_moe"]
-COLUMNS = ["pack", "unpad", "fuse_loss", "share", "slice"]
+COLUMNS = ["pack", "unpad", "fuse_loss", "share", "chunk", "slice"]
 
 
 def build(name):
@@ -51,7 +58,7 @@ def documented():
     table = page[page.index("| model types |") :].split("\n\n")[0]
     rows = [line.split(" | ") for line in table.splitlines()[2:]]
     return {
-        name: [{"yes": True, "no": False}[cell] for cell in cells[:5]]
+        name: [{"yes": True, "no": False}[cell] for cell in cells[: len(COLUMNS)]]
         for names, *cells in rows
         for name in re.findall(r"`(\w+)`", names)
     }
@@ -59,7 +66,7 @@ def documented():
 
 @pytest.mark.parametrize("name", [name for name in NAMED if name not in WITH_A_TALKER])
 def test_every_llama_qwen_and_mistral_gets_everything_or_a_reason_of_its_own(name):
-    assert (name in FAMILIES) != (why_undeclared(name) is not None)
+    assert name in FAMILIES
     for reason in filter(None, reasons(name)):
         assert not re.search("knows only|does not know", reason)
 
@@ -75,8 +82,28 @@ def test_a_model_with_a_talker_says_to_patch_its_parts(name):
 )
 def test_the_manual_s_table_says_what_each_type_gets():
     table = documented()
-    assert table.keys() >= {*NAMED, *(FAMILIES.keys() & CLASSES)} - {*WITH_A_TALKER}
+    assert table.keys() >= {*NAMED} - {*WITH_A_TALKER}
     assert table == {name: [reason is None for reason in reasons(name)] for name in table}
+
+
+def test_a_type_that_is_not_listed_is_trained_one_sample_at_a_time(monkeypatch):
+    monkeypatch.delitem(FAMILIES, "llama")
+    can = capabilities(build("llama"))
+    assert can.max_pack_tokens == 1 and "mix tokens" in can.why_not_pack
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "side"),
+    [
+        ("nemotron_h", {"use_bias": True}, "left"),
+        ("zaya", {"attention_bias": True}, "left"),
+        ("inkling_text", {"log_scaling_n_floor": 4}, "left"),
+        ("bamba", {"z_loss_coefficient": 0.1}, "right"),
+    ],
+)
+def test_a_setting_that_lets_padding_count_refuses_it(name, settings, side):
+    with pytest.raises(UnsupportedError, match="lets padding on"):
+        model_pair(name, **settings)[0](**pad(random_samples([3, 9]), side))
 
 
 def test_a_speech_model_s_decoder_shares_prefixes_and_fuses_its_loss():

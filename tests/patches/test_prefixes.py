@@ -10,7 +10,6 @@ from hf_attn import PackingCollator, patch, sequence_logprobs
 from hf_attn.attention.backends import sdpa_blocks
 from hf_attn.checks.tiny import random_model
 from hf_attn.loss import chunked
-from hf_attn.models.families import FAMILIES
 from tests.helpers import (
     assert_equals_alone,
     assert_same,
@@ -27,7 +26,6 @@ from tests.models.support import LOADABLE
 
 SHARED = PackingCollator(share_prefixes=True)
 QUIET = {"gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}}
-BRANCHING = [name for name in LOADABLE if not FAMILIES[name].top_k]
 
 
 def random_tree(seed, count=7):
@@ -65,7 +63,7 @@ def test_a_random_tree_is_computed_once_and_equals_each_sample_alone(seed):
     assert_equals_alone(model, logits, eager, samples)
 
 
-@pytest.mark.parametrize("family", BRANCHING)
+@pytest.mark.parametrize("family", LOADABLE)
 def test_every_family_has_the_unshared_loss_and_gradients(family):
     settings = QUIET.get(family, {}) | ({"floor_scale": 64} if family == "llama4_text" else {})
     model, eager = patched_pair(family, **settings)

@@ -7,11 +7,21 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, PeftModel
 from transformers import Trainer, TrainingArguments, set_seed
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import (
+    DistillationConfig,
+    DistillationTrainer,
+    DPOConfig,
+    DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
 
 from hf_attn import observe, patch, patch_trainer, unpatch
+from hf_attn.checks.tiny import random_model
 from hf_attn.cli.main import main
-from tests.helpers import assert_equals_alone, labelled, model_pair, random_samples
+from tests.helpers import assert_equals_alone, labelled, model_pair, random_samples, tiny_config
 from tests.short_runs import assert_same_weights, load, weights
 
 PLAIN = {"optim": "sgd", "learning_rate": 0.02, "use_cpu": True, "bf16": False, "max_steps": 3}
@@ -238,3 +248,43 @@ def test_the_dpo_recipe_follows_dpo_trainer(model_folder, tokenizer, tmp_path):
     assert losses(state)[-1] < losses(state)[0]
     ours = PeftModel.from_pretrained(load(model_folder), tmp_path / "ours")
     assert_same_weights(weights(ours), weights(theirs.model))
+
+
+def gkd_trainer(student, teacher, tokenizer, folder):
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    chats = [{"messages": [*PAIRS[3]["prompt"], *pair["chosen"]]} for pair in PAIRS]
+    settings = GKDConfig(str(folder), lmbda=0.0, **PLAIN | {"max_steps": 1})
+    data = Dataset.from_list(chats)
+    return GKDTrainer(student, teacher, settings, train_dataset=data, processing_class=tokenizer)
+
+
+def distillation_trainer(student, teacher, tokenizer, folder):
+    settings = DistillationConfig(str(folder), max_completion_length=4, **PLAIN | {"max_steps": 1})
+    data = Dataset.from_list([{"prompt": PAIRS[3]["prompt"]}] * 8)
+    return DistillationTrainer(student, teacher, settings, data, processing_class=tokenizer)
+
+
+@pytest.mark.parametrize("build", [gkd_trainer, distillation_trainer])
+def test_patch_trainer_patches_a_teacher(build, model_folder, tokenizer, tmp_path):
+    def trained(change):
+        student, teacher, tokens = load(model_folder), load(model_folder), []
+        teacher.lm_head.weight.data *= 0.5
+        teacher.model.norm.register_forward_pre_hook(
+            lambda _, x: tokens.append(x[0].shape[:2].numel())
+        )
+        trainer = change(build(student, teacher, tokenizer, tmp_path))
+        set_seed(0)
+        trainer.train()
+        return weights(student), sum(tokens)
+
+    (ours, fewer), (theirs, tokens) = trained(patch_trainer), trained(lambda trainer: trainer)
+    assert_same_weights(ours, theirs)
+    assert not torch.equal(ours["lm_head.weight"], weights(load(model_folder))["lm_head.weight"])
+    assert fewer < tokens / 2
+
+
+def test_a_teacher_that_cannot_be_patched_is_left_as_it_is(model_folder, tokenizer, tmp_path):
+    teacher = random_model(tiny_config("bloom"), "eager")
+    with pytest.warns(UserWarning, match="leaves teacher_model as it is"):
+        patch_trainer(gkd_trainer(load(model_folder), teacher, tokenizer, tmp_path)).train()

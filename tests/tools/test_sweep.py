@@ -4,6 +4,7 @@ import signal
 import pytest
 
 from hf_attn.models import capabilities
+from hf_attn.models.families import FAMILIES, Family
 from tools.sweep import ways
 from tools.sweep.__main__ import main
 from tools.sweep.model_types import all_names
@@ -11,10 +12,10 @@ from tools.sweep.report import sweep_type
 
 
 def test_a_crash_or_a_leak_is_reported_and_the_sweep_goes_on(monkeypatch, capsys):
-    def killed(load, expected):
+    def killed(name, load, expected):
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def leaky(load, expected):
+    def leaky(name, load, expected):
         return ways.compare(lambda: load("sdpa"), ways.FLAG_CASES, expected)
 
     monkeypatch.setitem(ways.WAYS, "flag", leaky)
@@ -29,7 +30,8 @@ def test_a_crash_or_a_leak_is_reported_and_the_sweep_goes_on(monkeypatch, capsys
     ("name", "verdicts"),
     [
         ("qwen3", {"flag": "exact", "patch": "exact", "sharing": "exact", "compile": "exact"}),
-        ("olmo2", {"flag": "exact", "patch": "exact"}),
+        ("cohere2+varied", {"patch": "exact", "sharing": "exact"}),
+        ("falcon+varied", {"flag": "exact", "patch": "exact"}),
         ("mistral3", {"flag": "exact", "patch": "exact"}),
         ("qwen3_5+vision", {"flag": "refused", "patch": "exact"}),
         ("qwen3_omni_moe_thinker", {"flag": "exact"}),
@@ -47,7 +49,24 @@ def test_the_verdicts_on_a_few_types(name, verdicts, tmp_path):
     expected = {"trainer": "exact", **verdicts}
     *_, report = sweep_type(name, list(expected), str(tmp_path))
     assert {way: report.verdict(way) for way in expected} == expected, report
-    assert not report.warns_unchecked
+    assert report.is_listed
+
+
+@pytest.mark.parametrize("name", ["granite", "nanochat", "jetmoe"])
+def test_varied_settings_show_a_line_that_is_missing(name, monkeypatch, tmp_path):
+    monkeypatch.setitem(FAMILIES, name, Family())
+    *_, report = sweep_type(f"{name}+varied", ["patch"], str(tmp_path))
+    assert report.verdict() in ("WRONG", "FAILED")
+
+
+def test_a_stopped_sweep_goes_on_from_its_results(tmp_path, capsys):
+    command = ["--ways", "sharing", "--results", str(tmp_path / "results.jsonl"), "--"]
+    assert main([*command, "llama"]) == 0
+    assert main(["--minutes", "0", *command, "llama", "qwen3"]) == 2
+    assert "Stopped before qwen3" in capsys.readouterr().out
+    assert main([*command, "llama", "qwen3"]) == 0
+    assert "sharing: 2 exact" in capsys.readouterr().out
+    assert len((tmp_path / "results.jsonl").read_text().splitlines()) == 2
 
 
 def test_the_sweep_notices_a_missing_refusal(monkeypatch, tmp_path):

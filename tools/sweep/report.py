@@ -25,7 +25,7 @@ from tools.sweep.ways import WAYS, Load
 MOST_CPU_SECONDS = 120
 MOST_BYTES = 6 * 2**30
 WORST_FIRST = ("WRONG", "FAILED", "refused", "exact", "skipped")
-FEATURES = ("pack", "unpad", "fuse_loss", "share", "slice")
+FEATURES = ("pack", "unpad", "fuse_loss", "share", "chunk", "slice")
 
 
 @dataclass(kw_only=True)
@@ -76,7 +76,7 @@ def sweep_type(name: str, ways: Sequence[str], folder: str) -> Iterator[TypeRepo
         return
     yield (report := _with_features(name, eager))
     for way in ways:
-        report.results[way] = list(WAYS[way](load, expected))
+        report.results[way] = list(WAYS[way](name, load, expected))
         yield report
 
 

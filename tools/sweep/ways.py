@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -31,6 +31,8 @@ from hf_attn.checks.reference import relative_error
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.models.capabilities import capabilities
 from hf_attn.models.families import family_of
+from tools.sweep.job import check_job
+from tools.sweep.model_types import VARIED, model_type
 
 Load = Callable[[str], PreTrainedModel]  # from the name of an attention implementation
 
@@ -101,25 +103,24 @@ def hidden_states(
     return RelativeErrors(max(relative_error(real(a), real(b)) for a, b in pairs if b is not None))
 
 
-def continued(model: PreTrainedModel, expected: Expected) -> RelativeErrors | None:
+def continued(
+    model: PreTrainedModel, expected: Expected, *, stock: PreTrainedModel
+) -> RelativeErrors | None:
     """A padded batch fills a cache that the model makes, and each row then gets its last token."""
     if expected.generated is None:
         return None
     batch = oracle.pad(expected.samples, "left")
-    ids, mask = batch["input_ids"], batch["attention_mask"]
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    with torch.no_grad():
-        first = model.eval()(
-            input_ids=ids[:, :-1],
-            attention_mask=mask[:, :-1],
-            position_ids=positions[:, :-1],
-            use_cache=True,
-        )
+    batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+
+    @torch.no_grad()
+    def last_logits(each: PreTrainedModel) -> Tensor:
+        first = each.eval()(**{name: x[:, :-1] for name, x in batch.items()}, use_cache=True)
         cache = {name: x for name, x in first.items() if isinstance(x, Cache)}
-        step = {"input_ids": ids[:, -1:], "attention_mask": mask, "position_ids": positions[:, -1:]}
-        logits = model(**step, **cache).logits
-    last = mask.sum(1).cumsum(0) - 1
-    return RelativeErrors(logits=relative_error(logits[:, 0], expected.logits[last]))
+        step = {name: batch[name][:, -1:] for name in ("input_ids", "position_ids")}
+        logits: Tensor = each(**step, attention_mask=batch["attention_mask"], **cache).logits
+        return logits
+
+    return RelativeErrors(logits=relative_error(last_logits(model), last_logits(stock)))
 
 
 def compiled(model: PreTrainedModel, expected: Expected) -> RelativeErrors:
@@ -135,7 +136,8 @@ def trained_for_a_step(
     model: PreTrainedModel, expected: Expected, **options: Any
 ) -> RelativeErrors | None:
     """With plain SGD and a learning rate of 1, the weights move by their gradient."""
-    if not expected.training or getattr(model.config, "z_loss_coefficient", 0):  # another loss
+    z_loss: float = getattr(model.config, "z_loss_coefficient", 0.0)  # which the oracle lacks
+    if z_loss or not expected.training:
         return None
     before = _trained_weights(model)
     with TemporaryDirectory() as folder:
@@ -162,7 +164,7 @@ def _trained_weights(model: PreTrainedModel) -> Tensor:
     return torch.cat([x.detach().flatten() for x in model.parameters() if x.requires_grad])
 
 
-def _flag(load: Load, expected: Expected) -> Iterator[CaseResult]:
+def _flag(name: str, load: Load, expected: Expected) -> Iterator[CaseResult]:
     more: dict[str, ModelCase] = {
         "packed, numbered mask": numbered_mask,
         "packed, with its loss": own_loss,
@@ -171,40 +173,48 @@ def _flag(load: Load, expected: Expected) -> Iterator[CaseResult]:
     return compare(lambda: load("hf_attn"), {**FLAG_CASES, **more}, expected)
 
 
-def _patch(load: Load, expected: Expected) -> Iterator[CaseResult]:
+def _patch(name: str, load: Load, expected: Expected) -> Iterator[CaseResult]:
     stock = load("eager").train(expected.training)
-    cases = {
+    cases: dict[str, ModelCase] = {
         **PATCH_CASES,
         "padded on the left": partial(padded_on_the_left, stock=stock),
         "padded, with the stock loss": partial(stock_loss, stock=stock),
         "padded, with hidden states": partial(hidden_states, stock=stock),
     }
     if family_of(stock.config.get_text_config().model_type).attention_only is None:
-        cases["padded, and its cache continued"] = continued
+        cases["padded, and its cache continued"] = partial(continued, stock=stock)
     return compare(lambda: patch(load("eager")), cases, expected)
 
 
-def _sharing(load: Load, expected: Expected) -> Iterator[CaseResult]:
+def _sharing(name: str, load: Load, expected: Expected) -> Iterator[CaseResult]:
     cases = {**SHARING_CASES, "shared prefixes, padded": padded}
     return compare(lambda: patch(load("eager"), share_prefixes=True), cases, expected)
 
 
-def _trainer(load: Load, expected: Expected) -> Iterator[CaseResult]:
-    steps = {
+def _trainer(name: str, load: Load, expected: Expected) -> Iterator[CaseResult]:
+    steps: dict[str, dict[str, Any]] = {
         "a step": {},
         "a step with shared prefixes": {"share_prefixes": True},
         "a step cut over passes": {"share_prefixes": True, "max_tokens": 8},
     }
     with suppress(UnsupportedError):
-        if capabilities(load("eager")).why_not_slice:
+        if capabilities(load("eager")).why_not_chunk:
             del steps["a step cut over passes"]
     for case, options in steps.items():
         cases = {case: partial(trained_for_a_step, **options)}
         yield from compare(lambda: load("eager"), cases, expected)
 
 
-def _compile(load: Load, expected: Expected) -> Iterator[CaseResult]:
+def _compile(name: str, load: Load, expected: Expected) -> Iterator[CaseResult]:
     return compare(lambda: patch(load("eager")), {"packed": compiled}, expected)
+
+
+def _job(name: str, load: Load, expected: Expected) -> Iterator[CaseResult]:
+    """For each type that the patch repacks. What is saved does not depend on varied settings."""
+    if VARIED not in name and family_of(model_type(name)).attention_only is None:
+        problem = check_job(name)
+        verdict: Literal["FAILED", "exact"] = "FAILED" if problem else "exact"
+        yield CaseResult(case="train, resume and merge", verdict=verdict, reason=problem or "")
 
 
 WAYS = {
@@ -213,4 +223,5 @@ WAYS = {
     "sharing": _sharing,
     "trainer": _trainer,
     "compile": _compile,
+    "job": _job,
 }
