@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_attn.attention import merge
+from hf_attn.attention import lse_merge
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.seq_info import SeqInfo
 
@@ -52,7 +52,7 @@ class Kernel:
     name: str
     unsupported: Callable[[Call], str | None]  # why it cannot run a call, or None
     differentiable: Attend  # through the library's own autograd
-    passes: merge.Passes  # the same kernel with its log-sum-exp
+    passes: lse_merge.Passes  # the same kernel with its log-sum-exp
     import_problem: Callable[[], str | None] = lambda: None  # tried by `doctor`, GPU or not
     traceable: bool = False  # torch.compile can follow it; the others run inside an opaque op
 
@@ -67,10 +67,10 @@ class Kernel:
     ) -> Tensor:
         """Run one call, with tensors as `Attend` describes them."""
         if sinks is not None:
-            return merge.attend_whole(self.passes, q, k, v, seq_info, config, sinks)
+            return lse_merge.attend_whole(self.passes, q, k, v, seq_info, config, sinks)
         v_dim = v.shape[-1]
         if self.passes.pads_heads and q.shape[-1] != v_dim:
-            config, q, k, v = merge.pad_heads(config, q, k, v)
+            config, q, k, v = lse_merge.pad_heads(config, q, k, v)
             return self.differentiable(q, k, v, seq_info, config)[..., :v_dim]
         return self.differentiable(q, k, v, seq_info, config)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from hf_attn.attention import boundaries, merge, sparse, trees
+from hf_attn.attention import boundaries, lse_merge, sparse, tree_parts
 from hf_attn.attention.backends.sdpa_blocks import attend_masked, chosen_mask
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.selection import on_best_kernel, select
@@ -45,12 +45,17 @@ def attend(
         return q.new_zeros(*q.shape[:-1], v.shape[-1]) + nothing
 
     if seq_info is not None and seq_info.segments.is_tree and indices is not None:
+        if not asked.causal or asked.sliding_window or asked.chunk_size:
+            raise UnsupportedError(
+                "top-k attention with a window, chunks or no causality cannot follow shared "
+                "prefixes: switch them off"
+            )
         run = partial(sparse.attend, indices=indices, seq_info=sparse.whole_trees(seq_info))
     elif seq_info is not None and seq_info.segments.is_tree:
-        parts = trees.parts(seq_info, asked, q.device)
+        parts = tree_parts.plan(seq_info, asked, q.device)
         run = partial(_on_tree, tree=seq_info, parts=parts)
     elif indices is not None:
-        slices = slices or Slices(merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device))
+        slices = slices or Slices(lse_merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device))
         indices = sparse.packed_indices(indices, slices, k.shape[1])
         run = partial(sparse.attend, indices=indices, seq_info=slices.seq_info)
     else:
@@ -82,14 +87,14 @@ def plan_parts(
     seq_info: SeqInfo | None,
     sinks: Tensor | None,
     backward: bool,
-) -> tuple[merge.Passes, list[merge.Part], AttentionConfig]:
-    """What `merge.forward` and `merge.backward` need to run a call that has no mask."""
-    rows = seq_info or merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device)
+) -> tuple[lse_merge.Passes, list[lse_merge.Part], AttentionConfig]:
+    """What `lse_merge.forward` and `lse_merge.backward` need to run a call that has no mask."""
+    rows = seq_info or lse_merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device)
     slices = Slices(rows).for_kernels(config, q.device)
     if rows.segments.is_tree:
-        parts = trees.parts(rows, config, q.device)
+        parts = tree_parts.plan(rows, config, q.device)
     else:
-        part = merge.Part(
+        part = lse_merge.Part(
             seq_info=slices.seq_info, q_index=slices.q_index, kv_index=slices.kv_index
         )
         parts = [part] if slices.seq_info.lengths else []
@@ -104,22 +109,24 @@ def _on_tree(
     k: Tensor,
     v: Tensor,
     tree: SeqInfo,
-    parts: list[merge.Part],
+    parts: list[lse_merge.Part],
     config: AttentionConfig,
     sinks: Tensor | None,
 ) -> Tensor:
-    """Attention over a tree of shared prefixes, in the kernel calls that `trees.parts` gave."""
+    """Attention over a tree of shared prefixes, in the kernel calls that `tree_parts.plan` gave."""
     merged = len(parts) > 1 and not config.dropout
     _, kernel = select(q, k, v, tree, config, sinks, merged=merged)
     q, k, v = q.squeeze(0), k.squeeze(0), v.squeeze(0)
     if merged:
-        return merge.attend(kernel.passes, q, k, v, parts, config, sinks)[None]
+        return lse_merge.attend(kernel.passes, q, k, v, parts, config, sinks)[None]
 
     # Here each query is in one part, so autograd can follow. It sums the gradients of a key's
     # copies in the dtype that they were copied from.
-    def run(part: merge.Part, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        k, v = (merge.take(x, part.kv_index).to(q.dtype)[None] for x in (k, v))
-        return kernel.attend(merge.take(q, part.q_index)[None], k, v, part.seq_info, config, sinks)
+    def run(part: lse_merge.Part, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (lse_merge.take(x, part.kv_index).to(q.dtype)[None] for x in (k, v))
+        return kernel.attend(
+            lse_merge.take(q, part.q_index)[None], k, v, part.seq_info, config, sinks
+        )
 
     if any(part.kv_index is not None for part in parts):
         exact = torch.promote_types(q.dtype, torch.float32)
@@ -147,7 +154,7 @@ def slices_or_mask(
     if slices is None:
         if config.chunk_size is None and q.shape[1] <= k.shape[1]:
             return None, None
-        slices = Slices(merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device))
+        slices = Slices(lse_merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device))
     if slices.needs_dense_mask(config):
         return None, slices.dense_mask(config, q, k)
     return slices.for_kernels(config, q.device), None

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_attn.attention import call, eager, merge
+from hf_attn.attention import call, eager, lse_merge
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.errors import UnsupportedError
@@ -98,7 +98,7 @@ class _OpArguments(NamedTuple):
         fused = self.q.is_cpu or call.capability(self.q.device) is not None
         return fused and self.mask is None and self.indices is None and not self.dropout
 
-    def plan(self) -> tuple[merge.Passes, list[merge.Part], AttentionConfig]:
+    def plan(self) -> tuple[lse_merge.Passes, list[lse_merge.Part], AttentionConfig]:
         inputs = self.q, self.k, self.v
         return eager.plan_parts(*inputs, self.config, self.seq_info, self.sinks, self.training)
 
@@ -149,7 +149,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
             return given.run_with_autograd()[0].detach().contiguous(), _empty_lse(given.q)
         passes, parts, config = given.plan()
         q, k, v = (x.flatten(0, 1) for x in arguments[:3])
-        out, lse = merge.forward(passes, q, k, v, parts, config, given.sinks)
+        out, lse = lse_merge.forward(passes, q, k, v, parts, config, given.sinks)
     return out.unflatten(0, given.q.shape[:2]), lse.unflatten(0, given.q.shape[:2]).contiguous()
 
 
@@ -168,7 +168,7 @@ def _backward(grad: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> list[T
             return [x.clone(memory_format=torch.contiguous_format) for x in found]
         passes, parts, config = given.plan()
         grad, q, k, v, out, lse = (x.flatten(0, 1) for x in (grad, *arguments[:3], out, lse))
-        grads = merge.backward(passes, grad, q, k, v, out, lse, parts, config, given.sinks)
+        grads = lse_merge.backward(passes, grad, q, k, v, out, lse, parts, config, given.sinks)
     pairs = zip(grads, arguments, strict=False)
     return [x.contiguous().view(like.shape) for x, like in pairs if x is not None]
 

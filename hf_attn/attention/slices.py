@@ -107,7 +107,7 @@ class Slices:
         """The same attention in slices that any kernel can run. All layers share the result.
 
         None of them is empty, each query sees a key, and each chunk is a slice of its own. A tree
-        stays as it is, since `trees.parts` sees to all that.
+        stays as it is, since `tree_parts.plan` sees to all that.
         """
         if self.seq_info.segments.is_tree or self.suits_kernels(config, device):
             return self

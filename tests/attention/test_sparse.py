@@ -15,6 +15,7 @@ from hf_attn import (
 )
 from hf_attn.attention import sparse
 from hf_attn.attention.backends import sdpa_blocks
+from hf_attn.attention.seq_info import tree_seq_info
 from hf_attn.errors import InputError, UnsupportedError
 from tests.helpers import tensor_sizes
 
@@ -152,3 +153,15 @@ def test_new_packings_reuse_one_whole_graph():
 def test_indices_that_do_not_fit_are_refused(indices):
     with pytest.raises(InputError, match=r"indices must be integers \[1, 5, k\]"):
         run_attention(*qkv(1, 5, 5), context=AttentionContext(indices=indices))
+
+
+@pytest.mark.parametrize("count", [3, 15])
+def test_queries_in_a_tree_attend_to_the_ancestors_that_they_chose(count):
+    lengths = [6, 3, 2, 4]  # a prompt of four with two answers, a fork in the second, a stranger
+    seen = causal_blocks(lengths)
+    seen[0, 6:11, :4] = seen[0, 9:11, 6:8] = True
+    indices = top_k(seen, count)
+    indices = indices.masked_fill(~seen.gather(2, indices.long()), -1)
+    tree, inputs = tree_seq_info(lengths, lengths, [-1, 3, 7, -1]), qkv(1, 15, 15)
+    out = run_attention(*inputs, context=AttentionContext(seq_info=tree, indices=indices))
+    assert_same_with_gradients(out, written_out(*inputs, seen, indices), inputs)

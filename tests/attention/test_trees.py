@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from hf_attn import AttentionConfig, AttentionContext, SeqInfo, run_attention
-from hf_attn.attention import trees
+from hf_attn.attention import tree_parts
 from hf_attn.attention.backends import sdpa
 from hf_attn.attention.seq_info import tree_seq_info
 from hf_attn.checks.conformance import Case, run_case
@@ -56,18 +56,18 @@ def random_case(rng):
 @pytest.mark.parametrize("seed", range(200))
 def test_random_trees_match_each_sample_alone(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(trees, "WORTHWHILE_COPIES", rng.choice([-1, 0, 2]))
-    monkeypatch.setattr(trees, "MOST_KEYS", rng.choice([0, 1, 2]))
+    monkeypatch.setattr(tree_parts, "WORTHWHILE_COPIES", rng.choice([-1, 0, 2]))
+    monkeypatch.setattr(tree_parts, "MOST_KEYS", rng.choice([0, 1, 2]))
     monkeypatch.setattr(sdpa, "STAIRCASE_KEYS", rng.choice([4, 1280]))
     monkeypatch.setattr(sdpa, "has_fused_passes", lambda q: seed % 4 > 0)
     assert run_case(random_case(rng), "auto", CPU, torch.float64) < 1e-10
 
 
 def test_a_long_prompt_is_not_copied_and_a_short_one_is():
-    own, shared = trees.parts(group(1024, 48, 32), AttentionConfig(), CPU)
+    own, shared = tree_parts.plan(group(1024, 48, 32), AttentionConfig(), CPU)
     assert own.kv_index is None and own.seq_info.kv_lengths == (1056, *[32] * 47)
     assert (shared.q_index, shared.kv_index) == (slice(1056, 2560), slice(0, 1024))
-    (copying,) = trees.parts(group(10, 4, 32), AttentionConfig(), CPU)
+    (copying,) = tree_parts.plan(group(10, 4, 32), AttentionConfig(), CPU)
     assert copying.seq_info.kv_lengths == (42,) * 4
 
 
@@ -159,8 +159,14 @@ def test_what_cannot_follow_a_tree_is_refused():
     tree = group(5, 3, 2)
     with pytest.raises(UnsupportedError, match="need causal attention"):
         attend(*qkv(tree), tree, AttentionConfig(causal=False))
-    for more in ({"attention_mask": torch.ones(1, 11)}, {"indices": torch.zeros(1, 11, 2).long()}):
+    masked = AttentionContext(seq_info=tree, attention_mask=torch.ones(1, 11))
+    top_k = AttentionContext(seq_info=tree, indices=torch.zeros(1, 11, 2).long())
+    for context, settings in (
+        (masked, {}),
+        (top_k, {"sliding_window": 3}),
+        (top_k, {"chunk_size": 4}),
+    ):
         with pytest.raises(UnsupportedError, match="cannot follow shared prefixes"):
-            run_attention(*qkv(tree), context=AttentionContext(seq_info=tree, **more))
+            run_attention(*qkv(tree), config=AttentionConfig(**settings), context=context)
     with pytest.raises(InputError, match="needs an earlier parent"):
         tree_seq_info([2, 2], [2, 2], [-1, 2])

@@ -25,7 +25,7 @@ from hf_attn.attention.call import (
 )
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.first_order import without_second_order
-from hf_attn.attention.merge import Gradients, Passes, scale_of
+from hf_attn.attention.lse_merge import Gradients, Passes, scale_of
 from hf_attn.attention.seq_info import SeqInfo
 
 SOURCES = {  # version: its module, and how to get it

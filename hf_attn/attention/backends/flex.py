@@ -24,7 +24,7 @@ from hf_attn.attention.backends import sdpa
 from hf_attn.attention.boundaries import Ints, positions_within, upload
 from hf_attn.attention.call import HALF, Call, Kernel, needs_gpu
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.attention.merge import Gradients, Passes, whole_rows
+from hf_attn.attention.lse_merge import Gradients, Passes, whole_rows
 from hf_attn.attention.seq_info import SeqInfo
 
 BLOCK = 128  # the size that all of flex attention's own kernel settings divide

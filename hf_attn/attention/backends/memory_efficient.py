@@ -16,7 +16,7 @@ from torch import Tensor
 from hf_attn.attention.boundaries import positions_within, upload
 from hf_attn.attention.call import Kernel
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.attention.merge import Gradients
+from hf_attn.attention.lse_merge import Gradients
 from hf_attn.attention.seq_info import SeqInfo
 
 BLOCK = 64  # The workspace holds a segment's tokens in whole blocks.

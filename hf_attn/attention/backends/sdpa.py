@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_attn.attention import merge
+from hf_attn.attention import lse_merge
 from hf_attn.attention.backends import sdpa_blocks
 from hf_attn.attention.backends.sdpa_blocks import (
     dropout_generator,
@@ -55,7 +55,7 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo | None, config: AttentionConfig
 ) -> Tensor:
     if _is_faster_in_tiles(q, seq_info, config):
-        return merge.attend_whole(PASSES, q, k, v, seq_info, config, None)
+        return lse_merge.attend_whole(PASSES, q, k, v, seq_info, config, None)
     if seq_info is None:
         return sdpa_blocks.attend_rows(q, k, v, config)
     batches = _batches_of(seq_info, q.device)
@@ -102,7 +102,7 @@ def _backward(
     lse: Tensor,
     seq_info: SeqInfo,
     config: AttentionConfig,
-) -> merge.Gradients:
+) -> lse_merge.Gradients:
     generator, batches = dropout_generator(config, q.device), _batches_of(seq_info, q.device)
     q_order, kv_order = batches.q_order, batches.kv_order
     grads = [x.new_empty(x.shape) for x in (q, k, v)]
@@ -209,7 +209,7 @@ def _forward_in_tiles(
         results = (run(q[:, rows], k[:, x.keys], v[:, x.keys], x, config) for x in tiles)
         own_out, own_lse = next(results)
         for more in results:
-            own_out, own_lse = merge.combine(own_out.to(lse.dtype), own_lse, *more)
+            own_out, own_lse = lse_merge.combine(own_out.to(lse.dtype), own_lse, *more)
         out[:, rows], lse[:, rows] = own_out, own_lse
 
 
@@ -373,7 +373,7 @@ def _plain_backward(
         factors = sdpa_blocks.dropout_factors(weights, config, generator)
         kept, weights_grad = weights * factors, weights_grad.mul_(factors)
     mean = (grad * out).sum(dim=-1, keepdim=True).transpose(1, 2)
-    scores_grad = weights_grad.sub_(mean).mul_(weights).mul_(merge.scale_of(config, q))
+    scores_grad = weights_grad.sub_(mean).mul_(weights).mul_(lse_merge.scale_of(config, q))
     if config.softcap is not None:
         scores_grad *= 1 - scores.div_(config.softcap).square_()
     kept, scores_grad = (x.reshape(len(q), kv_heads, -1, k.shape[1]) for x in (kept, scores_grad))
@@ -384,7 +384,7 @@ def _plain_backward(
     ]
 
 
-PASSES = merge.Passes(forward=_forward, backward=_backward, pads_heads=True)
+PASSES = lse_merge.Passes(forward=_forward, backward=_backward, pads_heads=True)
 KERNELS = (
     Kernel(
         name="scaled_dot_product_attention",

@@ -15,7 +15,7 @@ from hf_attn.attention.boundaries import restrict
 from hf_attn.attention.call import HALF
 from hf_attn.attention.config import AttentionConfig, SeededConfig, seeded, visible
 from hf_attn.attention.first_order import first_order_only
-from hf_attn.attention.merge import pad_heads, scale_of
+from hf_attn.attention.lse_merge import pad_heads, scale_of
 
 BLOCK = 256  # queries in one block
 

@@ -24,7 +24,7 @@ from hf_attn.attention.call import (
 )
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.first_order import first_order_only
-from hf_attn.attention.merge import Gradients, Passes
+from hf_attn.attention.lse_merge import Gradients, Passes
 from hf_attn.attention.seq_info import SeqInfo
 
 NO_MASK, CAUSAL_BOTTOM_RIGHT = 0, 2  # the memory-efficient op's custom_mask_type

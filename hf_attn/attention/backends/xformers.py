@@ -12,7 +12,7 @@ from hf_attn.attention.backends.memory_efficient import pad_lse, unpad_lse, with
 from hf_attn.attention.call import Call, Kernel, needs_gpu, repeat_heads, sum_heads
 from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.first_order import without_second_order
-from hf_attn.attention.merge import Gradients, Passes
+from hf_attn.attention.lse_merge import Gradients, Passes
 from hf_attn.attention.seq_info import SeqInfo
 
 

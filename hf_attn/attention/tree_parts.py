@@ -23,7 +23,7 @@ import torch
 
 from hf_attn.attention.boundaries import positions_within, upload
 from hf_attn.attention.config import AttentionConfig
-from hf_attn.attention.merge import Index, Part
+from hf_attn.attention.lse_merge import Index, Part
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.errors import UnsupportedError
 
@@ -49,7 +49,7 @@ class Reading(NamedTuple):
     keys: Sequence[range]
 
 
-def parts(seq_info: SeqInfo, config: AttentionConfig, device: torch.device) -> list[Part]:
+def plan(seq_info: SeqInfo, config: AttentionConfig, device: torch.device) -> list[Part]:
     """The kernel calls for a tree. All layers of one kind share the result.
 
     With dropout every run is copied, so that each query is in one call: GPU kernels cannot merge.
@@ -57,10 +57,10 @@ def parts(seq_info: SeqInfo, config: AttentionConfig, device: torch.device) -> l
     if not config.causal:
         raise UnsupportedError("shared prefixes need causal attention: switch them off")
     key = ("tree", config.sliding_window, config.chunk_size, config.dropout > 0, device)
-    return seq_info.segments.cached(key, lambda: _parts(seq_info, config, device))
+    return seq_info.segments.cached(key, lambda: _plan(seq_info, config, device))
 
 
-def _parts(seq_info: SeqInfo, config: AttentionConfig, device: torch.device) -> list[Part]:
+def _plan(seq_info: SeqInfo, config: AttentionConfig, device: torch.device) -> list[Part]:
     branches = _branches(seq_info)
     if config.chunk_size is not None:
         branches = [piece for branch in branches for piece in _chunks(branch, config.chunk_size)]
