@@ -32,10 +32,14 @@ data:
   --max_length N               the longest sample (the model's context)
   --overlong WHAT              for a longer one: error, truncate, drop or split (error)
 """
-TUNED = """\
+HUB = """\
+  --revision R                 the branch, tag or commit of a model on the Hub
+  --trust_remote_code          run the model's own code
+"""
+TUNED = f"""\
   --model O                    a model or an adapter: a folder, or a name on the Hub
   --adapter A                  the adapter, if its base has moved to --model
-"""
+{HUB}"""
 DEVICE = """\
   --load_in_4bit               quantise the model's weights with bitsandbytes
   --bf16, --fp16, --use_cpu    the precision and the device (the best that this machine has)
@@ -50,6 +54,7 @@ and a recipe may set others. For a first run, try: hf-attn train quickstart
 
 model and folder:
   --model M                    a folder, or a name on the Hub
+{HUB}\
   --adapter A                  go on training this adapter; M is then its base by default
   --add_tokens TOKEN...        add these tokens if they are new, and train their embeddings
   --output_dir O               where the result, its checkpoints and its settings go
@@ -94,6 +99,7 @@ steps:
   --weight_decay W, --seed N   (0, 42)
   --logging_steps N            how often the loss is logged (10); --report_to sends it on
   --eval_steps N               how often the held-out loss is measured (at the start and the end)
+  --early_stopping_patience N  stop after N evaluations without a lower loss, and keep the best
   --save_steps N               how often a checkpoint is saved (500); see also --save_total_limit
 
 memory and speed:

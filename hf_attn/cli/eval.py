@@ -7,7 +7,8 @@ from hf_attn.cli.terminal import say
 from hf_attn.runs.measuring import measure
 
 FLAGS = (
-    "model adapter chat_template chat_template_kwargs data split columns train_on skip_bad_rows "
+    "model adapter revision trust_remote_code "
+    "chat_template chat_template_kwargs data split columns train_on skip_bad_rows "
     "max_samples holdout group_column seed data_seed max_length overlong max_tokens share_prefixes "
     "encoding template_date keep_copies_together load_in_4bit use_cpu bf16 fp16 json"
 ).split()

@@ -83,7 +83,7 @@ class FlagParser(HfArgumentParser):
             from_recipe["output_dir"] = own
         today = {"template_date": date.today().isoformat()}
         if (file := _settings_to_resume(from_recipe | given)) is None:
-            return today | from_recipe | given
+            return _over(today | from_recipe, given)
 
         saved = self._from_recipe(str(file))
         if recipe and not Path(recipe).is_file():  # The run has a built-in one's other values.
@@ -92,7 +92,7 @@ class FlagParser(HfArgumentParser):
                 for name, value in from_recipe.items()
                 if is_fixed_on_resume(name) or name == "output_dir"
             }
-        flags = today | saved | {"output_dir": ""} | from_recipe | given
+        flags = _over(_over(today | saved | {"output_dir": ""}, from_recipe), given)
         before, now = (DEFAULTS | RunConfig.from_flags(x).as_flags() for x in (saved, flags))
         for name in filter(is_fixed_on_resume, now):
             if before[name] != now[name]:
@@ -130,6 +130,12 @@ class FlagParser(HfArgumentParser):
             raise InputError(f"unknown flag {unknown[0]}. {hint}")
         flags = {name: value for name, value in vars(parsed).items() if value is not None}
         return recipes.with_paths(flags, os.path.expanduser)
+
+
+def _over(under: Flags, over: Flags) -> dict[str, Any]:
+    """The values of `over`, and else of `under`, whose revision is not that of another model."""
+    is_other = over.get("model", under.get("model")) != under.get("model", over.get("model"))
+    return {name: x for name, x in under.items() if name != "revision" or not is_other} | dict(over)
 
 
 def _settings_to_resume(flags: Flags) -> Path | None:

@@ -8,7 +8,8 @@ from hf_attn.cli.terminal import say
 from hf_attn.runs.conversation import Dialogue
 
 FLAGS = (
-    "model adapter chat_template chat_template_kwargs load_in_4bit use_cpu bf16 fp16 seed "
+    "model adapter revision trust_remote_code "
+    "chat_template chat_template_kwargs load_in_4bit use_cpu bf16 fp16 seed "
     "prompt system max_new_tokens temperature"
 ).split()
 

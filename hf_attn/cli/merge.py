@@ -7,7 +7,7 @@ from hf_attn.runs.verify import describe
 
 
 def main(argv: list[str]) -> int:
-    parser = FlagParser("merge", ["model", "adapter", "output_dir"])
+    parser = FlagParser("merge", "model adapter revision trust_remote_code output_dir".split())
     config, _ = parser.read(argv, "model", "output_dir")
     say(describe({"merged model": merge(config)}))
     say(f"saved the merged model in {config.output_dir}")

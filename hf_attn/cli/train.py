@@ -21,17 +21,19 @@ def main(argv: list[str]) -> int:
     choose.cache_clear()  # Only a new choice of backend is logged.
     try:
         with saying_the_log(), closing(ProgressDisplay()) as progress:
-            outcome, differences = fine_tune(config, progress)
+            outcome = fine_tune(config, progress)
     except Interrupted as stop:
         say(str(stop))
         return INTERRUPTED
-    say("\n".join(["", *_summary(outcome, differences), "", "next:", *_next_commands(outcome)]))
+    say("\n".join(["", *_summary(outcome), "", "next:", *_next_commands(outcome)]))
     return 0
 
 
-def _summary(outcome: Outcome, differences: dict[str, float]) -> list[str]:
+def _summary(outcome: Outcome) -> list[str]:
     lines = [outcome.describe_losses()]
     lines += [f"  {name}: {loss:.4f} after" for name, loss in outcome.loss_by_source.items()]
+    if outcome.best_step is not None:
+        lines.append(f"kept the weights of step {outcome.best_step} of {outcome.steps}, the best")
     if outcome.seen_in_training:
         lines.append(describe_seen(outcome.seen_in_training, outcome.measured))
     if outcome.computed_tokens:
@@ -45,7 +47,7 @@ def _summary(outcome: Outcome, differences: dict[str, float]) -> list[str]:
             f"peak memory: {outcome.peak_memory_gib:.1f} GiB",
         ]
     config, folder = outcome.config, Path(outcome.config.output_dir)
-    lines.append(describe(differences))
+    lines.append(describe(outcome.differences))
     lines.append(f"saved the {'adapter' if config.lora_rank else 'model'} in {folder}")
     if config.merge:
         lines.append(f"saved the merged model in {folder / MERGED}")
@@ -54,7 +56,9 @@ def _summary(outcome: Outcome, differences: dict[str, float]) -> list[str]:
 
 def _next_commands(outcome: Outcome) -> list[str]:
     config, folder = outcome.config, Path(outcome.config.output_dir)
-    model = f"--model {shlex.quote(str(folder))}"
+    model = (
+        f"--model {shlex.quote(str(folder))}" + " --trust_remote_code" * config.trust_remote_code
+    )
     commands = [f"generate {model}", f"eval {model} --data FILE"]
     if config.lora_rank and not config.merge:
         commands.append(f"merge {model} --output_dir {shlex.quote(f'{folder}-merged')}")

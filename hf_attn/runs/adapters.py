@@ -225,19 +225,22 @@ def _token_rows(
 ) -> dict[str, list[int]]:
     """The layers in which the tokens' rows are trained, unless the whole layer is."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    whole = [
+    named = [*(config.lora_modules_to_save or ()), *(config.lora_target_modules or ())]
+    layers = [  # Gemma 4 has a second table, of embeddings for each layer.
         layer
-        for layer in (embedding, head)
-        if any(_is_called(paths[layer], name) for name in config.lora_modules_to_save or ())
+        for layer in model_parts(model)[1].modules()
+        if isinstance(layer, nn.Embedding) and len(layer.weight) == len(embedding.weight)
     ]
-    if embedding.weight is not head.weight:
-        return {paths[layer]: tokens for layer in (embedding, head) if layer not in whole}
-    if len(whole) == 1:
-        raise InputError(
-            "this model ties its embeddings to its head, so to train new tokens, "
-            f"--lora_modules_to_save needs both {paths[embedding]} and {paths[head]}, or neither"
-        )
-    return {} if whole else {paths[embedding]: tokens}  # peft gives a tied head the same rows.
+    frozen = [x for x in (*layers, head) if not any(_is_called(paths[x], name) for name in named)]
+    if embedding.weight is head.weight:
+        if (embedding in frozen) != (head in frozen):
+            raise InputError(
+                "this model ties its embeddings to its head, so to train the rows of single "
+                f"tokens, LoRA's flags must name both {paths[embedding]} and {paths[head]}, or "
+                "neither"
+            )
+        frozen = [layer for layer in frozen if layer is not head]  # peft gives it the same rows.
+    return {paths[layer]: tokens for layer in frozen}
 
 
 def _is_called(path: str, name: str) -> bool:

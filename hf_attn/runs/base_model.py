@@ -52,6 +52,7 @@ class BaseModel:
     Attributes:
         name: Its absolute path, or its name on the Hub. An adapter records this.
         folder: Where its small files lie on this machine.
+        revision: Its commit, if it is from the Hub.
         auto_class: What loads it: the class that it names, unless its adapter was made on another.
         stock_tokenizer: As the model came.
         tokenizer: The adapter's if that has one, with the run's template and tokens.
@@ -60,6 +61,8 @@ class BaseModel:
 
     name: str
     folder: Path
+    revision: str | None
+    trust_remote_code: bool
     config: PreTrainedConfig
     auto_class: AutoClass
     adapter: SavedAdapter | None
@@ -71,31 +74,35 @@ class BaseModel:
     def open(
         cls, run: RunConfig, *, may_be_adapter: bool = False, checkpoint: Path | None = None
     ) -> "BaseModel":
-        """
+        """The model that the settings name, with their adapter, template and tokens.
+
         Args:
             may_be_adapter: Whether `run.model` may name an adapter, and so imply its base.
             checkpoint: One that training will resume from. The class and the tokens are as then.
         """
         name, folder, adapter = _locate(run, may_be_adapter)
-        with as_input_error(f"cannot load the model {name}", *UNLOADABLE):
-            config = AutoConfig.from_pretrained(name)
-        tokenizer = stock = load_tokenizer(name, config)
+        revision = None if Path(name).is_dir() else folder.name
+        trust = {"trust_remote_code": run.trust_remote_code}
+        config = _load_config(name, revision=revision, **trust)
+        tokenizer = stock = load_tokenizer(name, config=config, revision=revision, **trust)
         if adapter and (adapter.folder / TOKENIZER_CONFIG).exists():
-            tokenizer = load_tokenizer(str(adapter.folder), config)
+            tokenizer = load_tokenizer(str(adapter.folder), config=config, **trust)
             tokenizer.chat_template = tokenizer.chat_template or stock.chat_template
         model_class = _class_for(config, adapter)
         if checkpoint and (checkpoint / TOKENIZER_CONFIG).exists():
-            added = load_tokenizer(str(checkpoint), config).added_tokens_decoder
+            added = load_tokenizer(str(checkpoint), config=config, **trust).added_tokens_decoder
             new = (added[token] for token in sorted(added) if token >= len(tokenizer))
             tokenizer = with_tokens(tokenizer, new)
         if checkpoint and run.lora_rank:
             model_class = _class_for(config, SavedAdapter.read(str(checkpoint), checkpoint))
         elif checkpoint:
-            model_class = own_class(AutoConfig.from_pretrained(checkpoint))
+            model_class = own_class(_load_config(str(checkpoint), **trust))
         tokenizer = customised(tokenizer, run)
         return cls(
             name=name,
             folder=folder,
+            revision=revision,
+            trust_remote_code=run.trust_remote_code,
             config=config,
             auto_class=model_class,
             adapter=adapter,
@@ -104,9 +111,14 @@ class BaseModel:
             stop_tokens=_stop_tokens(run, tokenizer, folder, adapter) if adapter else (),
         )
 
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        """For each `from_pretrained` that is given this model's name."""
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
     @cached_property
     def weight_files(self) -> list[Path]:
-        if not (files := weights.weight_files(self.name)):
+        if not (files := weights.weight_files(self.name, self.revision)):
             raise InputError(f"cannot load the model {self.name}: it has no {weights.SINGLE}")
         return files
 
@@ -137,7 +149,7 @@ class BaseModel:
 
     def skeleton(self) -> PreTrainedModel:
         """The modules, in fp32 on the meta device."""
-        return _skeleton(self.auto_class, self.config)
+        return _skeleton(self.auto_class, self.config, self.trust_remote_code)
 
     def load(self, *, trainable: bool = False, **options: object) -> Any:
         """The model with its adapter, if it has one. `options` go to `from_pretrained`."""
@@ -147,7 +159,8 @@ class BaseModel:
                 f"{self.name}. Name its base with --model, or delete its {RECORD} to use it on "
                 "these all the same."
             )
-        model = load_pretrained(self.auto_class, self.name, config=deepcopy(self.config), **options)
+        options |= self.hub_options | {"config": deepcopy(self.config)}
+        model = load_pretrained(self.auto_class, self.name, **options)
         if self.adapter is None:
             return model
         self.adapter.resize_embeddings(model, len(self.tokenizer))
@@ -225,38 +238,54 @@ def stop_ids(settings: dict[str, Any]) -> list[int]:
 
 def _locate(run: RunConfig, may_be_adapter: bool) -> tuple[str, Path, SavedAdapter | None]:
     """The whole model's name and folder, and the adapter."""
-    name, adapter_name = run.model, run.adapter
-    folder = _folder_of(name, "--model") if name else None
-    if folder and _holds_adapter(name, folder):
-        if adapter_name or not may_be_adapter:
+    name, adapter, revision = run.model, None, run.revision
+    if revision and name and Path(name).is_dir():
+        raise InputError(f"--revision is for a model on the Hub, and {name} is a folder")
+    if run.adapter:
+        adapter = SavedAdapter.read(run.adapter, _folder_of(run.adapter, None, run, "--adapter"))
+    elif _holds_adapter(name, folder := _folder_of(name, revision, run)) and may_be_adapter:
+        name, adapter, revision = "", SavedAdapter.read(name, folder), None
+    if adapter and name in ("", recorded := adapter.config.base_model_name_or_path):
+        if not name and (not recorded or _is_missing(recorded)):
             raise InputError(
-                f"{name} holds an adapter. Give it as --adapter, or give a whole model, as "
-                "hf-attn merge saves one."
+                f"the base model of {adapter.name}, {recorded}, is not there. Name it with "
+                f"--model BASE --adapter {adapter.name}."
             )
-        name, folder, adapter_name = "", None, name
-    adapter = None
-    if adapter_name:
-        adapter = SavedAdapter.read(adapter_name, _folder_of(adapter_name, "--adapter"))
-        name = name or adapter.config.base_model_name_or_path or ""
-    if folder is None:
-        if not name or _is_missing(name) or _holds_adapter(name, _folder_of(name, "--model")):
-            raise InputError(
-                f"the base model of {adapter_name}, {name}, is not there. Name it with "
-                f"--model BASE --adapter {adapter_name}."
-            )
-        folder = _folder_of(name, "--model")
+        name, revision = str(recorded), revision or adapter.config.revision
+    if adapter:
+        folder = _folder_of(name, revision, run)
+    if _holds_adapter(name, folder):
+        raise InputError(
+            f"{name} holds an adapter. Give it as --adapter, or give a whole model, as hf-attn "
+            "merge saves one."
+        )
     return str(folder.absolute()) if Path(name).is_dir() else name, folder, adapter
 
 
-def _folder_of(name: str, flag: str) -> Path:
+def _folder_of(name: str, revision: str | None, run: RunConfig, flag: str = "--model") -> Path:
     """For a name on the Hub, this downloads all but a whole model's weights."""
     if _is_missing(name):
         raise InputError(f"{flag} {name} is not a folder")
     if Path(name).is_dir():
         return Path(name)
-    wanted = [*TOKENIZER_FILES, *OTHER_FILES, "adapter_model.*"]
+    wanted = [*TOKENIZER_FILES, *OTHER_FILES, "adapter_model.*", *["*.py"] * run.trust_remote_code]
     with as_input_error(f"cannot load the model {name}", *UNLOADABLE):
-        return Path(snapshot_download(name, allow_patterns=wanted, tqdm_class=_NoBar))
+        found = snapshot_download(name, revision=revision, allow_patterns=wanted, tqdm_class=_NoBar)
+    return Path(found)
+
+
+def _load_config(name: str, **options: Any) -> PreTrainedConfig:
+    try:
+        with as_input_error(f"cannot load the model {name}", *UNLOADABLE):
+            config: PreTrainedConfig = AutoConfig.from_pretrained(name, **options)
+    except InputError as error:
+        if "trust_remote_code=True" not in str(error):
+            raise
+        raise InputError(
+            f"{name} needs code of its own to load. Read that code, and add --trust_remote_code "
+            "if it may run on this machine."
+        ) from error
+    return config
 
 
 class _NoBar(tqdm):  # type: ignore[misc]
@@ -275,7 +304,7 @@ def _is_missing(name: str) -> bool:
 def _holds_adapter(name: str, folder: Path) -> bool:
     if not (folder / ADAPTER_CONFIG).exists():
         return False
-    if weights.weight_files(name):
+    if weights.weight_files(name, None if Path(name).is_dir() else folder.name):
         raise InputError(
             f"{name} holds both an adapter and a whole model, which may already have that adapter "
             "merged in. Move the adapter_* files to a folder of their own, and give that as "
@@ -298,10 +327,14 @@ def _class_for(config: PreTrainedConfig, adapter: SavedAdapter | None) -> AutoCl
     return max(classes, key=keys_that_fit)
 
 
-def _skeleton(model_class: AutoClass, config: PreTrainedConfig) -> PreTrainedModel:
+def _skeleton(
+    model_class: AutoClass, config: PreTrainedConfig, trust: bool = False
+) -> PreTrainedModel:
     problem = f"cannot build the model {config.name_or_path}"
     with torch.device("meta"), as_input_error(problem, *UNLOADABLE):
-        model: PreTrainedModel = model_class.from_config(deepcopy(config), dtype=torch.float32)
+        model: PreTrainedModel = model_class.from_config(
+            deepcopy(config), dtype=torch.float32, trust_remote_code=trust
+        )
     return model
 
 

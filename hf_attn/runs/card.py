@@ -4,7 +4,7 @@ import importlib.util
 import json
 import os
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from huggingface_hub import ModelCardData
@@ -25,6 +25,7 @@ class Outcome:
 
     config: RunConfig
     steps: int
+    best_step: int | None  # whose weights were kept, if not simply the last
     history: list[Log]
     measured: int  # the number of samples that the losses are measured on
     seen_in_training: int  # of those, if they are held out
@@ -36,6 +37,8 @@ class Outcome:
     batch_size: int
     tokens_per_second: float | None
     peak_memory_gib: float | None
+    # How far each thing that this process saved is from the trained model.
+    differences: dict[str, float] = field(default_factory=dict)
 
     @property
     def is_held_out(self) -> bool:

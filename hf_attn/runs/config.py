@@ -63,6 +63,8 @@ class RunConfig(DataConfig):
 
     model: str = flag("", "A model's name on the Hub, or its folder.")
     adapter: str | None = flag(None, "An adapter to start from. The model defaults to its base.")
+    revision: str | None = flag(None, "The branch, tag or commit of a model on the Hub.")
+    trust_remote_code: bool = flag(False, "Run the model's own code. No recipe can set this.")
     chat_template: str | None = flag(
         None, "The chat template: a Jinja file, a tokenizer's JSON file, or another model's name."
     )
@@ -92,6 +94,9 @@ class RunConfig(DataConfig):
     merge: bool = flag(False, "Also save the model with its adapter merged, in OUTPUT_DIR/merged.")
     overwrite: bool = flag(False, "Replace an earlier run in output_dir.")
     resume_from_checkpoint: str | None = flag(None, "last, or a checkpoint's folder.")
+    early_stopping_patience: int | None = flag(
+        None, "Stop after this many evaluations without a lower loss, and keep the best weights."
+    )
     save_total_limit: int | None = flag(None, "Keep this many checkpoints, the best among them.")
 
     push_to_hub: bool = flag(False, "Upload the finished result to the Hub.")
@@ -109,6 +114,8 @@ class RunConfig(DataConfig):
         flags.setdefault("learning_rate", 2e-4 if (DEFAULTS | flags)["lora_rank"] else 2e-5)
         if _evaluates(flags) and flags.get("eval_steps"):
             flags.setdefault("eval_strategy", "steps")
+        if flags.get("early_stopping_patience") or flags.get("load_best_model_at_end"):
+            flags = _for_the_best_model(flags)
         if flags.get("save_strategy") == "best":
             flags.setdefault("metric_for_best_model", "loss")
         _refuse_misleading(DEFAULTS | flags)
@@ -127,7 +134,7 @@ class RunConfig(DataConfig):
                 f"--lora_rank can be at most {MAX_LORA_RANK}, got {self.lora_rank}. To train "
                 "every weight, give 0."
             )
-        for name in ("lora_alpha", "tp_size"):
+        for name in ("lora_alpha", "tp_size", "early_stopping_patience"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise InputError(f"--{name} must be positive, got {getattr(self, name)}")
         if not 0 <= self.lora_dropout < 1:
@@ -198,6 +205,24 @@ def is_fixed_on_resume(name: str) -> bool:
 
 def _evaluates(flags: Flags) -> bool:
     return bool(flags.get("holdout") or flags.get("eval_data"))
+
+
+def _for_the_best_model(flags: Flags) -> dict[str, Any]:
+    """Trainer wants the checkpoints to fall on evaluations. It saves each new best one anyway."""
+    if not _evaluates(flags) or flags.get("save_strategy") == "no":
+        raise InputError(
+            "keeping the best model needs checkpoints, and samples to evaluate on: add --holdout N "
+            "or --eval_data, and leave --save_strategy no out"
+        )
+    every = flags.get("eval_steps")
+    if not every and flags.get("eval_strategy") != "steps":
+        every = flags.get("save_steps")
+    strategy = flags.get("eval_strategy") or ("steps" if every else "epoch")
+    implied = {"eval_strategy": strategy, "save_strategy": strategy}
+    if every:
+        times = max(DEFAULTS["save_steps"] // every, 1) if every >= 1 else 1
+        implied |= {"eval_steps": every, "save_steps": every * times}
+    return {**implied, **flags, "load_best_model_at_end": True}
 
 
 def _refuse_misleading(flags: Flags) -> None:

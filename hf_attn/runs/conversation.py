@@ -9,12 +9,11 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerBase, TextStreamer, set_seed
 
 from hf_attn.data.chat.generation import prompt_ids, stop_tokens
-from hf_attn.data.chat.template import TEMPLATE_ERRORS
+from hf_attn.data.chat.template import ANSWER, QUESTION, TEMPLATE_ERRORS
 from hf_attn.data.shapes.messages import Message
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.runs.base_model import GENERATION_CONFIG, BaseModel, on_device, stop_ids
 from hf_attn.runs.config import RunConfig
-from hf_attn.runs.tokenizer import ANSWER, QUESTION
 from hf_attn.training.rows import context_length
 
 

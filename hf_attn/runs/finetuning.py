@@ -16,13 +16,20 @@ from typing import Any
 import numpy as np
 from accelerate.utils.memory import clear_device_cache
 from torch import nn
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers import (
+    PrinterCallback,
+    ProgressCallback,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 from transformers.integrations import integration_utils as trackers
 
 from hf_attn.data.chat.generation import stop_tokens
 from hf_attn.errors import InputError, ResultError, as_input_error
 from hf_attn.runs import adapters, card, hub, inspection, merge, result, saving, verify
-from hf_attn.runs.base_model import BaseModel, compute_dtype, on_device
+from hf_attn.runs.base_model import TOKENIZER_CONFIG, BaseModel, compute_dtype, on_device
 from hf_attn.runs.card import Outcome
 from hf_attn.runs.config import RunConfig
 from hf_attn.runs.data import count_seen_in_training, load_data
@@ -44,21 +51,51 @@ class Interrupted(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunData:
-    """A run's samples. `training` is an `IndexedData`, or a stream of rows."""
+class Run:
+    """All that a run has read and checked before its weights load.
 
+    Attributes:
+        training: An `IndexedData`, or a stream of rows.
+        seen: How many of the held-out samples occur in training too.
+    """
+
+    config: RunConfig
+    args: PackedTrainingArguments
+    folder: RunFolder
+    base: BaseModel
     training: Any
     held_out: IndexedData | None
     first_rows: list[Any]
-    seen: int  # held-out samples that occur in training too
+    seen: int
 
 
-def fine_tune(config: RunConfig, progress: TrainerCallback) -> tuple[Outcome, dict[str, float]]:
-    """Every process calls this.
+class EarlyStopping(TrainerCallback):
+    """Ends a run whose held-out loss has not fallen lately. It goes by the log, so it resumes."""
 
-    Returns:
-        What happened, and how far each thing that this process saved is from the trained model.
-    """
+    def __init__(self, patience: int | None) -> None:
+        self.patience = patience
+
+    def is_due(self, state: TrainerState) -> bool:
+        logs = (log for log in state.log_history if "eval_loss" in log and log["step"])
+        losses = list({log["step"]: log["eval_loss"] for log in logs}.values())
+        if not (self.patience and losses):
+            return False
+        return len(losses) - 1 - losses.index(min(losses)) >= self.patience
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        if self.is_due(state):
+            control.should_save = control.should_training_stop = True
+
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        control.should_training_stop |= self.is_due(state)
+
+
+def fine_tune(config: RunConfig, progress: TrainerCallback) -> Outcome:
+    """Check, load, train, save, verify, merge and push. Every process calls this."""
     args, folder = config.training_arguments(), RunFolder(config)
     if config.streaming and args.max_steps < 1:
         raise InputError("a stream has no length: add --max_steps N")
@@ -67,7 +104,7 @@ def fine_tune(config: RunConfig, progress: TrainerCallback) -> tuple[Outcome, di
     with folder.claimed(args):
         base = BaseModel.open(config, checkpoint=folder.checkpoint)
         with folder.blaming_an_earlier_release():
-            base, data = _read_data(base, config, args, may_add_tokens=not _has_tokenizer(folder))
+            run = _read_data(base, config, args, folder)
         with refusing_together():
             if args.should_save:
                 folder.check(base)
@@ -75,18 +112,15 @@ def fine_tune(config: RunConfig, progress: TrainerCallback) -> tuple[Outcome, di
             repository = hub.create_repository(config) if pushes else None
 
         with result.scratch(folder.path) as trained:
-            outcome, expected = _train(base, data, config, args, folder, progress, trained)
+            outcome, expected = _train(run, progress, trained)
             if not args.should_save:
-                return outcome, {}
-            differences = {"result": _save(base, outcome, expected, args, folder, trained)}
+                return outcome
+            differences = {"result": _save(run, outcome, expected, trained)}
         if config.merge:
-            tuned = BaseModel.open(RunConfig(model=base.name, adapter=config.output_dir))
-            with folder.publishing_merged() as staging:
-                tuned = replace(tuned, stop_tokens=base.stop_tokens)
-                differences["merged model"] = merge.save_merged(tuned, staging)
+            differences["merged model"] = _merge(run)
         if repository:
             hub.push(config, repository)
-    return outcome, differences
+    return replace(outcome, differences=differences)
 
 
 def quiet_trainer(model: nn.Module, args: PackedTrainingArguments, **named: Any) -> PackedTrainer:
@@ -112,25 +146,20 @@ def loss_by_source(metrics: dict[str, float], data: IndexedData) -> dict[str, fl
     return {name: metrics[f"eval_{name}_loss"] for name in data.source_names if name is not None}
 
 
-def _has_tokenizer(folder: RunFolder) -> bool:
-    """Whether the run's tokens are settled already, by its checkpoint or by --adapter."""
-    resumed = folder.checkpoint and (folder.checkpoint / "tokenizer_config.json").exists()
-    return bool(resumed or folder.config.adapter)
-
-
 def _read_data(
-    base: BaseModel, config: RunConfig, args: PackedTrainingArguments, *, may_add_tokens: bool
-) -> tuple[BaseModel, RunData]:
+    base: BaseModel, config: RunConfig, args: PackedTrainingArguments, folder: RunFolder
+) -> Run:
     """What is wrong with a row shows here. The base learns which stop tokens the rows teach."""
     reader = base.row_reader(config, args)
     training, held_out = load_data(config, args, base.tokenizer, pairs=len(reader.sides) == 2)
     tags = stop_tokens(base.tokenizer, config.chat_template_kwargs)
     taught = [tag for tag in tags if is_taught(tag, base.tokenizer, training)]
     if new := [tag for tag in taught if tag not in base.tokenizer.get_added_vocab()]:
-        if may_add_tokens:
+        resumed = folder.checkpoint and (folder.checkpoint / TOKENIZER_CONFIG).exists()
+        if not (resumed or config.adapter):
             logger.info(f"adding {', '.join(new)} to the tokenizer, so that replies can stop there")
             base = replace(base, tokenizer=with_tokens(base.tokenizer, new))
-            return _read_data(base, config, args, may_add_tokens=False)
+            return _read_data(base, config, args, folder)
         warnings.warn(
             f"hf_attn: replies end with {new[0]}, which is not a token of this adapter or "
             "checkpoint, so generation will not stop there. Start a new run from a whole model.",
@@ -144,42 +173,47 @@ def _read_data(
     else:
         training = IndexedData(training, reader)
         first_rows = [training[row] for row in dict.fromkeys(training.rows[:MEASURED].tolist())]
-    return base, RunData(training=training, held_out=held_out, first_rows=first_rows, seen=seen)
+    return Run(
+        config=config,
+        args=args,
+        folder=folder,
+        base=base,
+        training=training,
+        held_out=held_out,
+        first_rows=first_rows,
+        seen=seen,
+    )
 
 
 def _train(
-    base: BaseModel,
-    data: RunData,
-    config: RunConfig,
-    args: PackedTrainingArguments,
-    folder: RunFolder,
-    progress: TrainerCallback,
-    trained: Path,
+    run: Run, progress: TrainerCallback, trained: Path
 ) -> tuple[Outcome, verify.SampleLogits]:
     """Leaves the weights in `trained`, as the trainer saves them, and the model to be freed."""
+    base, config, args, folder = run.base, run.config, run.args, run.folder
     model = load_trainable(base, config, args, folder.checkpoint)
     if config.merge:
         merge.check_mergeable(model)
     random_start = adapters.random_start(model)
     if "torch_compile" not in config.trainer and not args.torch_compile:
-        tokens = _planned_tokens(args, data.training) / args.world_size
+        tokens = _planned_tokens(args, run.training) / args.world_size
         args.torch_compile = is_worth_compiling(model, tokens, args.device)
+    early_stopping = EarlyStopping(config.early_stopping_patience)
     trainer = quiet_trainer(
         model,
         args,
         objective=config.make_objective(),
-        train_dataset=data.training,
-        eval_dataset=data.held_out,
-        callbacks=[FolderKeeper(folder, base), progress],
+        train_dataset=run.training,
+        eval_dataset=run.held_out,
+        callbacks=[FolderKeeper(folder, base), early_stopping, progress],
     )
-    _announce(trainer, data.training)
+    _announce(trainer, run.training)
 
-    measured: Any = data.held_out or data.first_rows
+    measured: Any = run.held_out or run.first_rows
     before = trainer.evaluate(measured)
     with _stopping_on_signals(trainer):
         metrics: dict[str, float] = trainer.train(folder.checkpoint).metrics
     steps = trainer.state.global_step
-    if steps < trainer.state.max_steps:
+    if steps < trainer.state.max_steps and not early_stopping.is_due(trainer.state):
         trainer.accelerator.wait_for_everyone()  # A launcher kills the rest once one has ended.
         raise Interrupted(f"stopped at step {steps}. To go on: {folder.resume_command()}")
     trainer.save_model(str(trained))
@@ -193,16 +227,17 @@ def _train(
         )
 
     totals = trainer.meter.run
-    padding = None if config.streaming else inspection.padding_share(data.training, args)
+    padding = None if config.streaming else inspection.padding_share(run.training, args)
     outcome = Outcome(
         config=config,
         steps=steps,
+        best_step=trainer.state.best_global_step if args.load_best_model_at_end else None,
         history=trainer.state.log_history,
         measured=len(measured),
-        seen_in_training=data.seen,
+        seen_in_training=run.seen,
         loss_before=before["eval_loss"],
         loss_after=after["eval_loss"],
-        loss_by_source=loss_by_source(after, data.held_out) if data.held_out else {},
+        loss_by_source=loss_by_source(after, run.held_out) if run.held_out else {},
         computed_tokens=totals.computed,
         padded_tokens=None if padding is None else round(totals.tokens / (1 - padding)),
         batch_size=args.per_device_train_batch_size,
@@ -210,31 +245,24 @@ def _train(
         peak_memory_gib=metrics.get("peak_memory_gib"),
     )
     reader = base.row_reader(config, args)
-    samples = (reader.read(row, "")[0].ids.tolist() for row in data.first_rows)
+    samples = (reader.read(row, "")[0].ids.tolist() for row in run.first_rows)
     return outcome, verify.predict(model, samples, compute_dtype(args))
 
 
-def _save(
-    base: BaseModel,
-    outcome: Outcome,
-    expected: verify.SampleLogits,
-    args: PackedTrainingArguments,
-    folder: RunFolder,
-    trained: Path,
-) -> float:
+def _save(run: Run, outcome: Outcome, expected: verify.SampleLogits, trained: Path) -> float:
     """Publish the result once it is verified, and return how far it is from the trained model."""
-    config = outcome.config
+    base, config, args, folder = run.base, run.config, run.args, run.folder
     is_sharded = args.world_size > 1 and (config.shard or config.tp_size > 1)
     options = verify.wherever_it_fits(expected.dtype) if is_sharded else on_device(config, args)
     clear_device_cache(garbage_collection=True)
     with folder.publishing_result(base) as staging:
-        if config.lora_rank:
-            for name in (adapters.ADAPTER_CONFIG, adapters.ADAPTER_WEIGHTS):
-                shutil.copyfile(trained / name, staging / name)
-        else:
-            saving.write_trained_model(base, trained, staging)
-        saving.write_companions(base, staging)
         try:
+            if config.lora_rank:
+                for name in (adapters.ADAPTER_CONFIG, adapters.ADAPTER_WEIGHTS):
+                    shutil.copyfile(trained / name, staging / name)
+            else:
+                saving.write_trained_model(base, trained, staging)
+            saving.write_companions(base, staging)
             difference = verify.verify(staging, base, expected, **options)
         except ResultError as error:
             kept = trained.rename(tempfile.mkdtemp(prefix="unverified-", dir=folder.path))
@@ -244,6 +272,15 @@ def _save(
             ) from error
         card.write(outcome, base, staging)
     return difference
+
+
+def _merge(run: Run) -> float:
+    """From the published adapter, as `hf-attn merge` would."""
+    trust = run.config.trust_remote_code
+    saved = RunConfig(adapter=run.config.output_dir, trust_remote_code=trust)
+    tuned = replace(BaseModel.open(saved), stop_tokens=run.base.stop_tokens)
+    with run.folder.publishing_merged() as staging:
+        return merge.save_merged(tuned, staging)
 
 
 def _planned_tokens(args: PackedTrainingArguments, training: object) -> float:

@@ -78,7 +78,8 @@ class RunFolder:
             yield
 
     def resume_command(self) -> str:
-        return f"hf-attn train {shlex.quote(str(self.path / SETTINGS))} {RESUME}"
+        trust = " --trust_remote_code" if self.config.trust_remote_code else ""
+        return f"hf-attn train {shlex.quote(str(self.path / SETTINGS))} {RESUME}{trust}"
 
     @contextmanager
     def blaming_an_earlier_release(self) -> Iterator[None]:
@@ -120,7 +121,7 @@ class RunFolder:
                 if not self.continues and settings.exists() and not self._is_overwriting():
                     shutil.copyfile(settings, staging / EARLIER_SETTINGS)
         with result.scratch(self.path) as staging:
-            flags = self.config.as_flags() | {"model": base.name}
+            flags = self.config.as_flags() | {"model": base.name, "revision": base.revision}
             (staging / SETTINGS).write_text(recipes.as_settings(flags), "utf-8")
             result.flush(staging / SETTINGS)
             for place in [] if self.continues else checkpoints.numbered(self.path):

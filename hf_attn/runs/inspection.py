@@ -68,7 +68,8 @@ def features_of(model: nn.Module, args: PackedTrainingArguments) -> Features:
 
 
 def describe_features(features: Features) -> list[str]:
-    """
+    """The lines about what a run gets, and why it lacks the rest.
+
     >>> describe_features({"packing": None, "fused_loss": "it has its own"})
     ['this run gets: packing', '  no fused loss, as it has its own']
     """

@@ -196,7 +196,7 @@ def _save_plain_base(
     base: BaseModel, adapter: SavedAdapter, changes: dict[str, object], folder: Path
 ) -> PreTrainedConfig:
     """The base dequantised, and with its layers replicated. This holds the whole model."""
-    model = load_pretrained(own_class(base.config), base.name, dtype="auto")
+    model = load_pretrained(own_class(base.config), base.name, dtype="auto", **base.hub_options)
     if getattr(model, "is_quantized", False):
         problem = f"{base.name} is quantised. Merge into the unquantised model, given as --model"
         with as_input_error(problem, NotImplementedError):

@@ -28,7 +28,13 @@ ALL_FLAGS = "--help_all lists every flag, and docs/migrating.md has other tools'
 SOURCES = ("data", "eval_data")
 PATHS = ("model", "adapter", "chat_template", "output_dir", *SOURCES)
 # These belong to one launch, and the token is a secret.
-NEVER_SAVED = ("overwrite", "resume_from_checkpoint", "local_rank", "hub_token")
+NEVER_SAVED = (
+    "overwrite",
+    "resume_from_checkpoint",
+    "local_rank",
+    "hub_token",
+    "trust_remote_code",
+)
 # What the settings of earlier releases mean by leaving these out. All later ones state them.
 EARLIER_DEFAULTS = {"keep_copies_together": False}
 MAX_SIZE, MAX_DEPTH = 2**20, 32
@@ -44,6 +50,45 @@ MISPLACED_SPACE = re.compile(
     rf"""[ -]*{ODD_SPACE}|[^#'"]*([:,[{{] *{ODD_SPACE}|{ODD_SPACE} *([:#]|$))"""
 )
 BOOLEANS = yaml.SafeLoader.bool_values
+OTHER_TOOLS = {  # our setting, and its keys in Axolotl, LLaMA-Factory and TRL
+    "model": "base_model model_name_or_path",
+    "revision": "revision_of_model model_revision",
+    "adapter": "lora_model_dir adapter_name_or_path",
+    "data": "datasets dataset dataset_name dataset_dir pretraining_dataset",
+    "data_weights": "interleave_probs",
+    "eval_data": "test_datasets eval_dataset dataset_test_split",
+    "split": "dataset_train_split",
+    "columns": "field_messages field_instruction field_output dataset_text_field",
+    "holdout": "val_set_size val_size",
+    "chat_template": "template chat_template_jinja chat_template_path",
+    "add_tokens": "tokens special_tokens add_special_tokens",
+    "train_on": "train_on_inputs train_on_prompt mask_history roles_to_train assistant_only_loss "
+    "completion_only_loss",
+    "max_length": "sequence_len cutoff_len max_seq_length",
+    "overlong": "excess_length_strategy truncation_mode",
+    "lora_rank": "lora_r finetuning_type use_peft",
+    "lora_target_modules": "lora_target lora_target_linear",
+    "lora_modules_to_save": "additional_target",
+    "lora_config": "peft_use_dora peft_use_rslora use_dora use_rslora",
+    "load_in_4bit": "quantization_bit",
+    "tokens_per_step": "micro_batch_size",
+    "num_train_epochs": "num_epochs",
+    "lr_scheduler_type": "lr_scheduler",
+    "optim": "optimizer",
+    "warmup_steps": "warmup_ratio",
+    "objective": "rl stage pref_loss",
+    "dpo_beta": "rl_beta pref_beta beta",
+    "dpo_loss": "loss_type",
+    "dpo_sft_weight": "rpo_alpha pref_ftx",
+    "early_stopping_patience": "early_stopping_steps",
+    "overwrite": "overwrite_output_dir",
+    "shard": "fsdp_version",
+    "context_parallel": "context_parallel_size sequence_parallel_degree",
+}
+NOT_NEEDED = (
+    "sample_packing eval_sample_packing pad_to_sequence_len flash_attention packing neat_packing "
+    "flash_attn padding_free attn_implementation plot_loss"
+).split()
 
 
 def built_in() -> dict[str, Path]:
@@ -52,7 +97,8 @@ def built_in() -> dict[str, Path]:
 
 
 def suggestion(name: str, known: Iterable[str], otherwise: str) -> str:
-    """
+    """A question about the closest known name, if one is close.
+
     >>> suggestion("sed", ["seed"], "See the list."), suggestion("cut", ["seed"], "See the list.")
     ('Did you mean seed?', 'See the list.')
     """
@@ -81,8 +127,13 @@ def as_flags(name: str, flags: Mapping[str, argparse.Action]) -> list[str]:
                 "Upgrade it."
             )
         if stray := [key for key in nodes if key not in flags]:
-            hint = suggestion(stray[0], flags, ALL_FLAGS)
-            raise InputError(f"recipe {name} has a stray key {stray[0]!r}. {hint}")
+            hints = "".join(f"\n  {key!r}. {_hint(key, flags)}".rstrip() for key in stray)
+            raise InputError(f"recipe {name} has stray keys:{hints}\n{ALL_FLAGS}")
+        if "trust_remote_code" in nodes and _value(nodes["trust_remote_code"]):
+            raise InputError(
+                f"recipe {name} sets trust_remote_code, which a file may not do. Remove that line, "
+                "and give --trust_remote_code on the command line."
+            )
         texts = {key: _texts(node, flags[key]) for key, node in nodes.items()}
     for key, several in texts.items():
         if len(several) > 1 and flags[key].nargs != "+":
@@ -121,6 +172,13 @@ def with_paths(flags: Mapping[str, Any], change: Callable[[str], str]) -> dict[s
         return change(value) if isinstance(value, str) and value else value
 
     return {name: changed(value) if name in PATHS else value for name, value in flags.items()}
+
+
+def _hint(key: str, known: Iterable[str]) -> str:
+    if key in NOT_NEEDED:
+        return "Nothing needs setting for this here."
+    ours = next((ours for ours, theirs in OTHER_TOOLS.items() if key in theirs.split()), None)
+    return f"Here that is {ours}." if ours else suggestion(key, known, "")
 
 
 def _absolute(name: str) -> str:

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +131,8 @@ def _name_tokenizer_class(base: BaseModel, folder: Path) -> None:
     name = type(base.tokenizer).__name__
     has_class = "tokenizer_class" in read_json(folder / TOKENIZER_CONFIG)
     has_config = (folder / MODEL_CONFIG).exists()
-    if not (has_class or has_config) or type(load_tokenizer(str(folder))).__name__ != name:
+    load = partial(load_tokenizer, trust_remote_code=base.trust_remote_code)
+    if not (has_class or has_config) or type(load(str(folder))).__name__ != name:
         with _editing(folder / TOKENIZER_CONFIG) as settings:
             settings["tokenizer_class"] = name
 

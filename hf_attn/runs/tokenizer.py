@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from copy import deepcopy
 from itertools import islice
 from pathlib import Path
@@ -10,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jinja2 import TemplateError, TemplateSyntaxError
 from tokenizers import AddedToken
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.utils.hub import cached_file, has_file
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.utils.hub import cached_file
 
 from hf_attn.attention.boundaries import Ints
-from hf_attn.data.chat.template import TEMPLATE_ERRORS
+from hf_attn.data.chat.template import ANSWER, QUESTION, SYSTEM, TEMPLATE_ERRORS
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.runs.config import RunConfig
 
@@ -24,23 +25,22 @@ if TYPE_CHECKING:
 PROCESSORS_TEMPLATE = "chat_template.json"  # where older multimodal checkpoints keep theirs
 FEWEST_TOKENS = 3  # Without its files, transformers makes up a vocabulary of one or two.
 STREAMED_ROWS = 2000  # that are searched for a stop token
-SYSTEM = {"role": "system", "content": "Be brief."}
-QUESTION = {"role": "user", "content": "2468"}  # digits, which no filter of a template changes
-ANSWER = {"role": "assistant", "content": "1357"}
 TRIAL_CHATS = ([QUESTION, ANSWER], [SYSTEM, QUESTION, ANSWER])  # Some need a system message.
 
 
-def load_tokenizer(name: str, config: PreTrainedConfig | None = None) -> PreTrainedTokenizerBase:
-    """That of a folder, or of a name on the Hub. `config` is its model's."""
+def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
+    """That of a folder, or of a name on the Hub. `options` go to `from_pretrained`."""
     with as_input_error(
         f"cannot load the tokenizer of {name}", OSError, ValueError, KeyError, ImportError
     ):
         # Mistral's own class, which tekken.json would bring, has no chat template.
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            name, config=config, mistral_format=False
+            name, **{"trust_remote_code": False, **options}, mistral_format=False
         )
-        if not tokenizer.chat_template and has_file(name, PROCESSORS_TEMPLATE):
-            tokenizer.chat_template = _read_template(str(cached_file(name, PROCESSORS_TEMPLATE)))
+    if not tokenizer.chat_template:
+        with suppress(OSError):  # Most have none.
+            file = cached_file(name, PROCESSORS_TEMPLATE, revision=options.get("revision"))
+            tokenizer.chat_template = _read_template(str(file))
     if len(tokenizer) - len(tokenizer.get_added_vocab()) < FEWEST_TOKENS:
         raise InputError(
             f"the tokenizer of {name} has no vocabulary. Copy tokenizer.json there, from where "
@@ -121,7 +121,10 @@ def _check_template(tokenizer: PreTrainedTokenizerBase, config: RunConfig) -> No
     problem = ""
     for chat in TRIAL_CHATS:
         try:
-            if ANSWER["content"] in tokenizer.apply_chat_template(chat, **options):
+            if (
+                ANSWER["content"].lower()
+                in str(tokenizer.apply_chat_template(chat, **options)).lower()
+            ):
                 return
             problem = "it does not write the messages. Is it a Jinja chat template, in UTF-8?"
         except TemplateSyntaxError as error:

@@ -49,6 +49,8 @@ def load_trainable(
                 f"the weights of {base.name} are quantised, so they cannot be trained. Train an "
                 "adapter with --lora_rank 16, or give the unquantised model."
             )
+    if config.lora_rank:
+        model.active_peft_config.revision = base.revision
     for weight in model.parameters():
         if weight.requires_grad and weight.dtype != torch.float32:  # modules_to_save
             weight.data = weight.data.float()
@@ -95,7 +97,8 @@ def _make_room_for_tokens(model: PreTrainedModel, base: BaseModel, config: RunCo
             "tokens cannot be added to embeddings that are sharded. Unset --shard and --tp_size, "
             "or save the model with its new tokens first."
         )
-    if grows:
+    if grows:  # The tokenizer may have had tokens beyond the last embedding already.
+        tokens |= set(range(embedding.num_embeddings, max(tokens)))
         model.resize_token_embeddings(max(tokens) + 1)
     return tokens
 

@@ -50,7 +50,8 @@ def wherever_it_fits(dtype: torch.dtype | str) -> dict[str, object]:
 def verify(folder: Path, base: BaseModel, expected: SampleLogits, **options: object) -> float:
     """How far the result in the folder is from `expected`. It raises if that is beyond rounding."""
     try:
-        saved = BaseModel.open(RunConfig(model=str(folder)), may_be_adapter=True)
+        config = RunConfig(model=str(folder), trust_remote_code=base.trust_remote_code)
+        saved = BaseModel.open(config, may_be_adapter=True)
         found = predict(saved.load(**options), expected.samples, expected.dtype).logits
     except InputError as error:
         raise ResultError(f"the saved result does not load: {error}") from error
@@ -77,7 +78,8 @@ def verify(folder: Path, base: BaseModel, expected: SampleLogits, **options: obj
 
 
 def describe(differences: Mapping[str, float]) -> str:
-    """
+    """The one line about the check, from how far each thing that was saved is off.
+
     >>> describe({"result": 0.0, "merged model": 0.012})
     'loaded again: the result and the merged model match, with logits off by 0.0e+00 and 1.2e-02'
     """

@@ -25,25 +25,29 @@ from transformers.core_model_loading import (
 )
 from transformers.utils.hub import cached_file
 
-from hf_attn.errors import as_input_error
+from hf_attn.errors import ResultError, as_input_error
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PLAIN_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-ROUNDED_AT_ONCE = 2**22  # elements
+ROUNDED_AT_ONCE, READ_BACK = 2**22, 2**14  # elements of a tensor
 
 
-def weight_files(model: str) -> list[Path]:
+def weight_files(model: str, revision: str | None = None) -> list[Path]:
     """The files that transformers would load for a folder or a name on the Hub, if any."""
+
+    def find(name: str) -> Path:
+        return Path(str(cached_file(model, name, revision=revision)))
+
     for single in (SINGLE, "pytorch_model.bin"):
         with suppress(OSError):
-            return [Path(str(cached_file(model, single)))]
+            return [find(single)]
         try:
-            index = Path(str(cached_file(model, f"{single}.index.json")))
+            index = find(f"{single}.index.json")
         except OSError:
             continue
         with as_input_error(f"cannot load the model {model}", OSError, ValueError, KeyError):
             shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            return [Path(str(cached_file(model, shard))) for shard in shards]
+            return [find(shard) for shard in shards]
     return []
 
 
@@ -82,11 +86,32 @@ def round_stochastically(value: Tensor, dtype: torch.dtype, seed: int) -> Tensor
     generator = torch.Generator().manual_seed(seed)
     parts = (x.reshape(-1).split(ROUNDED_AT_ONCE) for x in (value, rounded))
     for exact, nearest in zip(*parts, strict=True):
-        error = exact - nearest
-        other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
-        odds = error / (other.float() - nearest)
+        other, odds = _other_neighbour(exact, nearest)
         nearest.copy_(other.where(torch.rand(len(odds), generator=generator) < odds, nearest))
     return rounded
+
+
+def is_fair_rounding(saved: Tensor, exact: Tensor) -> bool:
+    """Whether each value is a neighbour of the exact one, and the far one as often as it should be.
+
+    In half precision, this tells a small update from none, which logits cannot.
+    """
+    nearest = exact.to(saved.dtype)
+    other, odds = _other_neighbour(exact, nearest)
+    is_far, expected = saved != nearest, float(odds.nansum())
+    is_likely = abs(int(is_far.sum()) - expected) <= 6 * expected**0.5 + 10
+    return is_likely and bool((saved == other)[is_far].all())
+
+
+def _other_neighbour(exact: Tensor, nearest: Tensor) -> tuple[Tensor, Tensor]:
+    """The value on the other side of the exact one, and the odds of rounding to it."""
+    error = exact - nearest
+    other = nearest.nextafter(torch.full_like(error, torch.inf).copysign(error).to(nearest.dtype))
+    return other, error / (other.to(error.dtype) - nearest)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1)[:: tensor.numel() // READ_BACK | 1].clone()
 
 
 class StoredWeights:
@@ -153,15 +178,20 @@ class StoredWeights:
     ) -> None:
         """The same shards, keys and dtypes, with new values for the `changed` names.
 
+        Each new shard is read back, and compared with a sample of the exact values.
+
         Args:
             untied: Changed names that were tied, and now each need a tensor of their own.
             dtype: For the new values, in place of the dtypes that their keys have.
         """
 
-        def rounded(value: Tensor, name: str, key: str) -> Tensor:
+        exact: dict[str, Tensor] = {}
+
+        def rounded(value: Tensor, key: str, group: str) -> Tensor:
+            exact[key] = _sample(value)
             # Tied weights that are stored twice must round alike.
-            seed = self._stored_name[name] if len(self._groups[name]) == 1 else key
-            like = dtype or self._headers[key].dtype
+            seed = self._stored_name[group] if len(self._groups[group]) == 1 else key
+            like = dtype or self._headers.get(key, self._headers[min(self._groups[group])]).dtype
             return round_stochastically(value, like, zlib.crc32(str(seed).encode()))
 
         groups = {self._group_of[name] for name in changed if name in self._group_of}
@@ -177,13 +207,13 @@ class StoredWeights:
                     names = self._names[group]
                     values = {x: value_of(x) if x in changed else self.read(x) for x in names}
                     stored = self._as_stored(group, values)
-                    waiting |= {k: rounded(value, group, k) for k, value in stored.items()}
+                    waiting |= {k: rounded(value, k, group) for k, value in stored.items()}
                 tensors[key] = waiting.pop(key)
             for name in set(untied) - self._group_of.keys():
                 twin = str(self._stored_name[name])
-                if (twins_key := next(iter(self._groups[twin]))) in tensors:
+                if min(self._groups[twin]) in tensors:
                     own = revert_weight_conversion(self._skeleton, {name: value_of(name)})
-                    tensors |= {key: rounded(x, twin, twins_key) for key, x in own.items()}
+                    tensors |= {key: rounded(x, key, twin) for key, x in own.items()}
             target = folder / file.name
             if file.suffix != ".safetensors":  # Tensors in a pickle may share their memory.
                 target = folder / f"{file.stem.removeprefix('pytorch_')}.safetensors"
@@ -194,6 +224,10 @@ class StoredWeights:
                 shutil.copyfile(file, target)
             weight_map |= dict.fromkeys(tensors, target.name)
             total_size += sum(tensor.nbytes for tensor in tensors.values())
+            tensors = read_shard(target)
+            for key in tensors.keys() & exact.keys():
+                if not is_fair_rounding(_sample(tensors[key]), exact.pop(key)):
+                    raise ResultError(f"the saved {key} is not the trained one, beyond rounding")
         if set(weight_map.values()) != {SINGLE}:
             self._write_index(folder, weight_map, total_size)
 

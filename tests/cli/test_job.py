@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import ModelCard
@@ -376,3 +377,53 @@ def test_mistakes_that_libraries_would_meet_late_are_short_errors(run, model_fol
     }.items():
         assert run(flags) == 2 and message in capsys.readouterr().err
     assert main(["generate", "--model", model_folder, "--prompt", "caf\udce9"]) == 2
+
+
+def test_early_stopping_keeps_the_best_weights_and_stays_stopped(run, capsys):
+    write(Path("v.jsonl"), [{"prompt": "say 1", "completion": "QXZJ"}])  # which only gets worse
+    flags = "--eval_data v.jsonl --eval_steps 3 --early_stopping_patience 2 --max_steps 90"
+    assert run(f"{flags} --learning_rate 0.02 --lora_rank 0") == 0
+    printed = capsys.readouterr().out
+    losses = re.findall(r"held-out loss (.*)", printed)
+    best, steps = map(int, re.search(r"of step (\d+) of (\d+), the best", printed).groups())
+    assert steps == best + 6 == 3 * len(losses) < 90 and min(losses, key=float) == losses[-3]
+    assert f"loss: {losses[-3]}" in command("eval --model out --data v.jsonl", capsys)
+    again = command("train out/settings.yaml --resume_from_checkpoint last", capsys)
+    assert f"of step {best} of {steps}, the best" in again
+
+
+def test_a_models_own_code_runs_only_when_the_command_line_trusts_it(run, model_folder, capsys):
+    shutil.copytree(model_folder, "base")
+    Path("base/own.py").write_text(
+        f"import transformers\nopen({str(Path('ran').absolute())!r}, 'w').close()\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    own = {"model_type": "own", "architectures": ["Model"], "auto_map": classes}
+    config = json.loads(Path("base/config.json").read_text()) | own
+    Path("base/config.json").write_text(json.dumps(config))
+    assert run("--model base") == 2 and not Path("ran").exists()
+    assert run("--model base --max_steps 1 --merge --trust_remote_code") == 0
+    assert Path("out/merged/own.py").exists()
+    for line in ("train out/settings.yaml --resume_from_checkpoint last", "generate --model out"):
+        assert main(line.split()) == 2
+    assert capsys.readouterr().err.count("add --trust_remote_code") == 3
+
+
+def test_a_run_stays_with_the_commit_that_it_began_on(run, model_folder, monkeypatch, capsys):
+    repository, commits = Path("hub/models--some--model").absolute(), ("a" * 40, "b" * 40)
+    for name, commit in zip(("v1", "main"), commits, strict=True):
+        shutil.copytree(model_folder, repository / "snapshots" / commit)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs" / name).write_text(commit)
+    (repository / "snapshots" / commits[1] / "model.safetensors").write_text("not what was trained")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
+    assert run("--model some/model --revision v1 --max_steps 1") == 0
+    (repository / "refs/v1").write_text(commits[1])
+    assert LoraConfig.from_pretrained("out").revision == commits[0]
+    command("train out/settings.yaml --resume_from_checkpoint last --max_steps 2", capsys)
+    command("merge --model out --output_dir merged", capsys)
+    command(f"train out/settings.yaml --model {model_folder} --output_dir local", capsys)
+    assert run("--revision v1 --overwrite") == 2 and "is a folder" in capsys.readouterr().err

@@ -10,9 +10,9 @@ import torch
 from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from tokenizers import normalizers
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
-from hf_attn.checks.tiny import random_model
+from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.cli.main import main
 from hf_attn.runs import weights
 from tests.cli.support import contents, write
@@ -234,11 +234,40 @@ def test_a_result_that_differs_from_the_trained_model_is_not_published(
     assert run("--max_steps 1") == 0 and "loaded again: the result" in capsys.readouterr().out
     earlier = Path("out/adapter_model.safetensors").read_bytes()
     monkeypatch.setattr(weights, "round_stochastically", lambda value, *_: 1.01 * value)
+    monkeypatch.setattr(weights, "is_fair_rounding", lambda *_: True)  # so that logits must tell
     status = main(MERGE) if command == "merge" else run("--max_steps 1 --lora_rank 0 --overwrite")
     assert status == 1 and "rounding explains only" in capsys.readouterr().err
     assert Path("out/adapter_model.safetensors").read_bytes() == earlier
     assert not Path("merged").exists() and not Path("out/config.json").exists()
     assert command == "merge" or any(Path("out").glob("unverified-*/model.safetensors"))
+
+
+@pytest.mark.parametrize("fault", ["a shard stays as it was", "rounding to nearest"])
+def test_losing_an_update_that_logits_cannot_show_fails(fault, save_base, monkeypatch, capsys):
+    save_base(dtype=torch.bfloat16, shard="40KB")
+    adapter_by_peft(LoraConfig(target_modules="all-linear"), size=5e-4)
+
+    def save_shard(tensors, file, _):
+        stale = "00002-of" in file.name
+        save_file(load_file(f"base/{file.name}") if stale else tensors, file)
+
+    if "shard" in fault:
+        monkeypatch.setattr(weights, "save_file", save_shard)
+    else:
+        monkeypatch.setattr(weights, "round_stochastically", lambda x, dtype, _: x.to(dtype))
+    assert main(MERGE) == 1 and "is not the trained one" in capsys.readouterr().err
+    assert not Path("merged").exists()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_a_model_with_a_tower_takes_new_tokens(family, run, tokenizer):
+    config = shrink(AutoConfig.for_model(family))
+    config.text_config.vocab_size = config.text_config.vocab_size_per_layer_input = len(tokenizer)
+    random_model(config, "eager", AutoModelForImageTextToText).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    assert run("--model base --max_steps 1 --add_tokens <go> --merge --save_strategy no") == 0
+    merged = AutoModelForImageTextToText.from_pretrained("out/merged")
+    assert len(merged.lm_head.weight) == len(AutoTokenizer.from_pretrained("out/merged"))
 
 
 @pytest.mark.parametrize("flags", ["--merge", "--lora_rank 0"])

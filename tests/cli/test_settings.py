@@ -51,7 +51,9 @@ def test_flags_override_a_recipe_which_overrides_the_defaults(tmp_path):
     ("text", "message"),
     [
         ("lerning_rate: 1", "Did you mean learning_rate"),
-        ("cutoff_len: 1", "'cutoff_len'. --help_all lists"),
+        ("cutoff_len: 1\nxyz: 2", "'cutoff_len'. Here that is max_length.\n  'xyz'.\n--help_all"),
+        ("packing: true", "'packing'. Nothing needs setting"),
+        ("trust_remote_code: yes", "a file may not"),
         ("seed: 1\nseed: 2", "seed is set twice"),
         ("format: 2", "reads format 1"),
         ("seed: [1, 2]", "takes one value"),
@@ -178,6 +180,12 @@ def test_a_flag_that_does_nothing_is_named_and_has_no_effect(flags, name):
 def test_no_recipe_holds_a_flag_that_does_nothing(recipe):
     stated = yaml.safe_load(recipes.built_in()[recipe].read_text())
     assert stated.keys() <= PARSER.read([recipe])[0].as_flags().keys()
+
+
+def test_other_tools_keys_are_not_ours_and_lead_to_ours():
+    theirs = [*" ".join(recipes.OTHER_TOOLS.values()).split(), *recipes.NOT_NEEDED]
+    assert recipes.OTHER_TOOLS.keys() <= PARSER.flags.keys()
+    assert set(theirs).isdisjoint(OWN_FLAGS) and len(set(theirs)) == len(theirs)
 
 
 def test_the_short_help_names_our_flags_and_recipes_and_no_others():
