@@ -129,11 +129,15 @@ It takes every flag and recipe of hf-attn train. --help_all lists them.
 EVAL = f"""\
 usage: hf-attn eval --model O --data D [flags]
 
-Measure the loss (the mean over targets), the perplexity and the token accuracy. The data is read
-as the run that made O read its own, unless a flag says otherwise.
+Measure the loss (the mean over targets), the perplexity and the token accuracy, or on preference
+pairs the reward accuracy. The data is read as the run that made O read its own, unless a flag says
+otherwise.
 
 {TUNED}\
   --json                       print the same as JSON
+  --generate                   also answer each prompt, and compare that with the data's reply
+  --max_new_tokens N           the longest such answer (512)
+  --answers FILE               write each prompt, reference and answer there, as JSON Lines
   --holdout N|SHARE            measure only the rows that train held out with this flag
   --max_tokens N               the most tokens in one forward pass (chosen for the device)
 {DEVICE}
@@ -147,6 +151,7 @@ Answer through the chat template. Without a prompt, each line of input is a turn
 
 {TUNED}\
   --prompt TEXT                the user's message
+  --tools FILE                 a JSON list of the tools that the model may call
   --system TEXT                a system message
   --max_new_tokens N           the longest answer (512)
   --temperature T              0 is greedy (as the model's generation config says)

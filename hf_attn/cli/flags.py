@@ -12,7 +12,7 @@ from transformers import HfArgumentParser
 
 from hf_attn.errors import InputError
 from hf_attn.runs import recipes
-from hf_attn.runs.config import DEFAULTS, Flags, RunConfig, is_fixed_on_resume
+from hf_attn.runs.config import DEFAULTS, OBJECTIVE_FLAGS, Flags, RunConfig, is_fixed_on_resume
 from hf_attn.runs.data import Sources
 from hf_attn.runs.folder import HOLDING_OUT, RESUME, SETTINGS, place_to_resume, reading_of_result
 from hf_attn.training import checkpoints
@@ -106,6 +106,7 @@ class FlagParser(HfArgumentParser):
         """The run's own way of reading data, where this command has such a flag."""
         reading = reading_of_result(Path(given.get("adapter") or given.get("model") or ""))
         names = self.flags.keys() - (set() if given.get("holdout") else set(HOLDING_OUT))
+        names -= set(OBJECTIVE_FLAGS if "objective" in given else ())
         return {name: reading[name] for name in names & reading.keys()} | dict(given)
 
     def _from_recipe(self, name: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from hf_attn.cli.flags import FlagParser
 from hf_attn.cli.terminal import say
@@ -10,7 +11,7 @@ from hf_attn.runs.conversation import Dialogue
 FLAGS = (
     "model adapter revision trust_remote_code "
     "chat_template chat_template_kwargs load_in_4bit use_cpu bf16 fp16 seed "
-    "prompt system max_new_tokens temperature"
+    "prompt system max_new_tokens temperature tools"
 ).split()
 
 
@@ -19,13 +20,17 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--prompt", help="The user's turn. Unset, each line of input is one.")
     parser.add_argument("--system", help="A system message.")
     parser.add_argument("--max_new_tokens", type=int, default=512, help="The longest answer.")
-    parser.add_argument("--temperature", type=float, help="0 is greedy. Unset, it is the model's.")
+    parser.add_argument(
+        "--temperature", type=float, help="0 is greedy. Unset, it is the model's."
+    )
+    parser.add_argument("--tools", type=Path, help="A JSON file of the tools that it may call.")
     config, options = parser.read(argv, "model")
     conversation = Dialogue(
         config,
         system=options.system,
         max_new_tokens=options.max_new_tokens,
         temperature=options.temperature,
+        tools=options.tools,
     )
     for turn in _typed_turns() if options.prompt is None else [options.prompt]:
         conversation.reply(turn, lambda piece: say(piece, end=""))

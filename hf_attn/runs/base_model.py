@@ -33,6 +33,7 @@ from hf_attn.runs.result import RECORD, Result
 from hf_attn.runs.tokenizer import customised, load_tokenizer, with_tokens
 from hf_attn.training import checkpoints
 from hf_attn.training.arguments import PackedTrainingArguments
+from hf_attn.training.objectives.base import Objective
 from hf_attn.training.rows import RowReader, context_length
 
 UNLOADABLE = (OSError, ValueError, ImportError, SafetensorError)  # as transformers reports it
@@ -112,6 +113,11 @@ class BaseModel:
         )
 
     @property
+    def own_folder(self) -> Path:
+        """Where the run that made this has left its record, if one did."""
+        return self.adapter.folder if self.adapter else self.folder
+
+    @property
     def hub_options(self) -> dict[str, Any]:
         """For each `from_pretrained` that is given this model's name."""
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
@@ -136,7 +142,7 @@ class BaseModel:
         recorded = Result.read(folder).base_checksum
         return recorded is not None and self.checksum not in (None, recorded)
 
-    def row_reader(self, run: RunConfig, args: PackedTrainingArguments) -> RowReader:
+    def row_reader(self, args: PackedTrainingArguments, objective: Objective) -> RowReader:
         config = self.config.get_text_config()
         grown = len(self.tokenizer) if self.tokenizer is not self.stock_tokenizer else 0
         return RowReader(
@@ -144,7 +150,7 @@ class BaseModel:
             overlong=args.overlong,
             vocabulary=max(config.vocab_size, grown),
             group_column=args.group_column,
-            sides=run.make_objective().sides,
+            sides=objective.sides,
         )
 
     def skeleton(self) -> PreTrainedModel:

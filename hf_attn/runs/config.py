@@ -35,7 +35,7 @@ TRAINER_DEFAULTS = {  # where we differ from PackedTrainingArguments
 UPPER_LIMITS = {"seed": 2**32, "label_smoothing_factor": 1, "neftune_noise_alpha": math.inf}
 # A checkpoint depends on these, on LoRA's flags and on the objective's.
 FIXED_ON_RESUME = (
-    "objective add_tokens load_in_4bit optim optim_args learning_rate weight_decay adam_beta1 "
+    "add_tokens load_in_4bit optim optim_args learning_rate weight_decay adam_beta1 "
     "adam_beta2 adam_epsilon lr_scheduler_type lr_scheduler_kwargs warmup_steps max_grad_norm "
     "label_smoothing_factor neftune_noise_alpha"
 ).split()
@@ -193,6 +193,9 @@ class RunConfig(DataConfig):
 
 
 OWN_FLAGS = [setting.name for setting in fields(RunConfig) if setting.name != "trainer"]
+OBJECTIVE_FLAGS = [
+    name for name in OWN_FLAGS if name.partition("_")[0] in ("objective", *OBJECTIVES)
+]
 DEFAULTS: dict[str, Any] = {
     **{each.name: each.default for each in (*fields(PackedTrainingArguments), *fields(RunConfig))},
     **TRAINER_DEFAULTS,
@@ -200,7 +203,7 @@ DEFAULTS: dict[str, Any] = {
 
 
 def is_fixed_on_resume(name: str) -> bool:
-    return name in FIXED_ON_RESUME or name.partition("_")[0] in ("lora", *OBJECTIVES)
+    return name in FIXED_ON_RESUME or name in OBJECTIVE_FLAGS or name.startswith("lora_")
 
 
 def _evaluates(flags: Flags) -> bool:

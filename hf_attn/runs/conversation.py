@@ -1,16 +1,19 @@
 """`hf-attn generate`: talking to a model or an adapter through its chat template."""
 
+import json
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerBase, TextStreamer, set_seed
 
 from hf_attn.data.chat.generation import prompt_ids, stop_tokens
-from hf_attn.data.chat.template import ANSWER, QUESTION, TEMPLATE_ERRORS
+from hf_attn.data.chat.template import ANSWER, QUESTION, ChatTemplate
 from hf_attn.data.shapes.messages import Message
+from hf_attn.data.shapes.tools import Tool, to_tools
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.runs.base_model import GENERATION_CONFIG, BaseModel, on_device, stop_ids
 from hf_attn.runs.config import RunConfig
@@ -27,12 +30,12 @@ class Dialogue:
         system: str | None,
         max_new_tokens: int,
         temperature: float | None,
+        tools: Path | None = None,
     ) -> None:
         if max_new_tokens < 1 or not (temperature or 0) >= 0:
             raise InputError("--max_new_tokens must be 1 or more, and --temperature 0 or more")
         args, base = config.training_arguments(), BaseModel.open(config, may_be_adapter=True)
         self.tokenizer, self.variables = base.tokenizer, config.chat_template_kwargs or {}
-        self.model, self.max_new_tokens = base.load(**on_device(config, args)), max_new_tokens
         self.messages: list[Message] = []
         if system is not None:
             self.messages.append({"role": "system", "content": system})
@@ -41,15 +44,10 @@ class Dialogue:
                 f"hf_attn: {base.name} has no chat template, so it continues your text.",
                 stacklevel=1,
             )
-        self.generation = self.model.generation_config
-        if base.adapter and (base.adapter.folder / GENERATION_CONFIG).exists():
-            with as_input_error(
-                f"cannot read the adapter {base.adapter.name}", OSError, ValueError
-            ):
-                self.generation = GenerationConfig.from_pretrained(base.adapter.folder)
-        tags = (self.tokenizer.eos_token, *stop_tokens(self.tokenizer, self.variables))
-        added = self.tokenizer.get_added_vocab()
-        self.stops = [*stop_ids(vars(self.generation)), *(added[x] for x in tags if x in added)]
+        self.template = ChatTemplate(self.tokenizer, self.variables)
+        self.tools = _read_tools(tools, self.template) if tools else None
+        self.model, self.max_new_tokens = base.load(**on_device(config, args)), max_new_tokens
+        self.generation = generation_settings(self.model, base, self.template)
         if temperature is not None:
             self.generation.do_sample = temperature > 0
             self.generation.temperature = temperature or 1.0
@@ -65,47 +63,56 @@ class Dialogue:
             raise InputError(
                 f"the conversation has {prompt.shape[1]} tokens, and the model takes 1 to {context}"
             )
-        self.generation.update(
-            max_new_tokens=min(self.max_new_tokens, room),
-            eos_token_id=self.stops or None,
-            pad_token_id=self.tokenizer.pad_token_id or 0,  # unused, with one sequence
-            num_beams=1,  # Several could not be shown as they are written.
-        )
-        streamer = _Streamer(self.tokenizer, self.stops, show)
+        self.generation.max_new_tokens = min(self.max_new_tokens, room)
+        streamer = _Streamer(self.tokenizer, self.generation.eos_token_id or [], show)
         self.model.generate(
             input_ids=prompt,
             attention_mask=torch.ones_like(prompt),
             generation_config=self.generation,
             streamer=streamer,
         )
-        self.messages.append({"role": "assistant", "content": self._content(streamer.text)})
+        reply = {"role": "assistant", "content": content_of(streamer.text, self.template)}
+        if self.tokenizer.chat_template and not self.template.trial(QUESTION, reply):
+            reply["content"] = ""  # It was cut short inside a frame, which the template refuses.
+        self.messages.append(reply)
 
     def _prompt(self) -> list[int]:
         with as_input_error("the message is not UTF-8: check its encoding", UnicodeError):
             text = "".join(turn["content"] for turn in self.messages).encode().decode()
         if not self.tokenizer.chat_template:
             return list(self.tokenizer.encode(text))
-        return prompt_ids(self.tokenizer, self.messages, variables=self.variables)
+        return prompt_ids(self.tokenizer, self.messages, self.tools, self.variables)
 
-    def _content(self, reply: str) -> str:
-        """The reply without the frame that the template puts around it, such as a channel's name.
 
-        One that was cut short before that frame has no content.
-        """
-        opening = ""
-        with suppress(*TEMPLATE_ERRORS):
-            prompt = self._render([*self.messages[:-1], QUESTION], add_generation_prompt=True)
-            whole = self._render([*self.messages[:-1], QUESTION, ANSWER])
-            opening = whole[len(prompt) :].rpartition(ANSWER["content"])[0].strip()
-        content = reply.rpartition(opening)[2] if opening else reply
-        with suppress(*TEMPLATE_ERRORS):
-            self._render([*self.messages, {"role": "assistant", "content": content}])
-            return content
-        return "" if self.tokenizer.chat_template else content
+def generation_settings(model: Any, base: BaseModel, template: ChatTemplate) -> GenerationConfig:
+    """The adapter's or else the model's, with a list of all the tokens that end a reply."""
+    settings: GenerationConfig = model.generation_config
+    if base.adapter and (base.adapter.folder / GENERATION_CONFIG).exists():
+        with as_input_error(f"cannot read the adapter {base.adapter.name}", OSError, ValueError):
+            settings = GenerationConfig.from_pretrained(base.adapter.folder)
+    tokenizer, added = base.tokenizer, base.tokenizer.get_added_vocab()
+    tags = (tokenizer.eos_token, *stop_tokens(tokenizer, template.variables))
+    stops = [*stop_ids(vars(settings)), *(added[tag] for tag in tags if tag in added)]
+    settings.eos_token_id, settings.pad_token_id = stops or None, tokenizer.pad_token_id or 0
+    settings.num_beams = 1  # Several could not be shown as they are written.
+    return settings
 
-    def _render(self, messages: list[Message], **options: object) -> str:
-        options |= {**self.variables, "tokenize": False}
-        return str(self.tokenizer.apply_chat_template(messages, **options))
+
+def content_of(reply: str, template: ChatTemplate) -> str:
+    """A reply without what the template itself writes before one, such as a channel's name."""
+    trial = template.trial(QUESTION, ANSWER).partition(QUESTION["content"])[2]
+    opening = trial.partition(ANSWER["content"])[0].removeprefix(template.generation_prompt).strip()
+    return reply.rpartition(opening)[2] if opening else reply
+
+
+def _read_tools(file: Path, template: ChatTemplate) -> list[Tool]:
+    with as_input_error(f"--tools {file} must be a JSON list of tools", OSError, ValueError):
+        tools = to_tools(json.loads(file.read_bytes()))
+    if not tools:
+        raise InputError(f"--tools {file} lists no tool")
+    if not template.tokenizer.chat_template or "tools" not in template.words:
+        raise InputError("the chat template shows no tools. Give one that does: --chat_template")
+    return tools
 
 
 class _Streamer(TextStreamer):

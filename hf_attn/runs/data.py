@@ -4,9 +4,11 @@ import os
 import re
 import warnings
 from collections import Counter
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, fields
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,9 @@ from transformers import PreTrainedTokenizerBase
 from hf_attn.data.chat.targets import TRAIN_ON
 from hf_attn.data.load import load_pairs, load_samples
 from hf_attn.data.readers import docstrings
-from hf_attn.data.sources import HELD_OUT, find_files, is_dataset, words_in
+from hf_attn.data.records import Report
+from hf_attn.data.shapes.columns import Columns
+from hf_attn.data.sources import HELD_OUT, find_files, is_dataset, open_source, words_in
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.training.arguments import PackedTrainingArguments, flag
 
@@ -152,6 +156,17 @@ def load_data(
             everything = Sampling(seed=seed, group_column=args.group_column)
             held_out, _ = mix(load(to_evaluate, set(), streaming=False), everything)
     return training, held_out
+
+
+def holds_pairs(run: DataConfig) -> bool:
+    """Whether the first record of `data` is a preference pair."""
+    entry = _read_entries(run, run.data, None, run.split)[0]
+    columns = Columns(entry.columns)
+    with suppress(InputError, OSError):  # Reading the samples will tell what is wrong.
+        source = open_source(entry.path, entry.split, entry.encoding, streaming=False)
+        for record in islice(source.records(columns, Report()), 1):
+            return columns.shape(columns.select(record.fields)[0], record.fields).kind == "pair"
+    return False
 
 
 def count_seen_in_training(training: Any, evaluation: Any) -> int | None:

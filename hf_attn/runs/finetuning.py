@@ -150,7 +150,7 @@ def _read_data(
     base: BaseModel, config: RunConfig, args: PackedTrainingArguments, folder: RunFolder
 ) -> Run:
     """What is wrong with a row shows here. The base learns which stop tokens the rows teach."""
-    reader = base.row_reader(config, args)
+    reader = base.row_reader(args, config.make_objective())
     training, held_out = load_data(config, args, base.tokenizer, pairs=len(reader.sides) == 2)
     tags = stop_tokens(base.tokenizer, config.chat_template_kwargs)
     taught = [tag for tag in tags if is_taught(tag, base.tokenizer, training)]
@@ -244,7 +244,7 @@ def _train(
         tokens_per_second=metrics.get("tokens_per_second"),
         peak_memory_gib=metrics.get("peak_memory_gib"),
     )
-    reader = base.row_reader(config, args)
+    reader = base.row_reader(args, config.make_objective())
     samples = (reader.read(row, "")[0].ids.tolist() for row in run.first_rows)
     return outcome, verify.predict(model, samples, compute_dtype(args))
 

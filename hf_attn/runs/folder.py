@@ -16,7 +16,7 @@ from hf_attn.errors import InputError
 from hf_attn.parallel.ranks import from_all
 from hf_attn.runs import card, recipes, result, saving
 from hf_attn.runs.base_model import BaseModel
-from hf_attn.runs.config import RunConfig
+from hf_attn.runs.config import DEFAULTS, OBJECTIVE_FLAGS, RunConfig
 from hf_attn.runs.result import CONFIGS, RECORD, Result
 from hf_attn.training import checkpoints
 
@@ -121,15 +121,14 @@ class RunFolder:
                 if not self.continues and settings.exists() and not self._is_overwriting():
                     shutil.copyfile(settings, staging / EARLIER_SETTINGS)
         with result.scratch(self.path) as staging:
-            flags = self.config.as_flags() | {"model": base.name, "revision": base.revision}
-            (staging / SETTINGS).write_text(recipes.as_settings(flags), "utf-8")
+            (staging / SETTINGS).write_text(recipes.as_settings(self._settings(base)), "utf-8")
             result.flush(staging / SETTINGS)
             for place in [] if self.continues else checkpoints.numbered(self.path):
                 self.remove_checkpoint(place)
             (staging / SETTINGS).replace(settings)
 
     def new_result(self, base: BaseModel) -> Result:
-        return Result(base_checksum=base.checksum, reading=_reading(self.config.as_flags()))
+        return Result(base_checksum=base.checksum, reading=_reading(self._settings(base)))
 
     @contextmanager
     def publishing_result(self, base: BaseModel) -> Iterator[Path]:
@@ -155,6 +154,9 @@ class RunFolder:
         if _checkpoint_files(place):
             result.recover(place)
             result.remove(_checkpoint_files(place), inside=self.path)
+
+    def _settings(self, base: BaseModel) -> dict[str, Any]:
+        return self.config.as_flags() | {"model": base.name, "revision": base.revision}
 
     def _is_overwriting(self) -> bool:
         return EARLIER_SETTINGS in Result.read(self.path).files
@@ -196,7 +198,7 @@ class RunFolder:
     def _check_inputs_survive(self, ours: set[Path], base: BaseModel) -> None:
         doomed = {file.resolve() for file in ours}
         doomed |= {file.parent for file in doomed if file.name in CONFIGS}
-        flags = self.config.as_flags() | {"model": base.name}
+        flags = self._settings(base)
         for name in ("model", "adapter", "chat_template", *recipes.SOURCES):
             given = flags[name] or []
             for entry in given if isinstance(given, list) else [given]:
@@ -294,6 +296,10 @@ def _reading(flags: Mapping[str, Any]) -> dict[str, Any]:
     own = [source.get("columns") if isinstance(source, dict) else None for source in sources]
     if own[0] and own.count(own[0]) == len(own):  # All sources name the same ones.
         reading["columns"] = own[0]
+    if flags["objective"] != DEFAULTS["objective"]:
+        reading |= {name: flags[name] for name in OBJECTIVE_FLAGS if name in flags}
+        start = {name: flags.get(name) for name in ("model", "revision", "adapter")}
+        reading["started_from"] = recipes.with_paths(start, recipes.absolute)
     return reading
 
 

@@ -41,7 +41,10 @@ def inspect(config: RunConfig, *, ranks: int, show: int) -> Report:
         raise InputError("--ranks must be 1 or more, and --show 0 or more")
     args = config.training_arguments(use_cpu=True, bf16=False, fp16=False)
     base = BaseModel.open(config)
-    model, reader = _model_without_weights(base, config), base.row_reader(config, args)
+    model, reader = (
+        _model_without_weights(base, config),
+        base.row_reader(args, config.make_objective()),
+    )
     data, held_out = load_data(config, args, base.tokenizer, pairs=len(reader.sides) == 2)
     seen = count_seen_in_training(data, held_out)
     data = list(islice(data, STREAMED_ROWS)) if config.streaming else data

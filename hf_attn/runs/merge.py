@@ -41,7 +41,7 @@ def merge(config: RunConfig) -> float:
     with result.locked(folder) as was_killed:
         if not was_killed and not result.is_empty(folder):
             raise InputError(f"{folder} is not empty. Choose another --output_dir.")
-        reading = reading_of_result(base.adapter.folder if base.adapter else base.folder)
+        reading = reading_of_result(base.own_folder)
         with result.publishing(folder, Result(reading=reading)) as staging:
             return save_merged(base, staging)
 

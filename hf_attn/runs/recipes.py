@@ -144,7 +144,7 @@ def as_flags(name: str, flags: Mapping[str, argparse.Action]) -> list[str]:
 def as_settings(flags: Mapping[str, Any]) -> str:
     """The text of a run's saved settings, which find their files from any folder."""
     saved: dict[str, object] = {"format": FORMAT}
-    for name, value in with_paths(flags, _absolute).items():
+    for name, value in with_paths(flags, absolute).items():
         if name not in NEVER_SAVED:
             saved[name] = value[0] if name in SOURCES and len(value or ()) == 1 else value
     return HEADER + yaml.dump(saved, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
@@ -181,7 +181,7 @@ def _hint(key: str, known: Iterable[str]) -> str:
     return f"Here that is {ours}." if ours else suggestion(key, known, "")
 
 
-def _absolute(name: str) -> str:
+def absolute(name: str) -> str:
     """A name on the Hub stays as it is."""
     if os.path.exists(name):
         return str(Path(name).absolute())
