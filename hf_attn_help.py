@@ -121,6 +121,7 @@ Show what a model would learn from some data, and at what cost. No weights are l
   --model M                    a folder, or a name on the Hub
   --show N                     the samples to print, with their targets marked (3)
   --ranks N                    the processes to plan the steps for (1)
+  --gpu_memory GIB             estimate what each recipe takes on GPUs of this size
   --json                       print the same as JSON
 
 {DATA}

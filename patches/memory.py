@@ -29,6 +29,15 @@ RECURRENT_CHUNK = 64  # The delta rule's kernel keeps one state for so many toke
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """GPUs that are only supposed, for a model on the meta device. `memory` is each one's bytes."""
+
+    memory: float
+    ranks: int
+    is_sharded: bool = False
+
+
 @dataclass(frozen=True)
 class Estimate:
     """For training a patched `model` on this process's GPU, with products in `dtype`.
@@ -40,15 +49,17 @@ class Estimate:
     model: nn.Module
     dtype: torch.dtype
     device: torch.device
+    supposed: Machine | None = None
 
     @classmethod
     def of(cls, model: nn.Module, accelerator: Accelerator) -> "Estimate":
         dtype = DTYPES.get(accelerator.mixed_precision, model_parts(model)[1].dtype)
         return cls(model, dtype, accelerator.device)
 
-    def default_max_tokens(self, carried: int = 0) -> int:
-        """For the layers that are checkpointed now."""
-        tokens = self.tokens_that_fit(checkpointed_layers(self.model), carried=carried)
+    def default_max_tokens(self, carried: int = 0, checkpointed: int | None = None) -> int:
+        """Without `checkpointed`, for the layers that are checkpointed now."""
+        checkpointed = checkpointed_layers(self.model) if checkpointed is None else checkpointed
+        tokens = self.tokens_that_fit(checkpointed, carried=carried)
         return min(max(tokens // ROUNDING * ROUNDING, FEWEST_TOKENS), MOST_TOKENS)
 
     def tokens_that_fit(self, checkpointed: int, *, offload: bool = False, carried: int = 0) -> int:
@@ -59,12 +70,18 @@ class Estimate:
         taken, parameters = self._taken_by_weights(uncheckpointed=1 - checkpointed / layers)
         fitting = []
         for device, weights in taken.items():
-            total = torch.cuda.get_device_properties(device).total_memory * (1 - RESERVED_SHARE)
+            total = self._memory_of(device) * (1 - RESERVED_SHARE)
             # Under a device_map, each GPU keeps the activations of its own layers.
             share = parameters[device] / sum(parameters.values())
             spare = USABLE_SHARE * (total - weights) - share * carried * self._bytes_per_carried()
             fitting.append(spare / (one_layer + share * (whole - one_layer)))
         return max(0, int(min(fitting)))
+
+    def bytes_taken(self, tokens: int, checkpointed: int) -> float:
+        """The peak with forwards of this size, on a GPU that holds all layers."""
+        layers = model_parts(self.model)[1].config.num_hidden_layers
+        taken, _ = self._taken_by_weights(uncheckpointed=1 - checkpointed / layers)
+        return max(taken.values()) + tokens * self.bytes_per_token(checkpointed)
 
     def bytes_per_token(self, checkpointed: int, *, offload: bool = False) -> int:
         """The peak of a forward and its backward."""
@@ -104,6 +121,10 @@ class Estimate:
         total = torch.cuda.get_device_properties(self.device).total_memory
         return bool(trained * GRADIENT_BYTES > RESERVED_SHARE * total)
 
+    def _memory_of(self, device: int) -> float:
+        gpu = self.supposed
+        return gpu.memory if gpu else torch.cuda.get_device_properties(device).total_memory
+
     def _bytes_per_carried(self) -> int:
         """A token's keys and values in all layers, and their gradients."""
         widths = layer_widths(model_parts(self.model)[1].config)
@@ -115,6 +136,10 @@ class Estimate:
         own, ranks = self.device.index or 0, dist.get_world_size() if dist.is_initialized() else 1
         weights = list(self.model.parameters())
         sharded = any(isinstance(weight, DTensor) for weight in weights)
+        share = 1.0  # of each weight that it sees, which this GPU would hold
+        if self.supposed:
+            ranks, sharded = self.supposed.ranks, self.supposed.is_sharded
+            share = 1 / ranks if sharded else 1
         spread = len({weight.device for weight in weights}) > 1  # by a device_map
         taken: dict[int, float] = {}
         parameters = Counter[int]()
@@ -130,11 +155,13 @@ class Estimate:
                 kept = 1 if weight.requires_grad and not sharded else uncheckpointed
                 each += kept * self.dtype.itemsize * (ranks if sharded else 1)
             device = (local.device.index or 0) if spread else own
-            taken[device] = taken.get(device, 0) + local.numel() * each
+            taken[device] = taken.get(device, 0) + local.numel() * share * each
             parameters[device] += local.numel()
         if sharded:
             taken[own] += self._gathered_bytes()
-        return {x: max(taken[x], torch.cuda.memory_allocated(x)) for x in taken}, parameters
+        if not self.supposed:
+            taken = {x: max(taken[x], torch.cuda.memory_allocated(x)) for x in taken}
+        return taken, parameters
 
     def _gathered_bytes(self) -> float:
         """FSDP holds the embeddings, the head and two layers whole, with their gradients."""

@@ -20,9 +20,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--prompt", help="The user's turn. Unset, each line of input is one.")
     parser.add_argument("--system", help="A system message.")
     parser.add_argument("--max_new_tokens", type=int, default=512, help="The longest answer.")
-    parser.add_argument(
-        "--temperature", type=float, help="0 is greedy. Unset, it is the model's."
-    )
+    parser.add_argument("--temperature", type=float, help="0 is greedy. Unset, it is the model's.")
     parser.add_argument("--tools", type=Path, help="A JSON file of the tools that it may call.")
     config, options = parser.read(argv, "model")
     conversation = Dialogue(

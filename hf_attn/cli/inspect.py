@@ -14,9 +14,12 @@ def main(argv: list[str]) -> int:
     parser = FlagParser("inspect")
     parser.add_argument("--ranks", type=int, default=1, help="The ranks to plan the steps for.")
     parser.add_argument("--show", type=int, default=3, help="The samples to print.")
+    parser.add_argument("--gpu_memory", type=float, help="Estimate what fits a GPU of so many GiB.")
     parser.add_argument("--json", action="store_true", help="Print the same as JSON.")
     config, options = parser.read(argv, "model", "data")
-    report = inspection.inspect(config, ranks=options.ranks, show=options.show)
+    report = inspection.inspect(
+        config, ranks=options.ranks, show=options.show, gpu_memory=options.gpu_memory
+    )
     if options.json:
         say(json.dumps(report, indent=2))
         return 0
@@ -56,7 +59,19 @@ def _as_text(report: inspection.Report) -> str:
     if plan and report["why_not"]["shared_prefixes"] is None:
         saved = f"{plan['shared_tokens']:,} tokens, {plan['shared_share']:.0%}"
         lines.append(f"  shared prefixes save {saved}")
+    if estimates := report.get("gpu_memory"):
+        lines.append(f"an estimate for each of {plan['ranks']} such GPUs, in bf16 with AdamW:")
+        lines += map(_estimated, estimates)
     return "\n".join(lines)
+
+
+def _estimated(row: inspection.Report) -> str:
+    line = f"  {row['recipe']}: {row['weights_gib']:.1f} GiB for weights and optimizer, "
+    if not row["fits"]:
+        return f"{line}and it does not fit"
+    checkpointed = f"{row['checkpointed_layers']} of {row['layers']} layers checkpointed"
+    line += f"{row['peak_gib']:.1f} in all"
+    return f"{line}, with max_tokens={row['max_tokens']} and {checkpointed}"
 
 
 def _marked(sample: inspection.Report) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import asdict, dataclass
-from itertools import chain, groupby
+from itertools import chain, groupby, takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from transformers import GenerationConfig
 
 from hf_attn.data.chat.template import CALL, CALLED, QUESTION, ChatTemplate
+from hf_attn.data.shapes.tools import ARGUMENTS
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.parallel.ranks import from_all
@@ -115,7 +117,7 @@ def calls_in(reply: str, template: ChatTemplate) -> list[Call]:
     calls: list[Call] = []
     for value in _json_objects(reply):
         value = value.get("function") if isinstance(value.get("function"), dict) else value
-        arguments = value.get("arguments", value.get("parameters"))
+        arguments = next((value[key] for key in ARGUMENTS if key in value), None)
         if isinstance(value.get("name"), str) and arguments is not None:
             as_text = isinstance(arguments, str)
             calls.append((value["name"], list(_json_objects(arguments)) if as_text else arguments))
@@ -127,15 +129,17 @@ def _calls_outside_json(reply: str, template: ChatTemplate) -> list[Call]:
     function = {"name": "TrialName", "arguments": {"TrialA": "TrialOne", "TrialB": "TrialTwo"}}
     trial = template.trial(QUESTION, CALL | {"tool_calls": [CALLED | {"function": function}]})
     written = trial.partition(QUESTION["content"])[2].removeprefix(template.generation_prompt)
-    form = r"(\S*)\s*TrialName(.*)TrialA.*TrialOne(.*)TrialB.*TrialTwo(\s*\S*)"
-    if not (found := re.search(form, written, re.DOTALL)) or not found[1]:
+    form = r"(.*)TrialName(.*)TrialA.*TrialOne(.*)TrialB.*TrialTwo(.*)"
+    if not (found := re.fullmatch(form, written, re.DOTALL)) or not found[1].strip():
         return []
-    marker, opening, separator, closing = found.groups()
+    before, opening, separator, after = found.groups()
+    marker = before[max(before.rfind("<"), 0) :].strip()
+    closing = after[: len(list(takewhile(bool, map(eq, separator, after)))) + 1]
     calls: list[Call] = []
     for call in reply.split(marker)[1:]:
         if name := re.match(r"\s*([\w.-]+)", call):
             rest = call[name.end() :]
-            if '{"' in "".join(opening.split()):
+            if opening.endswith('{"'):
                 calls.append((name[1], next(_json_objects(rest), None)))
             else:
                 arguments = rest.removeprefix(opening).rsplit(closing or "\0", 1)[0]

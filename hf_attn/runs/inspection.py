@@ -1,12 +1,12 @@
 """`hf-attn inspect`: what a model would learn from some data, and at what cost."""
 
+import math
 import warnings
 from dataclasses import asdict, replace
 from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
@@ -15,13 +15,15 @@ from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.models.capabilities import capabilities
 from hf_attn.packing.sample import Sample
+from hf_attn.patches.memory import Machine
 from hf_attn.planning.epoch import StepSize
 from hf_attn.planning.passes import Purpose
 from hf_attn.planning.step import plan_step
-from hf_attn.runs import adapters
 from hf_attn.runs.base_model import BaseModel
 from hf_attn.runs.config import RunConfig
 from hf_attn.runs.data import count_seen_in_training, load_data
+from hf_attn.runs.gpu_memory import GIB, estimate_recipes
+from hf_attn.runs.trainable import trainable_skeleton
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.dataset import IndexedData, Rows, each_row
 from hf_attn.training.micro_batch import collate_pass
@@ -35,16 +37,16 @@ Report = dict[str, Any]  # as `--json` prints it
 Features = dict[str, str | None]  # for each of our savings, None if a run gets it, and else why not
 
 
-def inspect(config: RunConfig, *, ranks: int, show: int) -> Report:
+def inspect(config: RunConfig, *, ranks: int, show: int, gpu_memory: float | None = None) -> Report:
     """No weights are loaded, and nothing runs, so a recipe for GPUs can be inspected anywhere."""
     if ranks < 1 or show < 0:
         raise InputError("--ranks must be 1 or more, and --show 0 or more")
+    if gpu_memory is not None and not 0 < gpu_memory < math.inf:
+        raise InputError(f"--gpu_memory is one GPU's memory in GiB, got {gpu_memory}")
     args = config.training_arguments(use_cpu=True, bf16=False, fp16=False)
     base = BaseModel.open(config)
-    model, reader = (
-        _model_without_weights(base, config),
-        base.row_reader(args, config.make_objective()),
-    )
+    objective = config.make_objective()
+    model, reader = trainable_skeleton(base, config), base.row_reader(args, objective)
     data, held_out = load_data(config, args, base.tokenizer, pairs=len(reader.sides) == 2)
     seen = count_seen_in_training(data, held_out)
     data = list(islice(data, STREAMED_ROWS)) if config.streaming else data
@@ -52,7 +54,11 @@ def inspect(config: RunConfig, *, ranks: int, show: int) -> Report:
     report |= {"evaluation_rows": len(held_out or ()), "seen_in_training": seen}
     report["why_not"] = features_of(model, args)
     args.share_prefixes = report["why_not"]["shared_prefixes"] is None
-    report["plan"] = _plan(data, reader, args, model, ranks, config.make_objective())
+    corpus = _trainable_rows(data, reader)
+    report["plan"] = corpus and _plan(corpus, args, model, ranks, objective)
+    if corpus and gpu_memory:
+        machine = Machine(memory=gpu_memory * GIB, ranks=ranks)
+        report["gpu_memory"] = estimate_recipes(base, config, args, corpus, machine)
     return report
 
 
@@ -109,16 +115,6 @@ def describe_seen(seen: int, evaluated: int) -> str:
     return f"{seen:,} of {evaluated:,} evaluation samples also occur in training"
 
 
-def _model_without_weights(base: BaseModel, config: RunConfig) -> nn.Module:
-    model = base.skeleton()
-    if not config.lora_rank or base.adapter:
-        return model
-    lora = adapters.lora_config(config)
-    lora.init_lora_weights = True  # Others read the weights.
-    with torch.device("meta"):
-        return adapters.with_new_adapter(model, config, lora, tokens=())
-
-
 def _rows(data: Any, reader: RowReader, tokenizer: PreTrainedTokenizerBase, show: int) -> Report:
     lengths, targets, too_long, without_target, samples = [], 0, [], [], []
     for number, row in enumerate(each_row(data)):
@@ -166,21 +162,23 @@ def _histogram(lengths: Ints) -> list[dict[str, int]]:
     return [{"up_to": 2**power, "samples": n} for power, n in counts if power >= powers.min()]
 
 
-def _plan(
-    data: Rows,
-    reader: RowReader,
-    args: PackedTrainingArguments,
-    model: nn.Module,
-    ranks: int,
-    objective: Objective,
-) -> Report | None:
+def _trainable_rows(data: Rows, reader: RowReader) -> IndexedData | None:
     """None if no sample is left to train on."""
     reader = replace(reader, overlong="drop" if reader.overlong == "error" else reader.overlong)
     if not any(reader.examples(row, n, RowCounts()) for n, row in enumerate(each_row(data))):
         return None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The report has the same counts.
-        corpus = IndexedData(data, reader)
+        return IndexedData(data, reader)
+
+
+def _plan(
+    corpus: IndexedData,
+    args: PackedTrainingArguments,
+    model: nn.Module,
+    ranks: int,
+    objective: Objective,
+) -> Report:
     options = args.packing_options(ranks)
     rules = rules_for(model, options, objective, ranks)
     max_tokens = args.max_tokens or cpu_max_tokens(int(corpus.lengths.max()), rules)

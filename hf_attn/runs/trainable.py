@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,21 @@ def load_trainable(
     # transformers refuses to save many that it loads. Checkpoints get the base's own file.
     model_parts(model)[0].generation_config = GenerationConfig()
     return model
+
+
+def trainable_skeleton(base: BaseModel, config: RunConfig) -> Any:
+    """The same modules without weights, in fp32 on the meta device."""
+    model = base.skeleton()
+    _freeze_towers(model)
+    if not config.lora_rank:
+        return model
+    settings: Any = copy(base.adapter.config) if base.adapter else adapters.lora_config(config)
+    settings.init_lora_weights = True  # Others read the weights.
+    with torch.device("meta"):
+        if base.adapter:
+            base.adapter.resize_embeddings(model, len(base.tokenizer))
+            return adapters.initialised(model, settings)
+        return adapters.with_new_adapter(model, config, settings, tokens=())
 
 
 def _sharding(config: RunConfig, args: PackedTrainingArguments) -> dict[str, object]:

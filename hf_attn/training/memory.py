@@ -5,7 +5,7 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -22,7 +22,7 @@ from hf_attn.patches.memory import (
     checkpointed_layers,
     decoder_layers,
 )
-from hf_attn.planning.passes import EarlierPasses, OtherRanks
+from hf_attn.planning.passes import EarlierPasses, OtherRanks, Rules
 from hf_attn.training.dataset import IndexedData
 from hf_attn.training.step import Step
 from hf_attn.training.step_source import StepSource
@@ -38,6 +38,55 @@ TOO_LONG = (
 # How the driver, Triton and cuBLAS say it. Only torch's allocator has a class for it.
 OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """What a run asks of one GPU."""
+
+    longest: int  # the tokens of the longest sample
+    step_tokens: int
+    max_tokens: int | None  # if the user gave it
+    checkpointed: int  # the layers that the user has checkpointed
+    is_sharded: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    """How a run is to fit its GPU."""
+
+    rules: Rules
+    checkpointed: int
+    needed: int  # the size of forward for which so many layers are checkpointed
+    carried: int  # the most tokens that earlier passes leave
+    longest_whole: int  # the longest sample that fits in one forward, with every means
+
+
+def choose_fit(estimate: Estimate, rules: Rules, demand: Demand) -> Fit:
+    """The fewest checkpointed layers that leave room for the forwards. Every rank calls this."""
+    layers, longest = model_parts(estimate.model)[1].config.num_hidden_layers, demand.longest
+
+    def fitting(checkpointed: int, carried: int = 0, offload: bool = False) -> int:
+        tokens = estimate.tokens_that_fit(checkpointed, offload=offload, carried=carried)
+        return min(from_all(tokens))
+
+    # The longest sample runs whole or in chunks: as the settings say, unless only one way fits.
+    longest_whole = fitting(layers, offload=True)
+    if fitting(layers, longest) < min(FEWEST_TOKENS, longest):
+        rules = replace(rules, chunk_trees=False, chunk_samples=False)
+    elif longest > longest_whole:
+        rules = replace(rules, chunk_samples=rules.chunk_trees)
+    carries = rules.chunk_samples or (rules.chunk_trees and rules.share_prefixes)
+    carried = longest if carries else 0
+
+    slow = SLOW_BELOW_SHARDED if demand.is_sharded else SLOW_BELOW
+    wanted = min(demand.max_tokens or slow, demand.step_tokens)
+    needed, count = wanted if rules.chunk_samples else max(wanted, longest), demand.checkpointed
+    if fitting(count, carried) < needed:
+        count = max(count, bisect_left(range(layers), needed, key=lambda n: fitting(n, carried)))
+    return Fit(
+        rules=rules, checkpointed=count, needed=needed, carried=carried, longest_whole=longest_whole
+    )
 
 
 class Fitter(ExitStack[None]):
@@ -86,32 +135,20 @@ class Fitter(ExitStack[None]):
         """Returns why layers are checkpointed, if that is our choice."""
         source, estimate = self.source, Estimate.of(self.model, self.accelerator)
 
-        def fitting(checkpointed: int, carried: int = 0, offload: bool = False) -> int:
-            tokens = estimate.tokens_that_fit(checkpointed, offload=offload, carried=carried)
-            return min(from_all(tokens))
-
-        # The longest sample runs whole or in chunks: as the settings say, unless only one way fits.
-        rules, given = source.rules, source.options.max_tokens
-        fits_whole = source.longest <= fitting(self.layers, offload=True)
-        if fitting(self.layers, source.longest) < min(FEWEST_TOKENS, source.longest):
-            rules = replace(rules, chunk_trees=False, chunk_samples=False)
-        elif not fits_whole:
-            rules = replace(rules, chunk_samples=rules.chunk_trees)
-        if not (fits_whole or rules.chunk_samples):
-            self._warn_of_longest(fitting(self.layers, offload=True))
-        source.rules = rules
-        carries = rules.chunk_samples or (rules.chunk_trees and rules.share_prefixes)
-        carried = source.longest if carries else 0
-
-        slow = SLOW_BELOW_SHARDED if source.is_sharded else SLOW_BELOW
-        wanted = min(given or slow, self._tokens_per_rank())
-        needed = wanted if rules.chunk_samples else max(wanted, source.longest)
-        reason, before = "", checkpointed_layers(self.model)
-        if fitting(before, carried) < needed:
-            enough = bisect_left(range(self.layers), needed, key=lambda n: fitting(n, carried))
-            if self._checkpoint(enough):
-                reason = f", as forwards of {needed:,} tokens do not fit otherwise"
-        source.limit(given or min(from_all(estimate.default_max_tokens(carried))))
+        demand = Demand(
+            longest=source.longest,
+            step_tokens=self._tokens_per_rank(),
+            max_tokens=source.options.max_tokens,
+            checkpointed=checkpointed_layers(self.model),
+            is_sharded=source.is_sharded,
+        )
+        fit, reason = choose_fit(estimate, source.rules, demand), ""
+        if source.longest > fit.longest_whole and not fit.rules.chunk_samples:
+            self._warn_of_longest(fit.longest_whole)
+        source.rules = fit.rules
+        if self._checkpoint(fit.checkpointed):
+            reason = f", as forwards of {fit.needed:,} tokens do not fit otherwise"
+        source.limit(demand.max_tokens or min(from_all(estimate.default_max_tokens(fit.carried))))
 
         # Between a step's forwards, FSDP would keep all gradients whole on each GPU.
         settings = self.accelerator.gradient_state.plugin_kwargs

@@ -259,3 +259,26 @@ def test_the_quickstart_runs_from_a_wheel_outside_the_checkout(tmp_path, model_f
     assert result.returncode == 0, result.stderr
     _, kind, before, after = re.search(LOSSES, result.stdout).groups()
     assert kind == "held-out" and float(after) < float(before)
+
+
+def test_inspect_estimates_what_fits_a_gpu_from_the_config_alone(
+    given, tokenizer, tmp_path, capsys
+):
+    sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    AutoConfig.for_model("llama", **sizes).save_pretrained(tmp_path / "8b")
+    tokenizer.save_pretrained(tmp_path / "8b")
+    command = ["inspect", *given, "--model", str(tmp_path / "8b"), "--tokens_per_step", "32768"]
+    assert main([*command, "--gpu_memory", "24", "--ranks", "16", "--json"]) == 0
+    rows = {row["recipe"]: row for row in json.loads(capsys.readouterr().out)["gpu_memory"]}
+    ends, layers, adapter = 1.0507e9, 6.9793e9, 41.94e6  # parameters of Llama 3 8B, and of rank 16
+    trained = 20 * adapter  # with its gradient, AdamW's two moments and DDP's bucket
+    weights = {"lora": 2 * (ends + layers) + trained, "qlora": 2 * ends + layers / 2 + trained}
+    for name, size in weights.items():
+        assert rows[name]["weights_gib"] == pytest.approx(size / 2**30, rel=0.02)
+        assert rows[name]["weights_gib"] < rows[name]["peak_gib"] < 24
+    assert [row["fits"] for row in rows.values()] == [True, True, False, True]
+    assert rows["full"]["weights_gib"] > 16 * (ends + layers) / 2**30
+    assert main([*command, "--gpu_memory", "24", "--ranks", "16"]) == 0
+    assert re.search(
+        r"an estimate.*full: .* does not fit\n  fsdp: .* in all", capsys.readouterr().out, re.S
+    )
