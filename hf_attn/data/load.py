@@ -1,6 +1,7 @@
 """`load_samples`: any source of fine-tuning data as token ids and labels."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -78,7 +79,7 @@ def load_samples(
     found = open_source(source, split, encoding, streaming=streaming)
     if not streaming:
         return cached_dataset(found, options)
-    first = next(batches(found, options, Report()))  # so that most mistakes show now
+    first = next(batches(found, replace(options), Report()))  # so that most mistakes show now
     features = Features.from_arrow_schema(first.schema)
     return IterableDataset.from_generator(partial(_stream, found, options), features=features)
 
@@ -110,7 +111,7 @@ def load_pairs(
 def _stream(source: Source, options: LoadOptions) -> Iterator[Row]:
     """Warns at the end, and as each new kind turns up, since a stream may never end."""
     report, warned = Report(), Report()
-    for batch in batches(source, options, report):
+    for batch in batches(source, replace(options), report):  # A used one cannot be pickled.
         if report.counts.keys() != warned.counts.keys():
             report.warn(stacklevel=2)
             warned.counts = dict(report.counts)

@@ -295,6 +295,14 @@ def test_a_templates_own_refusal_is_passed_on(tokenizer, load):
         load({"messages": chat("q", "a")}, tokenizer)
 
 
+def test_a_template_that_changes_some_contents_is_followed_in_every_record(tokenizer, jsonl):
+    tokenizer = styled(tokenizer, CHATML.replace("m.content", "m.content | replace('k', 'yy')"))
+    chats = [chat("q", reply) for reply in ("a", "akb", "c")]
+    rows = load_samples(jsonl(*({"messages": each} for each in chats)), tokenizer)
+    assert ids(rows) == tokenizer.apply_chat_template(chats)["input_ids"]
+    assert learnt(rows, tokenizer) == [f"{reply}<|im_end|>" for reply in ("a", "ayyb", "c")]
+
+
 def test_a_system_message_may_steer_the_generation_prompt(tokenizer, tmp_path):
     template = CHATML.replace(
         "assistant\n{%", "assistant\n{{ '<q>' if '/quick' in messages[0].content }}{%"

@@ -63,15 +63,20 @@ class RenderedChat:
     ) -> None:
         self.template, self.messages = template, messages
         self._tools, self._variables, self._outlines = tools, variables, outlines
-        self.text = self.render(messages)
         contents = {
             (index, 0): content
             for index, message in enumerate(messages)
             if (content := message["content"]) and content == content.strip()
             if message["role"] not in SYSTEM_ROLES  # whose text may steer the generation prompt
         }
-        # Where the anchors change what the template does, it must only ever append.
-        self._anchored = self._anchor(contents) or self._anchor({})
+        # An outline comes from `render`, so a quicker text that agrees with it is the same text.
+        is_plain = not tools and not variables and all(len(x) == 2 for x in messages)
+        self.text = template.render_unchecked(messages) if is_plain else ""
+        self._anchored = bool(self.text) and self._anchor(contents)
+        if not self._anchored:
+            self.text = self.render(messages)
+            # Where the anchors change what the template does, it must only ever append.
+            self._anchored = self._anchor(contents) or self._anchor({})
         self.ends = {index: place for (index, _), place in self.anchors.items()}  # if it is shown
 
     def render(self, messages: list[Message], *, prompt: bool = False) -> str:

@@ -3,13 +3,14 @@
 import inspect
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from hf_attn.data.records import JsonObject
 from hf_attn.data.shapes.messages import Message, with_calls
@@ -39,7 +40,7 @@ class ChatTemplate:
     """Renders conversations, with their text and arguments in the form that the template takes."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, variables: Mapping[str, object]) -> None:
-        self.tokenizer, self.variables = tokenizer, checked_variables(variables)
+        self.tokenizer, self.variables = tokenizer, dict(checked_variables(variables))
         self.eos_token = str(tokenizer.eos_token or "")
         code = re.sub(r"(?s)\{#.*?#\}", " ", str(tokenizer.chat_template))  # without comments
         self.words = set(re.findall(r"\w+", code))  # It can only read a variable of such a name.
@@ -58,6 +59,19 @@ class ChatTemplate:
         if self._takes_parts:
             messages = list(map(_in_parts, messages))
         return self._apply(messages, tools, {**self.variables, **(variables or {})}, prompt)
+
+    def render_unchecked(self, messages: list[Message]) -> str:
+        """The template's own output, at a quarter of `render`'s cost. Empty if it refuses."""
+        try:
+            return self._compiled(messages=messages)
+        except TEMPLATE_ERRORS:
+            return ""
+
+    @cached_property
+    def _compiled(self) -> Callable[..., str]:
+        template = _compile_jinja_template(self.tokenizer.get_chat_template())
+        given = {"tools": None, "documents": None, "add_generation_prompt": False}
+        return partial(template.render, self.tokenizer.special_tokens_map | given | self.variables)
 
     def trial(self, *messages: Message, prompt: bool = False) -> str:
         """Their text, after a system message if the template needs one. Empty if it refuses."""
