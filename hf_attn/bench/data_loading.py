@@ -99,7 +99,7 @@ def _scaling(setup: Setup, path: Path) -> Table:
 
     def one_record(turn: list[Message], turns: int) -> Work:
         _save(path, [{"messages": [{"role": "user", "content": "Go."}, *turn * turns]}])
-        return lambda: list(load_samples(path, tokenizer, streaming=True))
+        return partial(list, load_samples(path, tokenizer, streaming=True))
 
     reply = {"role": "assistant", "content": "One more step."}
     call = {**reply, "tool_calls": [{"name": "look", "arguments": {"at": "this"}}]}

@@ -145,6 +145,15 @@ def collate_branches(pieces: list[Sample], depths: list[int]) -> tuple[ModelInpu
     return inputs, previous
 
 
+def collate_chunk(pieces: list[Sample], depths: list[int]) -> tuple[ModelInputs, Ints]:
+    """As `collate_branches`, for pieces that lie within the first and only bring their targets."""
+    first, previous = collate_branches(pieces[:1], depths[:1])
+    starts, lengths = np.array(depths) - depths[0], np.array([len(piece) for piece in pieces])
+    tree = first["position_ids"].with_runs(starts[1:], lengths[1:])
+    shared = {"input_ids": first["input_ids"], "position_ids": tree}
+    return collate_pieces(pieces) | shared, previous
+
+
 def _joined(columns: list[NDArray[np.generic]]) -> Tensor:
     row = np.concatenate(columns)
     return torch.from_numpy(row.astype(np.float32) if row.dtype.kind == "f" else row)[None]

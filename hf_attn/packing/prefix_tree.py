@@ -80,6 +80,15 @@ class PrefixTree:
         moved.repacking = self._repacking(torch.device(device))
         return moved
 
+    def with_runs(self, starts: Ints, lengths: Ints) -> "PrefixTree":
+        """The tree of a longer pack, whose further samples are runs of this one's tokens."""
+        longer, runs = copy.copy(self), np.repeat(starts, lengths) + positions_within(lengths)
+        longer.path = np.append(self.path, self.path[runs])
+        longer.positions = np.append(self.positions, self.positions[runs])
+        longer.sample_lengths = np.append(self.sample_lengths, lengths)
+        longer.repacking = longer._repacking(torch.device("cpu"))
+        return longer
+
     def slices(self, device: torch.device) -> Slices:
         """Attention among the distinct tokens."""
         return Slices(tree_seq_info(self.lengths, self.lengths, self.parents), device=device)

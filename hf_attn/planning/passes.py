@@ -47,6 +47,7 @@ class EarlierPasses:
         parent: The number of that prefix's last chunk. None if the pieces start their samples.
         chunk: The pass's own number, if it is a chunk that later passes continue or read. With
             gradients, a chunk runs twice: as a preview before those, and for its loss after them.
+            Its first piece has all its tokens.
     """
 
     parent: int | None

@@ -194,8 +194,8 @@ class TreeWalk:
     ) -> list[Pass]:
         """The trunk's chunks, from the top down.
 
-        An example gets a piece of a chunk only if it may have targets there. Its last token in the
-        trunk predicts the first of its branch.
+        A chunk's first piece is the whole of it. The others are where examples may have targets: an
+        example's last token in the trunk predicts the first of its branch.
         """
         indices = self.forest.indices[tree.low : tree.high]
         leaves_at = np.zeros_like(indices)
@@ -207,12 +207,12 @@ class TreeWalk:
         passes, start = [], tree.depth
         while start < leaves_at[deepest]:
             stop = self._chunk_end(start, leaves_at, first_loss)
-            stops = np.minimum(leaves_at, stop)
-            members = stops > np.maximum(first_loss, start)
-            members[deepest] = True
+            starts, stops = np.maximum(first_loss, start), np.minimum(leaves_at, stop)
+            starts[deepest] = start
+            members = sorted(np.flatnonzero(starts < stops), key=lambda n: n != deepest)
             pieces = tuple(
-                Piece(index, side, start, end)
-                for index, end in zip(*(x[members].tolist() for x in (indices, stops)), strict=True)
+                Piece(int(indices[n]), side, int(starts[n]), int(stops[n]))
+                for n in members
                 for side in sides
             )
             ending = indices[ends_here & (start < leaves_at) & (leaves_at <= stop)]
@@ -226,8 +226,7 @@ class TreeWalk:
         length = min(self.max_tokens, int(leaves_at.max()) - start)
         first = np.maximum(first_loss, start)
         while length > 1:
-            stops = np.minimum(leaves_at, start + length)
-            copies = (stops - (start if self.rules.costly_copies else first))[stops > first].sum()
+            copies = (np.minimum(leaves_at, start + length) - first).clip(min=0).sum()
             if self.rules.sides * copies <= COPIES_PER_TOKEN * self.max_tokens:
                 break
             length //= 2

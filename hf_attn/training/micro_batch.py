@@ -20,6 +20,7 @@ from hf_attn.packing.collator import (
     ModelInputs,
     collate,
     collate_branches,
+    collate_chunk,
     collate_pieces,
     filler_sample,
 )
@@ -117,7 +118,7 @@ def collate_pass(
         return MicroBatch(plan=plan, inputs=collate_pieces(pieces), pieces=pieces)
     # In a row that came packed, a piece that begins with the second sample continues nothing.
     depths = [piece.start * (piece.start < sample.segment_lengths[0]) for sample, piece in pairs]
-    inputs, previous = collate_branches(pieces, depths)
+    inputs, previous = (collate_branches if plan.chunk is None else collate_chunk)(pieces, depths)
     return MicroBatch(plan=plan, inputs=inputs, pieces=pieces, previous=previous)
 
 

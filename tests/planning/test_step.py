@@ -50,9 +50,13 @@ def test_every_target_counts_once_and_every_pass_finds_its_past(seed):
         paths, seen = {None: []}, set()  # the tokens up to the end of each chunk that is held
         for one in (one for one in passes if one.pieces):
             path = paths[one.past.parent] if one.past else []
+            if one.chunk is not None:  # Its first piece is the whole of it.
+                example, side, start, stop = one.pieces[0]
+                assert start == len(path)
+                path = path + batch.fetch(example)[side].ids[start:stop].tolist()
             for example, side, start, stop in one.pieces:
-                sample = batch.fetch(example)[side]
-                assert sample.ids[:start].tolist() == path[:start]
+                sample, known = batch.fetch(example)[side], start if one.chunk is None else stop
+                assert sample.ids[:known].tolist() == path[:known]
                 places = np.arange(start + 1, min((stop or len(sample)) + 1, len(sample)))
                 own = [(example, side, x) for x in places if sample.labels[x] != -100]
                 seen.update(own)
@@ -67,8 +71,7 @@ def test_every_target_counts_once_and_every_pass_finds_its_past(seed):
             if one.chunk is not None and rules.backward and one.purpose is Purpose.LOSS:
                 del paths[one.chunk]
             elif one.chunk is not None:
-                example, side, _, stop = max(one.pieces, key=lambda piece: piece.stop)
-                paths[one.chunk] = batch.fetch(example)[side].ids[:stop].tolist()
+                paths[one.chunk] = path
     assert sorted(counted) == list(range(len(rows))) and set(targets.values()) == {1}
     assert len(targets) == sum(x.targets for n in range(len(rows)) for x in batch.fetch(n))
 
