@@ -24,7 +24,7 @@ from tests.test_package import source_files
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
 SELF_CONTAINED = ["api.md", "architecture.md", "grpo.md", "ways-in.md"]
 AFTER_THE_TUTORIAL = ["tutorial.md", "serving.md"]
