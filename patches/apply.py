@@ -26,7 +26,7 @@ from hf_attn.layers.products import compute_dtype
 from hf_attn.layers.recompute import TILE_TOKENS
 from hf_attn.models.capabilities import capabilities
 from hf_attn.models.parts import model_parts, text_backbones
-from hf_attn.patches import forwards, lean_layers, memory, recurrent
+from hf_attn.patches import experts, forwards, lean_layers, memory, recurrent
 from hf_attn.patches.fused_loss import causal_lm_forward
 
 STOCK_ATTENTION = "_hf_attn_stock_attention"
@@ -71,6 +71,7 @@ def patch(
     )
     forwards.replace(decoder, "forward", _decoder_forward)
     lean_layers.rewrite(decoder)
+    experts.rewrite(decoder)
     for layer in recurrent_layers:
         recurrent.hook(layer)
     if generates and root is not decoder:
@@ -91,6 +92,7 @@ def unpatch(model: Model) -> Model:
     """
     for module in model.modules():
         forwards.restore(module)
+        experts.restore(module)
         recurrent.unhook(module)
         vars(module).pop(lean_layers.LIMIT, None)
         if STATE in vars(module):
@@ -145,6 +147,7 @@ def _decoder_forward(
     # Since `patch`, peft may have added layers and Liger may have overwritten forwards. Hub kernels
     # do that at each switch between training and evaluation. Ours go back on top of theirs.
     lean_layers.rewrite(decoder)
+    experts.rewrite(decoder)
     given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     tokens = next((x for x in given if x is not None), None)
     if tokens is None or not _needs_offloading(decoder, tokens):

@@ -149,7 +149,7 @@ def causal_lm_forward(
     total = scorer.take_result()
     loss = total / _divisor(arguments.get("num_items_in_batch"), scorer, total.device)
     if output.get("aux_loss") is not None:
-        weight = _router_weight(model)
+        weight = router_weight(model)
         loss = loss + weight * output.aux_loss.to(loss.device)
     output = type(output)(**{**output, "loss": loss, "logits": Unavailable(NO_LOGITS)})
     as_dict = arguments.get("return_dict")
@@ -304,7 +304,7 @@ def _setting(model: PreTrainedModel, path: str) -> Any:
     return value
 
 
-def _router_weight(model: PreTrainedModel) -> Any:
+def router_weight(model: PreTrainedModel) -> Any:
     """Text models copy it from their configuration as they are built, and composites do not."""
     name = family_of(model.config.model_type).router_weight
     return _setting(model, name if hasattr(model, name) else f"config.{name}")

@@ -11,14 +11,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from hf_attn.layers.experts import ALIGNMENT
+from hf_attn.models.experts import spread_over
 from hf_attn.models.parts import model_parts
 from hf_attn.models.widths import layer_widths
 from hf_attn.patches import lean_layers
+from hf_attn.patches.experts import routable, stack_names
 
 ADAMW_BYTES = 12  # for each trained parameter: its gradient and two moments
 GRADIENT_BYTES = 4
@@ -26,6 +29,7 @@ RESERVED_SHARE = 0.05  # of a GPU, for the CUDA context and the loss's chunk
 USABLE_SHARE = 0.8  # of the spare memory. The rest is for fragmentation, and for being wrong.
 FEWEST_TOKENS, MOST_TOKENS, ROUNDING = 512, 16384, 256  # of a default max_tokens
 RECURRENT_CHUNK = 64  # The delta rule's kernel keeps one state for so many tokens.
+UNEVEN_EXPERTS = 2  # A rank of expert parallelism may get so many times its share of the tokens.
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -100,12 +104,16 @@ class Estimate:
         attention = 2 * queries + 2 * keys + _norm_bytes(parts, state, queries, keys) / layers
         attention += size * _recurrent_state(config) / RECURRENT_CHUNK
         feed_forward = 2 * inner if lean else 4 * inner + 3 * state * (experts or 1)
-        adapters = _adapter_bytes(parts, self.dtype) / layers
+        in_mlp = (3 if lean else 4) * inner
+        if routable(decoder):
+            feed_forward, in_mlp = self._routed_bytes(inner, experts * config.hidden_size * size)
+            feed_forward += 3 * size * config.hidden_size  # their input, and the router's results
+        adapters = _adapter_bytes(parts, self.dtype, experts) / layers
         layer = attention + feed_forward + adapters
 
         # What backward holds beside it: the embeddings, the last state and the gradients under way.
         # Attention's kernels sum the queries' gradient in fp32, and the keys' for each query head.
-        in_attention, in_mlp = 6 * queries + 2 * keys, (3 if lean else 4) * inner
+        in_attention = 6 * queries + 2 * keys
         passing = 4 * state + max(in_attention, in_mlp)
         if offload and lean:  # Norms and MLPs then run in tiles.
             return int(attention + adapters + 4 * state + in_attention)
@@ -125,6 +133,34 @@ class Estimate:
         gpu = self.supposed
         return gpu.memory if gpu else torch.cuda.get_device_properties(device).total_memory
 
+    def _routed_bytes(self, inner: float, pairs: float) -> tuple[float, float]:
+        """What a layer's experts keep for a token, and what their backward holds beside that.
+
+        `pairs` is the size of a token's copies, one for each of its experts.
+        """
+        weighs_last = any(
+            getattr(x, "has_bias", False) or getattr(x, "has_post_expert_norm", False)
+            for x in routable(self.model)
+        )
+        kept, passing = 2 * inner + pairs * weighs_last, 2 * inner + 2 * pairs
+        if spread_over(self.model) == 1:
+            return kept, passing
+        # The copies that a rank receives are kept, and so are the results that come back to it.
+        return UNEVEN_EXPERTS * (kept + pairs) + pairs, UNEVEN_EXPERTS * passing + pairs
+
+    def _taken_by_experts(self, uncheckpointed: float) -> float:
+        """One stack at a time is cast or dequantised, and a trained one has a second gradient.
+
+        Backward also keeps their adapters, with the rank filled up for the grouped products.
+        """
+        size, stacks = self.dtype.itemsize, _stacks(self.model)
+        each = {
+            x: size * (x.dtype != self.dtype) + GRADIENT_BYTES * x.requires_grad for x in stacks
+        }
+        adapters: list[Any] = [x for x in self.model.modules() if _adapts_experts(x)]
+        filled = sum(x.num_experts * (x.in_features + x.out_features) for x in adapters) * ALIGNMENT
+        return max((stacks[x] * each[x] for x in stacks), default=0) + uncheckpointed * filled
+
     def _bytes_per_carried(self) -> int:
         """A token's keys and values in all layers, and their gradients."""
         widths = layer_widths(model_parts(self.model)[1].config)
@@ -142,7 +178,7 @@ class Estimate:
             share = 1 / ranks if sharded else 1
         spread = len({weight.device for weight in weights}) > 1  # by a device_map
         taken: dict[int, float] = {}
-        parameters = Counter[int]()
+        parameters, stacks = Counter[int](), _stacks(self.model)
         for weight in weights:
             local = weight.to_local() if isinstance(weight, DTensor) else weight
             if spread and not local.is_cuda:  # It is offloaded.
@@ -151,7 +187,7 @@ class Estimate:
             if weight.requires_grad and ranks > 1 and not sharded:
                 each += GRADIENT_BYTES  # DDP's buckets
             # Backward needs the copy that autocast makes. A frozen weight's goes with its layer.
-            if local.dtype == torch.float32 and self.dtype != torch.float32:
+            if local.dtype == torch.float32 != self.dtype and weight not in stacks:
                 kept = 1 if weight.requires_grad and not sharded else uncheckpointed
                 each += kept * self.dtype.itemsize * (ranks if sharded else 1)
             device = (local.device.index or 0) if spread else own
@@ -159,6 +195,7 @@ class Estimate:
             parameters[device] += local.numel()
         if sharded:
             taken[own] += self._gathered_bytes()
+        taken = {x: taken[x] + self._taken_by_experts(uncheckpointed) for x in taken}
         if not self.supposed:
             taken = {x: max(taken[x], torch.cuda.memory_allocated(x)) for x in taken}
         return taken, parameters
@@ -169,8 +206,9 @@ class Estimate:
         ends = [root.get_input_embeddings(), root.get_output_embeddings()]
         outer = {weight for module in filter(None, ends) for weight in module.parameters()}
         two_layers: float = 2 / decoder.config.num_hidden_layers
+        stacks = _stacks(self.model)
         return sum(
-            weight.numel()
+            stacks.get(weight, weight.numel())
             * (weight.element_size() + GRADIENT_BYTES * weight.requires_grad)
             * (1 if weight in outer else two_layers)
             for weight in self.model.parameters()
@@ -190,6 +228,17 @@ def checkpointed_layers(model: nn.Module) -> int:
     return min(count, int(decoder.config.num_hidden_layers))
 
 
+def _stacks(model: nn.Module) -> dict[Tensor, int]:
+    """The routed experts' parameters, each with how many of its weights a rank computes with."""
+    modules, ranks = routable(model), spread_over(model)
+    stacks = (getattr(module, name) for module in modules for name in stack_names(module))
+    return {x: x.numel() * (1 if x.is_floating_point() else 2) // ranks for x in stacks}
+
+
+def _adapts_experts(module: nn.Module) -> bool:
+    return hasattr(module, "lora_A") and getattr(module, "num_experts", 1) > 1
+
+
 def _recurrent_state(config: PreTrainedConfig) -> int:
     """The numbers in a gated delta-rule layer's state. 0 for a model without such layers."""
     names = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
@@ -207,11 +256,15 @@ def _norm_bytes(parts: list[nn.Module], state: float, queries: float, keys: floa
     return total
 
 
-def _adapter_bytes(parts: list[Any], dtype: torch.dtype) -> int:
+def _adapter_bytes(parts: list[Any], dtype: torch.dtype, experts: int) -> int:
     """LoRA keeps its low-rank product and dropout's mask. Variants keep inputs and outputs."""
     total = 0
     for layer in parts:
         for name, dropout in dict(layer.named_children()).get("lora_dropout", {}).items():
+            if _adapts_experts(layer):  # These keep what dropout leaves, too.
+                dropped = layer.in_features * (dtype.itemsize + 1) * isinstance(dropout, nn.Dropout)
+                total += experts * (max(layer.r[name] * dtype.itemsize, ALIGNMENT) + dropped)
+                continue
             total += layer.r[name] * dtype.itemsize
             total += layer.in_features * isinstance(dropout, nn.Dropout)
             total += 8 * (layer.in_features + layer.out_features) * (name in layer.lora_variant)

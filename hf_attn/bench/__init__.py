@@ -22,6 +22,7 @@ OTHER_BENCHMARKS = {
     "grids": "operators:bench_grids",
     "loading": "data_loading:bench_loading",
     "top_k": "model_calls:bench_top_k",
+    "experts": "experts:bench_experts",
 }
 BENCHMARKS = USUAL_BENCHMARKS | OTHER_BENCHMARKS
 

@@ -24,6 +24,8 @@ FORMATS = {  # by a column's name; any other is a count
     "highest": ".2f",
     "loss": ".5f",
     "gradient norm": ".5f",
+    "time / frozen": ".2f",
+    "kept / frozen": ".2f",
     "of floor": ".0%",
     "peak share": ".0%",
     "added share": ".0%",

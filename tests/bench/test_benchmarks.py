@@ -50,6 +50,11 @@ def test_the_other_benchmarks_run(bench, in_process, tmp_path):
     assert len(bench(f"dpo --data {tmp_path}/pairs.jsonl")[0]["rows"]) == 4
 
 
+def test_the_experts_benchmark_runs(bench):
+    short, long = (table["rows"]["hf_attn"] for table in bench("experts"))
+    assert 0 < short["kept MiB"] < long["kept MiB"]
+
+
 def test_peak_memory_is_that_of_a_fresh_process():
     ballast = torch.ones(2**28)  # 1 GiB
     assert 0 < measure.in_fresh_process(measure.peak_memory, "cpu") < ballast.nbytes

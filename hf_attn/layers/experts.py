@@ -1,0 +1,227 @@
+"""A mixture's experts, with LoRA computed on the tokens that each expert gets.
+
+The (token, expert) pairs are sorted by expert, so each stack of matrices takes one grouped product,
+and its adapter two small ones. The sorted copies of the tokens and the activation are not kept for
+backward, but computed again.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hf_attn.attention.first_order import first_order_only
+from hf_attn.layers.four_bits import FourBitStack
+from hf_attn.layers.products import linear
+from hf_attn.layers.projection import Adapter
+from hf_attn.layers.recompute import recomputed, recomputer
+
+ALIGNMENT = 16  # bytes. torch's grouped product takes only rows that are a multiple of this.
+Weights = Tensor | FourBitStack
+
+
+class Stack(NamedTuple):
+    """One linear layer of every expert. Each tensor has the experts as its first dimension."""
+
+    weight: Weights  # [experts, out, in]
+    bias: Tensor | None = None
+    adapters: Sequence[Adapter] = ()
+
+
+class Routing(NamedTuple):
+    """The (token, expert) pairs of one forward, sorted by expert."""
+
+    experts: Tensor  # [pairs]
+    order: Tensor  # [pairs]: each one's place in the router's flattened choices
+    places: Tensor  # [tokens, k]: the way back
+    ends: Tensor  # [experts]: where each one's pairs end
+
+    @classmethod
+    def of(cls, chosen: Tensor, count: int) -> "Routing":
+        """From each token's k experts out of `count`. Nothing here waits for the device."""
+        experts, order = chosen.flatten().sort(stable=True)
+        numbers = partial(torch.arange, device=chosen.device)
+        places = torch.empty_like(order).scatter_(0, order, numbers(len(order)))
+        ends = torch.searchsorted(experts, numbers(count), right=True, out_int32=True)
+        return cls(experts, order, places.view_as(chosen), ends)
+
+    def rows_of(self, x: Tensor) -> Tensor:
+        """From a row for each token to a row for each pair."""
+        return x.index_select(0, self.order // self.places.shape[1])
+
+    def sum_by_token(self, rows: Tensor) -> Tensor:
+        """The reverse, in one kernel that sums in fp32 and always in the same order."""
+        if torch.compiler.is_compiling():  # which fuses this with the steps around it
+            return rows[self.places].sum(dim=1).to(rows.dtype)
+        return F.embedding_bag(self.places, rows.detach(), mode="sum")
+
+
+def mix_experts(
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    *,
+    up: Stack,
+    activation: Callable[[Tensor], Tensor],
+    down: Stack,
+    norm: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Tensor:
+    """For x [tokens, width], the weighted sum of each token's `chosen` experts, in x's dtype.
+
+    `norm` takes the experts' results, and the expert of each.
+
+    >>> stack = Stack(torch.tensor([[[1.0]], [[10.0]]]))
+    >>> x, chosen, weights = torch.ones(1, 1), torch.tensor([[1, 0]]), torch.tensor([[0.5, 2.0]])
+    >>> mix_experts(x, chosen, weights, up=stack, activation=torch.relu, down=stack)
+    tensor([[52.]])
+    """
+    routing = Routing.of(chosen, up.weight.shape[0])
+    weights = weights.flatten().gather(0, routing.order).to(x.dtype)[:, None]
+    inner = _project(_not_kept(partial(_Spread.apply, routing), x), up, routing)
+    if down.bias is None and norm is None:  # Weighed this early, the results need not be kept.
+        weighed = _not_kept(lambda inner, weights: activation(inner) * weights, inner, weights)
+        rows = _project(weighed, down, routing)
+    else:
+        rows = _project(_not_kept(activation, inner), down, routing)
+        rows = weights * (rows if norm is None else norm(rows, routing.experts))
+    mixed: Tensor = _Collect.apply(routing, rows)
+    return mixed
+
+
+def _not_kept(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """The compiler decides by itself what to compute again."""
+    return function(*inputs) if torch.compiler.is_compiling() else recomputed(function, *inputs)
+
+
+def _project(rows: Tensor, stack: Stack, routing: Routing) -> Tensor:
+    out = _grouped_linear(rows, stack.weight, routing)
+    if stack.bias is not None:
+        out = out + stack.bias.to(out.dtype).index_select(0, routing.experts)
+    for adapter in stack.adapters:
+        spare = -adapter.down.shape[1] % (ALIGNMENT // out.itemsize)  # Zeros fill the rank up.
+        down = F.pad(adapter.down.to(out.dtype), (0, 0, 0, spare)) if spare else adapter.down
+        up = F.pad(adapter.up.to(out.dtype), (0, spare))
+        seen = F.dropout(rows, adapter.dropout) if adapter.dropout else rows
+        low = _grouped_linear(seen, down, routing) * adapter.scale
+        out = _grouped_linear(low, up.contiguous(), routing).add_(out)
+    return out
+
+
+def _grouped_linear(rows: Tensor, weight: Weights, routing: Routing) -> Tensor:
+    recompute = None if torch.compiler.is_compiling() else recomputer(rows)
+    out: Tensor = _GroupedLinear.apply(rows, weight, routing.ends, recompute)
+    return out
+
+
+class _Spread(torch.autograd.Function):
+    """Copies each token for each of its experts."""
+
+    @staticmethod
+    def forward(ctx: Any, routing: Routing, x: Tensor) -> Tensor:
+        ctx.routing = routing
+        return routing.rows_of(x)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.routing.sum_by_token(grad)
+
+
+class _Collect(torch.autograd.Function):
+    """Sums each token's rows."""
+
+    @staticmethod
+    def forward(ctx: Any, routing: Routing, rows: Tensor) -> Tensor:
+        ctx.routing = routing
+        return routing.sum_by_token(rows)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.routing.rows_of(grad)
+
+
+class _GroupedLinear(torch.autograd.Function):
+    """Each row times its expert's matrix. It keeps no cast or dequantised copy of the weights."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Weights,
+        ends: Tensor,
+        recompute: Callable[[], Tensor] | None,
+    ) -> Tensor:
+        plain = weight if isinstance(weight, Tensor) else None
+        keeps_rows = plain is not None and plain.requires_grad and recompute is None
+        ctx.save_for_backward(rows if keeps_rows else None, plain, ends)
+        ctx.quantised, ctx.get_rows = weight if plain is None else None, recompute
+        return _product(rows, weight, ends)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        (rows, plain, ends), grad = ctx.saved_tensors, grad.contiguous()
+        of_rows = of_weight = None
+        if ctx.needs_input_grad[0]:
+            of_rows = _product(grad, (ctx.quantised if plain is None else plain).mT, ends)
+        if ctx.needs_input_grad[1]:
+            outer = _opaque_outer if torch.compiler.is_compiling() else _outer
+            of_weight = outer(grad, ctx.get_rows() if rows is None else rows, ends).to(plain.dtype)
+        return of_rows, of_weight, None, None
+
+
+def _product(rows: Tensor, weight: Weights, ends: Tensor) -> Tensor:
+    """[pairs, in] and [experts, out, in] give [pairs, out]."""
+    if torch.compiler.is_compiling():
+        return _opaque_product(rows, weight.to(rows.dtype), ends)  # type: ignore[no-any-return]
+    if _has_grouped_kernel(rows, weight.shape[1]):
+        return F.grouped_mm(rows.contiguous(), weight.to(rows.dtype).mT, offs=ends)
+    out = rows.new_empty(len(rows), weight.shape[1])
+    for expert, own in _groups(ends):
+        out[own] = linear(rows[own], weight[expert].to(rows.dtype))
+    return out
+
+
+def _outer(grad: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
+    """[pairs, out] and [pairs, in] give the weights' gradient, [experts, out, in]."""
+    if _has_grouped_kernel(rows, grad.shape[1]):
+        return F.grouped_mm(grad.T, rows.contiguous(), offs=ends)
+    out = rows.new_zeros(len(ends), grad.shape[1], rows.shape[1])
+    for expert, own in _groups(ends):
+        torch.mm(grad[own].T, rows[own], out=out[expert])
+    return out
+
+
+def _has_grouped_kernel(rows: Tensor, outputs: int) -> bool:
+    aligned = not any(size * rows.itemsize % ALIGNMENT for size in (rows.shape[1], outputs))
+    return aligned and rows.is_cuda and torch.cuda.get_device_capability(rows.device) >= (8, 0)
+
+
+def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    """Each expert that has rows, and those."""
+    bounds = enumerate(pairwise([0, *ends.tolist()]))
+    return ((expert, slice(start, stop)) for expert, (start, stop) in bounds if start < stop)
+
+
+# The compiler takes these as they are. It would trace neither the loops nor any dtype but bf16.
+
+
+@torch.library.custom_op("hf_attn::grouped_product", mutates_args=())
+def _opaque_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    return _product(rows, weight, ends)
+
+
+@torch.library.custom_op("hf_attn::grouped_outer", mutates_args=())
+def _opaque_outer(grad: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
+    return _outer(grad, rows, ends)
+
+
+_opaque_product.register_fake(lambda rows, weight, _: rows.new_empty(rows.size(0), weight.size(1)))
+_opaque_outer.register_fake(
+    lambda grad, rows, ends: rows.new_empty(ends.size(0), grad.size(1), rows.size(1))
+)
