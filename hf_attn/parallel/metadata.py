@@ -65,6 +65,20 @@ class DPMetadata:
         self.targets = tuple(own.targets for own in work)
         self.modes = tuple(own.mode for own in work)
         self._counts = self.tokens
+        self._expert_tokens: Tensor | None = None
+
+    @property
+    def expert_tokens(self) -> tuple[int, ...] | None:
+        """The tokens that each rank's experts received, summed over the experts and layers.
+
+        It is known once the step has run, with expert parallelism or a router loss, and None
+        otherwise. Reading it waits for the device.
+        """
+        return None if self._expert_tokens is None else tuple(self._expert_tokens.tolist())
+
+    def record_expert_tokens(self, counts: Tensor) -> None:
+        """For the step that has counted them."""
+        self._expert_tokens = counts
 
     @property
     def local_count(self) -> int:

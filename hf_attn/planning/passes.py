@@ -37,6 +37,7 @@ class Purpose(Enum):
     LOSS = auto()
     PREVIEW = auto()  # leaves keys, states and log-probabilities for later passes
     REFERENCE = auto()  # leaves the log-probabilities of the model without its adapter
+    ROUTING = auto()  # leaves how many tokens choose each expert
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +104,7 @@ class Rules:
         costly_copies: Each copy of a shared token takes memory, and not only each target.
         backward: There are gradients, as there are none in evaluation.
         reference: The loss needs the log-probabilities of the model without its adapter.
+        router_loss: The loss needs the experts' counts over the whole step.
     """
 
     sides: int = 1
@@ -113,6 +115,7 @@ class Rules:
     costly_copies: bool = False
     backward: bool = True
     reference: bool = False
+    router_loss: bool = False
 
 
 def pack_of(examples: Iterable[int], sides: int) -> Pass:

@@ -47,9 +47,12 @@ def plan_step(batch: GlobalBatch, budget: Budget, rules: Rules) -> StepPlan:
         shares = rules.share_prefixes and all(sample.is_text for sample in samples)
         plan = _joined(plan, (plan_trees if shares else _plan_packs)(batch, indices, budget, rules))
     loss = _in_step(plan if rules.backward else _forward_only(plan, Purpose.LOSS))
-    if not rules.reference:
-        return loss
-    return _joined(_in_step(_forward_only(plan, Purpose.REFERENCE)), loss)
+    if rules.reference:
+        return _joined(_in_step(_forward_only(plan, Purpose.REFERENCE)), loss)
+    if rules.router_loss:  # A loss pass that runs first counts for itself, before its backward.
+        later = [passes[1:] for passes in plan] if loss[0][0].purpose is Purpose.LOSS else plan
+        return _joined(_in_step(_forward_only(later, Purpose.ROUTING)), loss)
+    return loss
 
 
 def _plan_packs(batch: GlobalBatch, indices: Ints, budget: Budget, rules: Rules) -> StepPlan:

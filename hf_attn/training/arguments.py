@@ -39,10 +39,8 @@ class PackingOptions:
         checked_keep_columns(self.keep_columns)
         least = {"tokens_per_step": 1, "samples_per_step": 1, "max_tokens": 1, "max_length": 2}
         for name, lowest in least.items():
-            value = getattr(self, name)
-            whole = isinstance(value, Integral) and not isinstance(value, bool)
-            if value is not None and not (whole and value >= lowest):
-                raise InputError(f"{name} must be an integer, {lowest} or more, got {value!r}")
+            if getattr(self, name) is not None:
+                _check_integer(name, getattr(self, name), lowest)
         if self.overlong not in OVERLONG:
             raise InputError(
                 f"overlong must be one of {', '.join(OVERLONG)}, got {self.overlong!r}"
@@ -82,6 +80,9 @@ class PackedTrainingArguments(TrainingArguments):
         False,
         "Cut a sample over several ranks if it exceeds max_tokens or keeps the others waiting.",
     )
+    expert_parallel: int = flag(
+        1, "Spread a mixture's experts over this many ranks, and shard its other weights over all."
+    )
     group_column: str | None = flag(None, "Rows with the same value in this column share a step.")
     keep_columns: list[str] | None = flag(
         None, "Columns of numbers that reach a loss of your own, shaped like the labels."
@@ -89,6 +90,7 @@ class PackedTrainingArguments(TrainingArguments):
 
     def __post_init__(self) -> None:
         self.packing_options()
+        _check_integer("expert_parallel", self.expert_parallel, 1)
         if not torch.accelerator.is_available():
             self.dataloader_pin_memory = False
         if self.tf32 is None and (self.torch_compile or self.torch_compile_backend):
@@ -121,5 +123,10 @@ class PackedTrainingArguments(TrainingArguments):
         )
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
-        """A warm-up starts at a learning rate of 0, so it must leave a step for learning."""
-        return min(super().get_warmup_steps(num_training_steps), num_training_steps - 1)
+        """A warm-up starts at a learning rate of 0, so a run of one step has none."""
+        return 0 if num_training_steps == 1 else super().get_warmup_steps(num_training_steps)
+
+
+def _check_integer(name: str, value: Any, lowest: int) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < lowest:
+        raise InputError(f"{name} must be an integer, {lowest} or more, got {value!r}")

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -30,6 +31,7 @@ def check_arguments(args: TrainingArguments, model: nn.Module | None, collator: 
     is_sharded = getattr(model, "_device_mesh", None) is not None
     if is_sharded and not hasattr(model, "is_distributed_loading_by_transformers"):
         raise InputError("this Trainer cannot train with a DistributedConfig: upgrade transformers")
+    is_sharded |= args.expert_parallel > 1
     layout, optimizer = args.parallelism_config, OptimizerNames(args.optim).value
     shard = "load the model with distributed_config=DistributedConfig(fsdp_size=N), or use --shard"
     refused = {
@@ -54,6 +56,18 @@ def check_arguments(args: TrainingArguments, model: nn.Module | None, collator: 
             stacklevel=3,
         )
         args._n_gpu = 1
+
+
+def shardable(model: nn.Module | None, named: dict[str, Any]) -> nn.Module:
+    """The model, if its weights may be replaced by shards. `named` holds Trainer's keywords."""
+    is_sharded = getattr(model, "_device_mesh", None) is not None
+    has_optimizer = any(named.get("optimizers", ())) and not is_sharded
+    if model is None or named.get("model_init") or has_optimizer:
+        raise InputError(
+            "expert_parallel shards the model that it is given, so it takes neither model_init nor "
+            "an optimizer that is already made. Leave them out, or use optimizer_cls_and_kwargs."
+        )
+    return model
 
 
 def losses_on_logits(trainer: Trainer) -> list[str]:

@@ -13,8 +13,10 @@ from hf_attn.parallel.carry import Carry
 from hf_attn.parallel.gradients import synchronising
 from hf_attn.parallel.metadata import DPMetadata, Work
 from hf_attn.planning.passes import GlobalBatch, Purpose
+from hf_attn.training.expert_parallel import ExpertLoad
 from hf_attn.training.micro_batch import MicroBatch
-from hf_attn.training.objectives.base import Objective
+from hf_attn.training.objectives.base import Objective, targets_or_one
+from hf_attn.training.router_loss import RouterLoss
 
 
 @dataclass(kw_only=True)
@@ -26,6 +28,7 @@ class Step:
         work: The same, with what the logs need besides.
         batch: The step's examples.
         running: The micro-batch that runs now, or ran last.
+        router_loss, expert_load: What a mixture of experts needs, or None.
     """
 
     metadata: DPMetadata
@@ -35,6 +38,8 @@ class Step:
     objective: Objective
     accelerator: Accelerator
     running: MicroBatch
+    router_loss: RouterLoss | None
+    expert_load: ExpertLoad | None
 
     @property
     def loss_count(self) -> int:
@@ -52,7 +57,7 @@ class Step:
         `model` is the one that is called, as `accelerator.prepare` returned it.
         """
         for batch in self.loss_passes(model):
-            count = self.objective.loss_count(len(batch.plan.examples), batch.targets)
+            count = self.objective.loss_count(len(batch.plan.examples), targets_or_one(batch))
             yield batch.inputs, self.loss_scale * count
 
     def loss_passes(self, model: nn.Module) -> Generator[MicroBatch, None, None]:
@@ -62,6 +67,10 @@ class Step:
             for on_host in self.micro_batches:
                 self.running, batch = on_host, on_host.on_device(device, self.metadata)
                 with ExitStack() as around:
+                    if self.router_loss is not None:
+                        around.enter_context(self.router_loss.running(batch))
+                    if self.expert_load is not None:
+                        around.enter_context(self.expert_load.counting(batch))
                     if isinstance(batch.remote, Carry):
                         around.enter_context(batch.remote.running(model, device.type))
                     if batch.plan.purpose is not Purpose.LOSS:
@@ -75,3 +84,5 @@ class Step:
                         yield batch
                 for chunk in batch.frees:
                     chunk.left.clear()
+        if self.expert_load is not None:
+            self.expert_load.gather(self.metadata, device)

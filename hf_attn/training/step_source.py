@@ -15,6 +15,7 @@ from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.integration.entry import patch_options
 from hf_attn.integration.layout import NAME
 from hf_attn.models.capabilities import capabilities
+from hf_attn.models.experts import spread_over
 from hf_attn.models.parts import model_parts
 from hf_attn.models.widths import layer_widths
 from hf_attn.parallel.metadata import DPMetadata, Work, gather_work
@@ -27,6 +28,7 @@ from hf_attn.planning.step import plan_step
 from hf_attn.training import checkpoints
 from hf_attn.training.arguments import PackingOptions
 from hf_attn.training.dataset import IndexedData, Place, Rows, open_data
+from hf_attn.training.expert_parallel import ExpertLoad
 from hf_attn.training.metrics import peak_memory
 from hf_attn.training.micro_batch import (
     MicroBatch,
@@ -37,6 +39,7 @@ from hf_attn.training.micro_batch import (
     with_key_exchange,
 )
 from hf_attn.training.objectives.base import Objective
+from hf_attn.training.router_loss import RouterLoss, has_router_loss
 from hf_attn.training.rows import RowReader, context_length
 from hf_attn.training.step import Step
 
@@ -108,6 +111,7 @@ class StepSource:
         self.limit(options.max_tokens or self._default_max_tokens(longest))
         self.size = self._evaluation_size() if evaluating else options.step_size
         self._tower = vision_tower(model) if self.is_sharded else None
+        self._spreads_experts = spread_over(model) > 1
         self.seek(0)
 
     def limit(self, max_tokens: int) -> None:
@@ -170,14 +174,20 @@ class StepSource:
             own = with_idle_towers(own, self._tower, device)
         mine = self._work(batch, own)._replace(stop_requested=stop_requested)
         work = gather_work(mine, _most_lengths(plan, self.rules), self.ranks, device)
+        metadata, router_loss = DPMetadata(work, self.ranks.index, self.ranks.group), None
+        if self.rules.router_loss:
+            router_loss = RouterLoss(self.model, metadata, passes)
+        counts_load = self.rules.backward and (router_loss or self._spreads_experts)
         return Step(
-            metadata=DPMetadata(work, self.ranks.index, self.ranks.group),
+            metadata=metadata,
             work=work,
             batch=batch,
             micro_batches=own,
             objective=self.objective,
             accelerator=self.accelerator,
             running=own[0],
+            router_loss=router_loss,
+            expert_load=ExpertLoad(self.model) if counts_load else None,
         )
 
     def state_dict(self) -> checkpoints.SavedState:
@@ -286,6 +296,7 @@ def rules_for(
         costly_copies=bool(unfused) or any(rates),
         backward=not evaluating,
         reference=objective.reference is not None and not objective.reference.is_precomputed,
+        router_loss=not evaluating and objective.uses_model_loss and has_router_loss(model),
     )
 
 

@@ -24,7 +24,7 @@ from hf_attn.models.parts import model_parts
 from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
 from hf_attn.patches.apply import patched
 from hf_attn.patches.fused_loss import has_known_forward
-from hf_attn.training import checkpoints, evaluation, finite, refusals, sharded
+from hf_attn.training import checkpoints, evaluation, expert_parallel, finite, refusals, sharded
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.compile import compiles_by_layer, compiling_if_asked
 from hf_attn.training.dataset import IndexedData, Rows
@@ -76,6 +76,8 @@ class PackedTrainer(Trainer):
         refusals.check_arguments(args, model, data_collator)
         if token_loss is not None and objective is not None:
             raise InputError("give token_loss or objective, and not both")
+        if args.expert_parallel > 1:
+            expert_parallel.distribute(refusals.shardable(model, named), args)
         args.average_tokens_across_devices = False  # A step weighs its ranks' losses itself.
         with ExitStack() as afterwards:
             # Trainer refuses to save a sharded model's optimizer, which we can.
@@ -234,6 +236,8 @@ class PackedTrainer(Trainer):
         step, losses = self._fitter.retrying(run_passes, inputs)
         inputs.work = step.work  # which has changed if memory ran out
         self.meter.add_metrics([loss.metric_sums for _, loss in losses], step.loss_count)
+        if step.expert_load is not None and (load := step.expert_load.busiest) is not None:
+            self.meter.add_metrics([{"busiest_expert": load / step.loss_scale}], loss_count=0)
         self._pass_losses = [
             finite.PassLoss([piece.where for piece in batch.pieces], loss.total)
             for batch, loss in losses
@@ -374,7 +378,7 @@ class PackedTrainer(Trainer):
         if self._must_precompute_reference():
             evaluation.precompute_reference_logprobs(self, dataloader)
         extra = {"return_logits": refusals.OWN_METHOD in self._losses_on_logits or not loss_only}
-        # The router's balance belongs to a forward, not to a sample: it would move with the layout.
+        # The router loss belongs to a step of training, and not to a sample.
         if getattr(self.model.config.get_text_config(), "output_router_logits", False):
             extra["output_router_logits"] = False
 

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import hf_attn
 from hf_attn.checks.tiny import random_model
 from hf_attn.training.objectives.preference import DPO
+from tests.experts import ranks as experts
 from tests.helpers import assert_same, tiny_config
 from tests.parallel import attention
 from tests.parallel.steps import (
@@ -46,6 +47,7 @@ def prepare():
     """What all launches share."""
     for family in FAMILIES:
         hf_attn.patch(tiny(family, lora=family == "llama"))
+    experts.prepare()
 
 
 @contextmanager
@@ -68,6 +70,11 @@ def loader_and_model(rows, model=None, **settings):
 
 on(2, 3)(attention.slices_attend_as_whole_samples_do)
 on(2)(attention.a_rank_keeps_only_its_own_keys_for_the_backward)
+on(3)(experts.the_router_loss_is_that_of_the_whole_step)
+on(2)(experts.spread_experts_learn_as_on_one_rank)
+on(2)(experts.spread_experts_take_a_reference_pass)
+on(2)(experts.each_rank_knows_what_all_experts_received)
+on(2)(experts.checkpoints_move_between_spread_and_whole_experts)
 
 
 @on(1, 2, 3)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from hf_attn.integration.layout import CONTEXT, request_in
+from hf_attn.packing.sample import MEDIA
 from hf_attn.planning.passes import GlobalBatch
 from hf_attn.training.micro_batch import MicroBatch
 from hf_attn.training.objectives.reference import Reference
@@ -22,6 +23,11 @@ class Loss(NamedTuple):
     logits: Tensor | None = None
 
 
+def targets_or_one(batch: MicroBatch) -> int:
+    """The weight of a pass's mean loss. Tokens without a target may still have a router loss."""
+    return max(batch.targets, 1) if batch.pieces else 0
+
+
 class Objective:
     """A mean over the targets of a step, which the caller computes, as in a loop of one's own.
 
@@ -30,10 +36,12 @@ class Objective:
     Attributes:
         sides: The names of a row's samples.
         reference: The model that its loss compares with, if there is one.
+        uses_model_loss: Its loss is the one that the model returns, with any router loss in it.
     """
 
     sides: tuple[str, ...] = ONE_SAMPLE
     reference: Reference | None = None
+    uses_model_loss = True
 
     def loss(self, model: nn.Module, batch: MicroBatch) -> Loss:
         """Run one forward of `model`, which may be wrapped. An idle pass's sums are 0."""
@@ -52,8 +60,8 @@ class Objective:
 
     def preview(self, model: nn.Module, batch: MicroBatch) -> None:
         """Run a pass that has no loss. It only leaves what its layers computed."""
-        names = ("input_ids", "position_ids", "seq_info", "use_cache")
-        inputs = {name: batch.inputs[name] for name in names}
+        names = ("input_ids", "position_ids", "seq_info", "use_cache", *MEDIA, "mm_token_type_ids")
+        inputs = {name: batch.inputs[name] for name in names if name in batch.inputs}
         # Unless something takes the hidden states, they are copied for each sample that has them.
         inputs[CONTEXT] = request_in(batch.inputs).replace(score=lambda *_: None)
         model(**inputs, logits_to_keep=1)

@@ -66,6 +66,7 @@ class PairObjective(Objective, ABC):
     """
 
     sides = ("chosen", "rejected")
+    uses_model_loss = False
     sft_weight = 0.0
 
     @abstractmethod

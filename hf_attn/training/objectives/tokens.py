@@ -14,7 +14,7 @@ from hf_attn.models.parts import model_parts
 from hf_attn.patches.fused_loss import TargetScorer, can_fuse, has_known_forward, shifted_labels
 from hf_attn.patches.logprobs import token_logprobs
 from hf_attn.training.micro_batch import MicroBatch
-from hf_attn.training.objectives.base import Loss, Objective
+from hf_attn.training.objectives.base import Loss, Objective, targets_or_one
 
 TokenLossFunction = Callable[[Tensor, dict[str, Tensor]], Tensor]
 
@@ -30,7 +30,7 @@ class NextToken(Objective):
         return has_known_forward(root) and has_stock_loss(root)
 
     def loss(self, model: nn.Module, batch: MicroBatch) -> Loss:
-        inputs, count = dict(batch.inputs), batch.targets
+        inputs, count = dict(batch.inputs), targets_or_one(batch)
         if "return_logits" not in inputs:
             return Loss(self.compute_loss(model, inputs, num_items_in_batch=count or 1) * count)
         mean, outputs = self.compute_loss(  # as Trainer calls it in evaluation
@@ -42,6 +42,8 @@ class NextToken(Objective):
 
 class TokenLoss(Objective):
     """A user's function of each token's log-probability."""
+
+    uses_model_loss = False
 
     def __init__(self, function: TokenLossFunction, keep_columns: Sequence[str]) -> None:
         if not callable(function):
