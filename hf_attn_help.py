@@ -49,8 +49,8 @@ TRAIN = f"""\
 usage: hf-attn train [RECIPE] --model M --data D --output_dir O [flags]
 
 Fine-tune a model. RECIPE is a YAML file of flags, which the command line overrides, or one of:
-dpo, fsdp, full, long, lora, pretrain, qlora, quickstart, reasoning. Defaults are in parentheses,
-and a recipe may set others. For a first run, try: hf-attn train quickstart
+dpo, fsdp, full, long, lora, moe, pretrain, qlora, quickstart, reasoning. Defaults are in
+parentheses, and a recipe may set others. For a first run, try: hf-attn train quickstart
 
 model and folder:
   --model M                    a folder, or a name on the Hub
@@ -75,7 +75,7 @@ LoRA:
   --lora_rank N                0 trains every weight (16)
   --lora_alpha N               the update is scaled by alpha / rank (the rank)
   --lora_dropout P             the dropout on LoRA's inputs (0)
-  --lora_target_modules M...   the layers to adapt (all linear ones)
+  --lora_target_modules M...   the layers to adapt (all linear ones and experts, but no router)
   --lora_modules_to_save M...  modules to train whole, such as lm_head
   --lora_config JSON           any other setting of LoraConfig: '{{"use_dora": true}}'
 
@@ -104,11 +104,13 @@ steps:
 
 memory and speed:
   --max_tokens N               the most tokens in one forward pass (chosen for the device)
+  --quantise_experts false     with --load_in_4bit, leave a mixture's experts as they are
   --gradient_checkpointing     recompute activations instead of keeping them
   --share_prefixes false       compute a common prefix again for each sample
 {DEVICE}\
   --shard                      shard the weights and the optimizer over the processes (FSDP2)
   --tp_size N                  split each layer over this many processes
+  --expert_parallel N          spread a mixture's experts over this many processes
   --context_parallel           split long samples over the processes
 
 --help_all lists every flag, with all those of transformers' TrainingArguments.

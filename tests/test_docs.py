@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
-SELF_CONTAINED = ["api.md", "architecture.md", "grpo.md", "ways-in.md"]
+SELF_CONTAINED = ["api.md", "architecture.md", "experts.md", "grpo.md", "ways-in.md"]
 AFTER_THE_TUTORIAL = ["tutorial.md", "serving.md"]
 RUN_ELSEWHERE = ["README.md", *AFTER_THE_TUTORIAL]  # The README's run beside the examples.
 

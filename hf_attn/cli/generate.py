@@ -10,7 +10,7 @@ from hf_attn.runs.conversation import Dialogue
 
 FLAGS = (
     "model adapter revision trust_remote_code "
-    "chat_template chat_template_kwargs load_in_4bit use_cpu bf16 fp16 seed "
+    "chat_template chat_template_kwargs load_in_4bit quantise_experts use_cpu bf16 fp16 seed "
     "prompt system max_new_tokens temperature tools"
 ).split()
 

@@ -24,7 +24,7 @@ from transformers import PreTrainedModel
 
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.models.parts import model_parts
-from hf_attn.runs import recipes
+from hf_attn.runs import lora_targets, recipes
 from hf_attn.runs.config import RunConfig
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -177,6 +177,9 @@ def with_new_adapter(
         lora.exclude_modules = rf"(?!({'|'.join(kept)})(\.|$)).*"  # such as a vision tower
     if tokens:
         lora.trainable_token_indices = _token_rows(model, paths, config, sorted(tokens)) or None
+    lora_targets.set_default_targets(model, lora)
+    if lora.target_parameters:  # `lora_targets.set_dropout` sets it in the layers themselves.
+        lora.lora_dropout = 0.0
     return initialised(model, lora)
 
 

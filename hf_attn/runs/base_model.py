@@ -26,6 +26,7 @@ from transformers import (
 from hf_attn.data.chat.generation import end_of_turn
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.models.auto import AutoClass, auto_class
+from hf_attn.patches.four_bit_experts import with_experts
 from hf_attn.runs import weights
 from hf_attn.runs.adapters import ADAPTER_CONFIG, SavedAdapter
 from hf_attn.runs.config import RunConfig
@@ -219,6 +220,8 @@ def on_device(run: RunConfig, args: PackedTrainingArguments) -> dict[str, object
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=compute_dtype(args),
     )
+    if run.quantise_experts:
+        quantisation = with_experts(quantisation)
     return options | {"quantization_config": quantisation}
 
 

@@ -37,7 +37,7 @@ UPPER_LIMITS = {"seed": 2**32, "label_smoothing_factor": 1, "neftune_noise_alpha
 FIXED_ON_RESUME = (
     "add_tokens load_in_4bit optim optim_args learning_rate weight_decay adam_beta1 "
     "adam_beta2 adam_epsilon lr_scheduler_type lr_scheduler_kwargs warmup_steps max_grad_norm "
-    "label_smoothing_factor neftune_noise_alpha"
+    "label_smoothing_factor neftune_noise_alpha quantise_experts"
 ).split()
 NEVER_USED = {  # Trainer's flags, by the reason why they do nothing here
     "samples are packed in the training process itself": "dataloader_num_workers "
@@ -86,6 +86,7 @@ class RunConfig(DataConfig):
     lora_modules_to_save: list[str] | None = flag(None, "Modules to train whole, such as lm_head.")
     lora_config: dict[str, Any] | None = flag(None, "Any other settings of LoraConfig, as JSON.")
     load_in_4bit: bool = flag(False, "Quantise the frozen weights with bitsandbytes (QLoRA).")
+    quantise_experts: bool = flag(True, "With load_in_4bit, quantise a mixture's experts too.")
 
     shard: bool = flag(False, "Shard weights and optimizer over the processes, with FSDP2.")
     tp_size: int = flag(1, "Split each layer over this many processes, and shard over the rest.")
@@ -149,9 +150,18 @@ class RunConfig(DataConfig):
                 "--adapter goes on training an adapter, but --lora_rank 0 trains every weight. "
                 "For that, run hf-attn merge first, and give its result as --model."
             )
-        if self.load_in_4bit and (self.shard or self.tp_size > 1):
-            raise InputError("4-bit weights cannot be sharded: unset --shard and --tp_size")
+        if self.load_in_4bit and self.is_sharded:
+            raise InputError(
+                "4-bit weights cannot be sharded: unset --shard, --tp_size and --expert_parallel"
+            )
+        if self.tp_size > 1 and self.trainer.get("expert_parallel", 1) > 1:
+            raise InputError("give --tp_size or --expert_parallel, and not both")
         self.make_objective()  # which checks its own flags
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether several processes would each hold a part of the weights."""
+        return self.shard or max(self.tp_size, self.trainer.get("expert_parallel", 1)) > 1
 
     def as_flags(self) -> dict[str, Any]:
         """All our own settings. Of Trainer's, which vary by version, those that are set."""

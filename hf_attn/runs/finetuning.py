@@ -28,7 +28,17 @@ from transformers.integrations import integration_utils as trackers
 
 from hf_attn.data.chat.generation import stop_tokens
 from hf_attn.errors import InputError, ResultError, as_input_error
-from hf_attn.runs import adapters, card, hub, inspection, merge, result, saving, verify
+from hf_attn.runs import (
+    adapters,
+    card,
+    hub,
+    inspection,
+    lora_targets,
+    merge,
+    result,
+    saving,
+    verify,
+)
 from hf_attn.runs.base_model import TOKENIZER_CONFIG, BaseModel, compute_dtype, on_device
 from hf_attn.runs.card import Outcome
 from hf_attn.runs.config import RunConfig
@@ -252,7 +262,7 @@ def _train(
 def _save(run: Run, outcome: Outcome, expected: verify.SampleLogits, trained: Path) -> float:
     """Publish the result once it is verified, and return how far it is from the trained model."""
     base, config, args, folder = run.base, run.config, run.args, run.folder
-    is_sharded = args.world_size > 1 and (config.shard or config.tp_size > 1)
+    is_sharded = args.world_size > 1 and config.is_sharded
     options = verify.wherever_it_fits(expected.dtype) if is_sharded else on_device(config, args)
     clear_device_cache(garbage_collection=True)
     with folder.publishing_result(base) as staging:
@@ -304,6 +314,8 @@ def _announce(trainer: PackedTrainer, training: object) -> None:
         for line in inspection.describe_sources(inspection.source_shares(training)):
             logger.info(line)
     for line in inspection.describe_features(inspection.features_of(trainer.model, args)):
+        logger.info(line)
+    for line in lora_targets.describe_adapter(trainer.model):
         logger.info(line)
 
 

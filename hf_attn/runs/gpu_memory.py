@@ -8,6 +8,7 @@ from torch import nn
 
 from hf_attn.models.parts import model_parts
 from hf_attn.patches.apply import patched
+from hf_attn.patches.experts import FOUR_BITS, routable
 from hf_attn.patches.memory import Estimate, Machine
 from hf_attn.runs.base_model import BaseModel
 from hf_attn.runs.config import DEFAULTS, RunConfig
@@ -31,6 +32,7 @@ def estimate_recipes(
     adapter = {"lora_rank": config.lora_rank or DEFAULTS["lora_rank"], "merge": config.merge}
     whole = {"lora_rank": 0, "adapter": None, "merge": False}
     plain = {"load_in_4bit": False, "shard": False, "tp_size": 1}
+    config = replace(config, trainer={**config.trainer, "expert_parallel": 1})
     recipes: dict[str, dict[str, Any]] = {
         "lora": adapter,
         "qlora": adapter | {"load_in_4bit": True},
@@ -93,9 +95,11 @@ def _store_as_in_training(model: nn.Module, *, in_4_bits: bool) -> None:
         return
     root = model_parts(model)[0]
     unquantised = {root.get_input_embeddings().weight, root.get_output_embeddings().weight}
+    for experts in routable(model) if in_4_bits else ():
+        vars(experts)[FOUR_BITS] = {}
     for module in model.modules():
         for weight in module.parameters(recurse=False):
-            is_stack = weight.ndim == 3 and hasattr(module, "num_experts")
+            is_stack = weight.ndim == 3 and FOUR_BITS in vars(module)
             is_matrix = is_stack or (weight.ndim == 2 and isinstance(module, nn.Linear))
             if weight.requires_grad or not weight.is_floating_point():
                 continue

@@ -36,7 +36,7 @@ NEVER_SAVED = (
     "trust_remote_code",
 )
 # What the settings of earlier releases mean by leaving these out. All later ones state them.
-EARLIER_DEFAULTS = {"keep_copies_together": False}
+EARLIER_DEFAULTS = {"keep_copies_together": False, "quantise_experts": False}
 MAX_SIZE, MAX_DEPTH = 2**20, 32
 TOO_LARGE = (
     f"is beyond the limit of {MAX_SIZE:,} characters and {MAX_DEPTH} levels, with its aliases "

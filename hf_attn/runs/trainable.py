@@ -12,11 +12,12 @@ from transformers import GenerationConfig, PreTrainedModel, set_seed
 
 from hf_attn.errors import InputError
 from hf_attn.models.parts import model_parts
-from hf_attn.runs import adapters
+from hf_attn.runs import adapters, lora_targets
 from hf_attn.runs.adapters import SavedAdapter
 from hf_attn.runs.base_model import BaseModel, compute_dtype, on_device
 from hf_attn.runs.config import RunConfig
 from hf_attn.training.arguments import PackedTrainingArguments
+from hf_attn.training.expert_parallel import layout_for
 
 # Rows that pretraining never saw stay near zero or near each other. As a share of a typical row's
 # length, `<|im_end|>` lies 0.015 from another row in SmolLM2-135M, and 0.145 in its Instruct model.
@@ -29,7 +30,7 @@ def load_trainable(
 ) -> Any:
     """As at the run's first step. The trainer loads the weights of `checkpoint` later."""
     set_seed(args.seed)
-    options = on_device(config, args) if config.load_in_4bit else _sharding(config, args)
+    options = on_device(config, args) if config.load_in_4bit else _sharding(base, config, args)
     # Updates to half-precision weights would be rounded away, so only frozen ones are kept so.
     options["dtype"] = compute_dtype(args) if config.lora_rank else torch.float32
     model = base.load(trainable=True, **options)
@@ -50,6 +51,8 @@ def load_trainable(
                 f"the weights of {base.name} are quantised, so they cannot be trained. Train an "
                 "adapter with --lora_rank 16, or give the unquantised model."
             )
+        if config.lora_rank and config.lora_dropout:
+            lora_targets.set_dropout(model, config.lora_dropout)
     if config.lora_rank:
         model.active_peft_config.revision = base.revision
     for weight in model.parameters():
@@ -75,12 +78,17 @@ def trainable_skeleton(base: BaseModel, config: RunConfig) -> Any:
         return adapters.with_new_adapter(model, config, settings, tokens=())
 
 
-def _sharding(config: RunConfig, args: PackedTrainingArguments) -> dict[str, object]:
+def _sharding(
+    base: BaseModel, config: RunConfig, args: PackedTrainingArguments
+) -> dict[str, object]:
     if args.world_size % config.tp_size:
         raise InputError(
             f"--tp_size {config.tp_size} needs a multiple of that many processes, got "
             f"{args.world_size}. Launch with torchrun --nproc_per_node N -m hf_attn train ..."
         )
+    if args.expert_parallel > 1:
+        layout = layout_for(base.skeleton(), args, fsdp_mixed_precision=args.bf16)
+        return {"distributed_config": layout}
     if args.world_size == 1 or not (config.shard or config.tp_size > 1):
         return {}
     from transformers.distributed import DistributedConfig
@@ -110,8 +118,8 @@ def _make_room_for_tokens(model: PreTrainedModel, base: BaseModel, config: RunCo
     grows = max(tokens, default=0) >= embedding.num_embeddings
     if tokens and _is_sharded(embedding.weight) and (grows or config.lora_rank):
         raise InputError(
-            "tokens cannot be added to embeddings that are sharded. Unset --shard and --tp_size, "
-            "or save the model with its new tokens first."
+            "tokens cannot be added to embeddings that are sharded. Unset --shard, --tp_size and "
+            "--expert_parallel, or save the model with its new tokens first."
         )
     if grows:  # The tokenizer may have had tokens beyond the last embedding already.
         tokens |= set(range(embedding.num_embeddings, max(tokens)))
@@ -130,8 +138,8 @@ def _untrained_stop_tokens(model: PreTrainedModel, base: BaseModel, config: RunC
     if _is_sharded(model.get_input_embeddings().weight):
         raise InputError(
             f"{base.name} has never learnt {untrained[0]}, which ends each reply, and LoRA cannot "
-            "train single embeddings that are sharded. Unset --shard and --tp_size, or set "
-            "--lora_rank 0."
+            "train single embeddings that are sharded. Unset --shard, --tp_size and "
+            "--expert_parallel, or set --lora_rank 0."
         )
     logger.info(f"training the embedding of {', '.join(untrained)}, which the base never learnt")
     return {base.tokenizer.get_added_vocab()[token] for token in untrained}
