@@ -12,7 +12,7 @@ from tests.pretend_gpu.device import GPU
 from tests.pretend_gpu.inductor import planning_inductor
 from tools import workloads
 from tools.roofline import BYTES_PER_SECOND, HALF_FLOPS, Launch, modelled_seconds
-from tools.workloads import GEMMA_1B, LLAMA_1B, LLAMA_8B, Forward, ModelShape
+from tools.workloads import GEMMA_1B, LLAMA_1B, LLAMA_8B, QWEN3_30B, Forward, ModelShape
 
 LABEL = (
     "A MODEL, NOT A MEASUREMENT. Each kernel takes the longer of its bytes at "
@@ -86,13 +86,14 @@ def _print_table(title: str, rows: dict[str, Figures]) -> None:
 
 
 def _print_layers(modes: dict[str, bool]) -> None:
-    rows = {
-        f"{mode}, lora_dropout={dropout:g}": layer_figures(
-            LLAMA_8B, dropout=dropout, compiled=compiled
-        )
-        for (mode, compiled), dropout in product(modes.items(), (0.0, 0.05))
-    }
-    _print_table(f"a {LLAMA_8B.name} layer, LoRA in bf16, {LAYER_TOKENS:,} tokens", rows)
+    for shape in (LLAMA_8B, QWEN3_30B):
+        rows = {
+            f"{mode}, lora_dropout={dropout:g}": layer_figures(
+                shape, dropout=dropout, compiled=compiled
+            )
+            for (mode, compiled), dropout in product(modes.items(), (0.0, 0.05))
+        }
+        _print_table(f"a {shape.name} layer, LoRA in bf16, {LAYER_TOKENS:,} tokens", rows)
     print("  Bytes are for each token and unit of width: moved outside products, and kept.")
 
 

@@ -31,6 +31,8 @@ def describe(name: str, read: Sequence[Tensor], written: Sequence[Tensor]) -> La
     flops = 0
     if name in PRODUCTS:
         dtype, flops = read[-1].dtype, 2 * written[0].numel() * read[-1].shape[-2]
+    elif name == "_grouped_mm":
+        flops = 2 * read[0].numel() * read[1].shape[-1]
     elif name in OVERWRITING:
         read = []
     elif name in GATHERS:  # These touch only the elements that their index names.

@@ -1,17 +1,18 @@
 """Decoder layers and losses of real sizes, for the pretend GPU to count and a real one to time."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 from peft import LoraConfig, PeftModel
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from hf_attn import PackingCollator, patch
 from hf_attn.loss.chunked import Logits, summed_loss
 from hf_attn.models.parts import model_parts
+from hf_attn.runs.lora_targets import set_default_targets, set_dropout
 from hf_attn.training.compile import LayerCompiler
 
 Forward = Callable[[], torch.Tensor]  # gives a tensor to run backward from
@@ -26,27 +27,50 @@ class ModelShape:
     mlp_width: int
     heads: int = 32
     kv_heads: int = 8
+    mixture: Mapping[str, int] | None = None  # further settings, which make it a Qwen3-MoE
 
 
 LLAMA_1B = ModelShape(name="Llama-1B", vocabulary=128256, width=2048, mlp_width=8192)
 LLAMA_8B = ModelShape(name="Llama-8B", vocabulary=128256, width=4096, mlp_width=14336)
 GEMMA_1B = ModelShape(name="Gemma-3-1B", vocabulary=262144, width=1152, mlp_width=6912)
+QWEN3_30B = ModelShape(
+    name="Qwen3-30B-A3B",
+    vocabulary=151936,
+    width=2048,
+    mlp_width=6144,
+    kv_heads=4,
+    mixture={
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "head_dim": 128,
+    },
+)
 
 
-def lora_model(shape: ModelShape, layers: int, *, dropout: float = 0.0) -> PeftModel:
-    """A patched Llama in bf16 with random weights, in training mode on the GPU."""
-    config = AutoConfig.for_model(
-        "llama",
+def config_of(shape: ModelShape, layers: int) -> PreTrainedConfig:
+    config: PreTrainedConfig = AutoConfig.for_model(
+        "qwen3_moe" if shape.mixture else "llama",
         vocab_size=shape.vocabulary,
         hidden_size=shape.width,
         intermediate_size=shape.mlp_width,
         num_attention_heads=shape.heads,
         num_key_value_heads=shape.kv_heads,
         num_hidden_layers=layers,
+        **shape.mixture or {},
     )
-    lora = LoraConfig(r=16, target_modules="all-linear", lora_dropout=dropout)
+    return config
+
+
+def lora_model(shape: ModelShape, layers: int, *, dropout: float = 0.0) -> PeftModel:
+    """A patched model in bf16 with random weights and the default adapter, on the GPU."""
+    lora = LoraConfig(r=16, target_modules="all-linear")
     with torch.device("cuda"):
-        model = PeftModel(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), lora)
+        base = AutoModelForCausalLM.from_config(config_of(shape, layers), dtype=torch.bfloat16)
+        set_default_targets(base, lora)
+        model = PeftModel(base, lora)
+    if dropout:
+        set_dropout(model, dropout)
     return patch(model).train()
 
 

@@ -62,6 +62,7 @@ STAND_INS = {
     "_fused_rms_norm": rms_norm,
     "_fused_rms_norm_backward": rms_norm_backward,
     "histc": integer_histogram,
+    "_grouped_mm": None,  # in one launch
     **dict.fromkeys(["convolution", "convolution_backward"]),  # which would look for cuDNN
     **{
         f"{product}.{overload}": product_with_dtype

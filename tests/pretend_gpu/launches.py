@@ -119,6 +119,8 @@ def _check_devices(name, args, tensors):
 def _waits(name, args, kwargs):
     if name in INDEXING:
         return any(index.is_cpu or index.dtype == torch.bool for index in _tensors(args[1]))
+    if name == "_grouped_mm":  # Without a kernel, torch loops over the groups.
+        return args[0].dtype != torch.bfloat16 or GPU.card.capability[0] not in (9, 10)
     return name in WAITING or (name == "repeat_interleave" and kwargs.get("output_size") is None)
 
 

@@ -21,6 +21,7 @@ from hf_attn.loss.chunked import Logits, summed_loss
 from tests.pretend_gpu import triton_driver
 from tests.pretend_gpu.device import GPU
 from tools.gpu_check import small_model
+from tools.gpu_check.expert_checks import experts_gradient
 from tools.gpu_check.kernel_checks import GRID_PACKS, worst_grid_error
 from tools.gpu_check.trainer_checks import train_steps
 
@@ -77,6 +78,15 @@ def test_a_step_of_compiled_layers_follows_each_sample_alone(lora, sizes, settin
         result, _ = train_steps(model, samples, torch_compile=True, **settings)
     assert len({run.name for run in runs}) > 5  # The loss alone would have one.
     tolerance = small_model.HALF_TOLERANCE if AMP in settings else 1e-4
+    assert small_model.distance(result, expected) < tolerance
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+def test_compiled_experts_follow_peft(dtype):
+    expected = experts_gradient(CUDA, torch.float32, routed=False)
+    with on_triton_kernels():
+        result = experts_gradient(CUDA, dtype, compiled=True)
+    tolerance = small_model.HALF_TOLERANCE if dtype == HALF else 1e-4
     assert small_model.distance(result, expected) < tolerance
 
 
