@@ -60,7 +60,7 @@ class Traversal:
         self.pieces = _pieces(previous, list(self.forks))
         self.inputs = hidden.split([piece.length for piece in self.pieces], dim=1)
         self.outputs: dict[int, Tensor] = {}
-        self.left: dict[Hashable, Tensor] = {}
+        self.saved: dict[Hashable, Tensor] = {}
         self.latest: Tensor
         self.calls: Iterator[Arguments]
 
@@ -77,7 +77,7 @@ class Traversal:
             yield {"hidden_states": torch.cat(inputs, dim=1)}
             outputs = self.latest[:, carried:].split([self.pieces[x].length for x in path], dim=1)
             self.outputs = dict(zip(path, outputs, strict=True)) | self.outputs
-        self.left = {self.layer: self.hidden[0]}
+        self.saved = {self.layer: self.hidden[0]}
 
     def from_states(self, keyword: str, *, together: bool) -> Iterator[Arguments]:
         """One call for each piece, or for all the pieces of each depth `together`."""
@@ -98,7 +98,7 @@ class Traversal:
             if end in self.forks:
                 # A copy, since a state is a view of all that the call has computed.
                 own = vars(states[number]).items()
-                self.left |= {((self.layer, name), self.forks[end]): x.clone() for name, x in own}
+                self.saved |= {((self.layer, name), self.forks[end]): x.clone() for name, x in own}
 
     def _carried(self, piece: RowPiece) -> RecurrentState:
         assert self.carry is not None
@@ -191,7 +191,7 @@ def _other_calls(layer: nn.Module, args: object, kwargs: Arguments, output: Tens
     for arguments in traversal.calls:
         traversal.latest = layer.forward(**arguments)
     output = torch.cat([traversal.outputs[number] for number in sorted(traversal.outputs)], dim=1)
-    return output if traversal.carry is None else traversal.carry.leave(traversal.left, output)
+    return output if traversal.carry is None else traversal.carry.leave(traversal.saved, output)
 
 
 @torch.compiler.disable

@@ -36,15 +36,15 @@ class Chunk:
     Attributes:
         parent: The chunk that holds the tokens before it.
         start: How many those are.
-        learns: Whether it will run again, to take in gradients.
+        will_replay: Whether it will run again, to take in gradients.
         forks: The lengths of the prefixes that end in it and that later passes continue.
     """
 
     parent: "Chunk | None"
     start: int
-    learns: bool
+    will_replay: bool
     forks: set[int] = field(default_factory=set)
-    left: dict[Hashable, Tensor] = field(default_factory=dict)
+    saved: dict[Hashable, Tensor] = field(default_factory=dict)
     random_state: RandomState | None = None
 
     def path(self) -> list["Chunk"]:
@@ -82,7 +82,7 @@ class Carry(RemoteKeys):
     def running(self, model: nn.Module, device_type: str) -> Iterator[None]:
         """Around the pass's forward and backward. A replay draws its preview's random numbers."""
         self._calls.clear()
-        if self.own is None or not self.own.learns:
+        if self.own is None or not self.own.will_replay:
             yield
         elif not self.is_replay:
             weights = {weight.device: weight for weight in model.parameters()}.values()
@@ -104,7 +104,7 @@ class Carry(RemoteKeys):
         """These tokens of the prefix, out of what its chunks have left, one row for each token."""
         parts = []
         for chunk in self.path:
-            rows = chunk.left[key]
+            rows = chunk.saved[key]
             low, high = (
                 min(max(x - chunk.start, 0), len(rows)) for x in (tokens.start, tokens.stop)
             )
@@ -114,7 +114,7 @@ class Carry(RemoteKeys):
 
     def state_after(self, key: Hashable, depth: int) -> Tensor:
         """What a recurrent layer has left under `(key, depth)`, after so many of those tokens."""
-        return self._ending(depth).left[key, depth]
+        return self._ending(depth).saved[key, depth]
 
     def joined(self, reach: int | None) -> tuple[range, Ints]:
         """The prefix's tokens that the row needs, if a token looks `reach` tokens back.
@@ -135,13 +135,13 @@ class Carry(RemoteKeys):
         if self.own is None:
             return output
         if self.is_replay:
-            kept = [self.own.left[key] for key in tensors]
+            kept = [self.own.saved[key] for key in tensors]
             result: Tensor = _TakeInGradients.apply(kept, output, *tensors.values())
             return result
         for key, tensor in tensors.items():
-            self.own.left[key] = left = tensor.detach()
-            if self.own.learns and left.is_floating_point():
-                left.requires_grad_().grad_dtype = summing_dtype(left)
+            self.own.saved[key] = saved = tensor.detach()
+            if self.own.will_replay and saved.is_floating_point():
+                saved.requires_grad_().grad_dtype = summing_dtype(saved)
         return output
 
     def sum_slices(self, sums: Tensor) -> Tensor:
@@ -177,7 +177,7 @@ class Carry(RemoteKeys):
         """A module may attend several times in a row, as DiffLlama's do."""
         known = self.own if self.is_replay else next(iter(self.path), None)
         call = self._calls[module]
-        if known is not None and (module, call) not in known.left:
+        if known is not None and (module, call) not in known.saved:
             call = 0  # Checkpointing is running the layer again.
         if call and module is not self._last_module:
             raise UnsupportedError(

@@ -39,19 +39,19 @@ def plan_step(batch: GlobalBatch, budget: Budget, rules: Rules) -> StepPlan:
     plan: StepPlan = [[] for _ in range(budget.ranks)]
     if rules.context_parallel:
         may_cut = _may_cut_over_ranks(batch, budget, rules)
-        if rounds := _plan_rounds(batch, indices[may_cut], budget, rules):
+        if rounds := _plan_slices(batch, indices[may_cut], budget, rules):
             plan, indices = rounds, indices[~may_cut]
     if len(indices):
         # Token ids do not tell images apart.
         samples = (sample for index in indices.tolist() for sample in batch.fetch(index))
         shares = rules.share_prefixes and all(sample.is_text for sample in samples)
         plan = _joined(plan, (plan_trees if shares else _plan_packs)(batch, indices, budget, rules))
-    loss = _in_step(plan if rules.backward else _forward_only(plan, Purpose.LOSS))
+    loss = _with_idle_passes(plan if rules.backward else _forward_only(plan, Purpose.LOSS))
     if rules.reference:
-        return _joined(_in_step(_forward_only(plan, Purpose.REFERENCE)), loss)
+        return _joined(_with_idle_passes(_forward_only(plan, Purpose.REFERENCE)), loss)
     if rules.router_loss:  # A loss pass that runs first counts for itself, before its backward.
         later = [passes[1:] for passes in plan] if loss[0][0].purpose is Purpose.LOSS else plan
-        return _joined(_in_step(_forward_only(later, Purpose.ROUTING)), loss)
+        return _joined(_with_idle_passes(_forward_only(later, Purpose.ROUTING)), loss)
     return loss
 
 
@@ -81,7 +81,7 @@ def _may_cut_over_ranks(batch: GlobalBatch, budget: Budget, rules: Rules) -> Boo
     return may_cut
 
 
-def _plan_rounds(batch: GlobalBatch, indices: Ints, budget: Budget, rules: Rules) -> StepPlan:
+def _plan_slices(batch: GlobalBatch, indices: Ints, budget: Budget, rules: Rules) -> StepPlan:
     """Empty if no example is worth cutting over the ranks."""
     rounds = slice_step(batch.lengths[indices], budget) if len(indices) else None
     passes = [_round_passes(batch, indices, spans, rules) for spans in rounds or ()]
@@ -136,7 +136,7 @@ def _forward_only(plan: StepPlan, purpose: Purpose) -> StepPlan:
     ]
 
 
-def _in_step(plan: StepPlan) -> StepPlan:
+def _with_idle_passes(plan: StepPlan) -> StepPlan:
     """The same passes, with an idle one wherever a rank must wait for the others."""
     queues = [deque(passes) for passes in plan]
     result: StepPlan = [[] for _ in plan]

@@ -172,7 +172,11 @@ class IndexedData(Dataset[Row]):
 
 
 class StreamedData:
-    """A stream, read one step at a time and in its own order. A group is a run of neighbours."""
+    """A stream, read one step at a time and in its own order. A group is a run of neighbours.
+
+    Attributes:
+        counts: What its first epoch has lost so far.
+    """
 
     def __init__(self, dataset: Any, reader: RowReader) -> None:
         self.dataset, self.reader, self.counts = dataset, reader, RowCounts()
@@ -187,11 +191,11 @@ class StreamedData:
         return islice(self._from_the_start(size), start, None)
 
     def _from_the_start(self, size: StepSize) -> Iterator[GlobalBatch]:
-        running = 0
+        running, self.counts = 0, RowCounts()
         for epoch in count():
             if hasattr(self.dataset, "set_epoch"):
                 self.dataset.set_epoch(epoch)
-            for examples, ends_epoch in self._steps(size):
+            for examples, ends_epoch in self._steps(size, RowCounts() if epoch else self.counts):
                 for example in examples:
                     running = checksum(example, running)
                 yield GlobalBatch(
@@ -201,10 +205,10 @@ class StreamedData:
                     ends_epoch=ends_epoch,
                 )
 
-    def _steps(self, size: StepSize) -> Iterator[tuple[list[Example], bool]]:
+    def _steps(self, size: StepSize, counts: RowCounts) -> Iterator[tuple[list[Example], bool]]:
         step: list[Example] = []
-        filled, self.counts = 0, RowCounts()
-        for _, run in groupby(self._examples(), key=lambda pair: pair[0]):
+        filled = 0
+        for _, run in groupby(self._examples(counts), key=lambda pair: pair[0]):
             group = [example for _, example in run]
             weight = sum(map(count_tokens, group)) if size.tokens else len(group)
             if step and filled + weight / 2 > (size.tokens or size.samples):
@@ -212,15 +216,15 @@ class StreamedData:
                 step, filled = [], 0
             step += group
             filled += weight
-        _report(self.counts, empty=not step)
+        _report(counts, empty=not step)
         yield step, True
 
-    def _examples(self) -> Iterator[tuple[object, Example]]:
+    def _examples(self, counts: RowCounts) -> Iterator[tuple[object, Example]]:
         for number, row in enumerate(self.dataset):
-            clean = self.counts == RowCounts()
-            examples = self.reader.examples(row, number, self.counts)
+            clean = counts == RowCounts()
+            examples = self.reader.examples(row, number, counts)
             if clean:  # A stream may never end, so the first loss is reported at once.
-                _report(self.counts, empty=False)
+                _report(counts, empty=False)
             for example in examples:
                 self._tokens[source_of(row)] += count_tokens(example)
                 self._targets[source_of(row)] += count_targets(example)

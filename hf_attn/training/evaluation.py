@@ -18,7 +18,7 @@ from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.prefix_tree import PrefixTree
 from hf_attn.patches.apply import patched
 from hf_attn.training.dataset import IndexedData
-from hf_attn.training.memory import Fitter
+from hf_attn.training.memory import MemoryFitter
 from hf_attn.training.micro_batch import MicroBatch
 from hf_attn.training.objectives.base import Loss, Objective
 from hf_attn.training.objectives.pairs import PairObjective
@@ -52,7 +52,7 @@ def evaluate(
 
     totals: dict[str | None, Counter[str]] = defaultdict(Counter)  # for each source
     samples = 0
-    with _evaluating(trainer), Fitter(steps) as fitter:
+    with _evaluating(trainer), MemoryFitter(steps) as fitter:
         for planned in steps:
             step, sums = fitter.retrying(run_passes, planned)
             with step.metadata.sized([1] * len(step.work)):
@@ -95,7 +95,7 @@ def precompute_reference_logprobs(trainer: Trainer, steps: StepSource) -> None:
             for batch in passes:
                 objective.preview(steps.model, batch)
 
-    with _evaluating(trainer), Fitter(steps) as fitter:
+    with _evaluating(trainer), MemoryFitter(steps) as fitter:
         for planned in steps:
             step, _ = fitter.retrying(score, planned)
             objective.record_reference([x for one in step.micro_batches for x in one.plan.examples])
@@ -122,10 +122,13 @@ def _means(totals: Mapping[str, float], objective: Objective) -> dict[str, float
 
 
 class Predictions:
-    """Collects each sample's logits on the host, or feeds `batch_eval_metrics` step by step."""
+    """Collects each sample's logits on the host, or feeds `batch_eval_metrics` step by step.
 
-    def __init__(self, trainer: Trainer, *, must_keep: bool) -> None:
-        self.trainer, self.args = trainer, trainer.args
+    The trainer puts `prefix` before each metric's name, so one that has it already loses it here.
+    """
+
+    def __init__(self, trainer: Trainer, prefix: str, *, must_keep: bool) -> None:
+        self.trainer, self.args, self.prefix = trainer, trainer.args, prefix
         self.compute_metrics: Any = trainer.compute_metrics  # whose keywords depend on the args
         self.stepwise = self.args.batch_eval_metrics and self.compute_metrics is not None
         self.keep = must_keep or not self.stepwise
@@ -175,6 +178,7 @@ class Predictions:
             metrics = compute(EvalPrediction(**self.pending), compute_result=True)
         else:
             metrics = compute(EvalPrediction(**results))
+        metrics = {name.removeprefix(self.prefix): value for name, value in metrics.items()}
         return results, denumpify_detensorize(metrics)
 
     def _gathered(self, step: Step) -> Results:

@@ -89,7 +89,7 @@ def choose_fit(estimate: Estimate, rules: Rules, demand: Demand) -> Fit:
     )
 
 
-class Fitter(ExitStack[None]):
+class MemoryFitter(ExitStack[None]):
     """Chooses `max_tokens` and how many layers are checkpointed, for the steps of one source.
 
     What it changes in the model is undone as its `with` block ends.
@@ -124,7 +124,7 @@ class Fitter(ExitStack[None]):
                     raise
             for micro_batch in step.micro_batches:
                 for chunk in micro_batch.frees:
-                    chunk.left.clear()
+                    chunk.saved.clear()
             if self.source.rules.backward:
                 self.model.zero_grad()
             clear_device_cache(garbage_collection=True)

@@ -132,11 +132,11 @@ def with_carries(micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         if not isinstance(plan.past, EarlierPasses) or plan.past == EarlierPasses(parent=None):
             continue
         parent, own = chunks.get(plan.past.parent), chunks.get(plan.chunk)
-        is_replay = own is not None and own.learns
+        is_replay = own is not None and own.will_replay
         if plan.chunk is not None and not is_replay:
-            learns = plan.purpose is Purpose.PREVIEW
+            will_replay = plan.purpose is Purpose.PREVIEW
             own = chunks[plan.chunk] = Chunk(
-                parent=parent, start=plan.pieces[0].start, learns=learns
+                parent=parent, start=plan.pieces[0].start, will_replay=will_replay
             )
         assert micro_batch.previous is not None
         carries[number] = Carry(micro_batch.previous, parent, own, is_replay=is_replay)

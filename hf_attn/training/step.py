@@ -83,6 +83,6 @@ class Step:
                     else:
                         yield batch
                 for chunk in batch.frees:
-                    chunk.left.clear()
+                    chunk.saved.clear()
         if self.expert_load is not None:
             self.expert_load.gather(self.metadata, device)

@@ -28,7 +28,7 @@ from hf_attn.training import checkpoints, evaluation, expert_parallel, finite, r
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.compile import compiles_by_layer, compiling_if_asked
 from hf_attn.training.dataset import IndexedData, Rows
-from hf_attn.training.memory import Fitter
+from hf_attn.training.memory import MemoryFitter
 from hf_attn.training.metrics import Meter
 from hf_attn.training.micro_batch import MicroBatch
 from hf_attn.training.objectives.base import Loss, Objective
@@ -140,7 +140,7 @@ class PackedTrainer(Trainer):
         self.meter = Meter(self.accelerator)
         with patched(self.model):
             self._steps = self._training_steps(checkpoint)
-            with Fitter(self._steps) as self._fitter, compiling_if_asked(self):
+            with MemoryFitter(self._steps) as self._fitter, compiling_if_asked(self):
                 self._fitter.fit()
                 try:
                     return super()._inner_training_loop(*given, **named)
@@ -252,7 +252,12 @@ class PackedTrainer(Trainer):
                 hooks.enter_context(ask)
             if is_own or not has_known_forward(model_parts(self.model)[0]):
                 hooks.enter_context(refusals.requiring_boundaries(self.model, batch.inputs))
-            return self._objective.loss(model, batch)
+            loss = self._objective.loss(model, batch)
+        if batch.pieces or batch.plan.examples:
+            return loss
+        # An idle pass counts for nothing, but other ranks wait for its backward.
+        sums = {name: 0 * value for name, value in loss.metric_sums.items()}
+        return loss._replace(total=0 * loss.total, metric_sums=sums)
 
     def _before_first_step(self, checkpoint: str | None) -> None:
         self.state.compute_steps(self.args, self.state.max_steps)  # in place of the checkpoint's
@@ -389,10 +394,10 @@ class PackedTrainer(Trainer):
             return loss._replace(logits=self.model(**batch.inputs, return_logits=True).logits)
 
         self.callback_handler.eval_dataloader = dataloader
-        predictions = evaluation.Predictions(self, must_keep=description == "Prediction")
-        output = evaluation.evaluate(self, dataloader, forward, None if loss_only else predictions)
         prefix = f"{metric_key_prefix}_"
-        metrics = {prefix + k.removeprefix(prefix): v for k, v in (output.metrics or {}).items()}
+        predictions = evaluation.Predictions(self, prefix, must_keep=description == "Prediction")
+        output = evaluation.evaluate(self, dataloader, forward, None if loss_only else predictions)
+        metrics = {prefix + name: value for name, value in (output.metrics or {}).items()}
         return output._replace(metrics=metrics)
 
     def _must_precompute_reference(self) -> bool:

@@ -120,8 +120,9 @@ def test_the_turns_of_a_conversation_share_a_step(kind):
 
 
 def test_each_source_has_its_shares_and_its_loss(train, model_folder):
-    data = [row | {"source_name": "ab"[n % 5 == 0]} for n, row in enumerate(dataset())]
-    of = {name: [row for row in data if row["source_name"] == name] for name in "ab"}
+    names = ("math", "eval_math")
+    data = [row | {"source_name": names[n % 5 == 0]} for n, row in enumerate(dataset())]
+    of = {name: [row for row in data if row["source_name"] == name] for name in names}
     trainer = train(datasets.Dataset.from_list(data), max_steps=1, learning_rate=0)
     first, metrics = trainer.state.log_history[0], trainer.evaluate(data)
 

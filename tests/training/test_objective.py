@@ -12,8 +12,13 @@ import hf_attn
 from hf_attn import PackedTrainer
 from hf_attn.checks.tiny import random_model
 from hf_attn.loss import chunked
+from hf_attn.planning.passes import Pass
+from hf_attn.planning.step import plan_step
+from hf_attn.training import step_source
+from hf_attn.training.objectives.base import Loss, Objective
 from hf_attn.training.objectives.tokens import TokenAccuracy
 from tests.helpers import tiny_config
+from tests.parallel.steps import one_step
 from tests.short_runs import arguments, assert_same_weights, dataset, load, mean_loss, weights
 from tests.training.test_trainer import ONE_STEP, after_one_step
 
@@ -184,3 +189,17 @@ def test_a_forward_that_drops_the_boundaries_is_refused(train, model_folder):
     model.forward = lambda input_ids, labels, **_: shifting_by_hand(model, input_ids, labels)
     with pytest.raises(ValueError, match="did not pass the pack's boundaries on"):
         train(model=model)
+
+
+def test_an_idle_pass_counts_for_nothing_in_an_objective_that_knows_none(model_folder, monkeypatch):
+    class Plain(Objective):
+        def loss(self, model, batch):
+            total = -hf_attn.token_logprobs(model, batch.inputs).sum()
+            return Loss(total, {"again": total})
+
+    monkeypatch.setattr(step_source, "plan_step", lambda *x: [[*plan_step(*x)[0], Pass()]])
+    rows, model = dataset(), load(model_folder)
+    trainer, _ = one_step(model, rows, {"learning_rate": 0.1}, objective=Plain())
+    expected, loss = after_one_step(load(model_folder), rows)
+    assert_same_weights(weights(model), expected)
+    assert trainer.state.log_history[0]["again"] == pytest.approx(loss)

@@ -169,6 +169,13 @@ def test_other_kinds_of_data_set(kind, train, model_folder):
     assert_same_weights(weights(trainer.model), after_one_step(load(model_folder), dataset())[0])
 
 
+@pytest.mark.filterwarnings("ignore:.*tokens are lost")
+def test_a_streams_losses_are_still_logged_once_its_second_epoch_has_begun(train):
+    rows = datasets.Dataset.from_list(text(*[9] * 15, 30)).to_iterable_dataset()
+    log = train(rows, max_steps=4, max_length=20, overlong="drop").state.log_history[-1]
+    assert (log["dropped_overlong"], log["lost_tokens"]) == (1, 30)
+
+
 def test_an_endless_stream_is_read_one_step_ahead_at_most(train):
     read = []
 

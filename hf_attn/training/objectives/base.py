@@ -44,7 +44,7 @@ class Objective:
     uses_model_loss = True
 
     def loss(self, model: nn.Module, batch: MicroBatch) -> Loss:
-        """Run one forward of `model`, which may be wrapped. An idle pass's sums are 0."""
+        """Run one forward of `model`, which may be wrapped. An idle pass's sums must be finite."""
         raise NotImplementedError
 
     def loss_count(self, examples: int, targets: int) -> int:

@@ -89,7 +89,7 @@ class TokenAccuracy(Objective):
             logits = logits[0, -len(targets) :]  # without a prompt's virtual tokens
             unchanged = Logits(vocabulary=logits.shape[1])
             sums = _loss_and_hits(nn.Identity(), logits, targets.to(logits.device), unchanged)
-        total, hits = sums * bool(batch.targets)
+        total, hits = sums
         return Loss(total, {"token_accuracy": hits})
 
 
