@@ -19,8 +19,8 @@ from transformers import PreTrainedModel
 
 from hf_attn.errors import InputError
 from hf_attn.integration.entry import patch_options, state_of
+from hf_attn.integration.guards import Unavailable
 from hf_attn.integration.layout import CONTEXT, Arguments, KnownTargets, request_in
-from hf_attn.integration.refusals import Unavailable
 from hf_attn.loss.chunked import IGNORE_INDEX, Head, Logits, summed_loss
 from hf_attn.models.capabilities import of_backbone, why_own_loss
 from hf_attn.models.families import family_of

@@ -19,7 +19,7 @@ from hf_attn.attention.selection import requested_backend
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices
 from hf_attn.errors import InputError, UnsupportedError
-from hf_attn.integration import hooks, indexers, positions, reading, refusals, towers
+from hf_attn.integration import absolute_positions, guards, hooks, indexers, reading, towers
 from hf_attn.integration.layout import NAME, Arguments, BatchLayout, layout_in, once
 from hf_attn.integration.mask_function import LazyMask, Rule, make_mask
 from hf_attn.models.capabilities import has_cross_attention, reads_its_mask
@@ -53,14 +53,14 @@ def attention_forward(
 ) -> tuple[Tensor, None]:
     """Causality and windows follow the mask, as in eager attention: some models tell only it."""
     softcap, sinks = kwargs.get("softcap") or None, kwargs.get("s_aux", kwargs.get("sinks"))
-    refusals.check_attention_options(kwargs, sinks)
+    guards.check_attention_options(kwargs, sinks)
     if kwargs.get("cache") is not None and "read_index" in kwargs:
         key, value = _update_paged_cache(module, key, value, kwargs)
         attention_mask = None
     elif kwargs.get("block_table") is not None:
         key, value = _append_to_blocks(key, value, kwargs)
     if isinstance(attention_mask, LazyMask):
-        query = positions.rescale_queries(module, query, attention_mask)
+        query = absolute_positions.rescale_queries(module, query, attention_mask)
     layout = layout_in(kwargs)
     q, k = query.transpose(1, 2), key.transpose(1, 2)
 
@@ -84,7 +84,7 @@ def attention_forward(
         layout = attention_mask.layout if layout is None else layout
         seen = _under_lazy_mask(attention_mask, layout, q, k, kwargs)
     if layout is not None and not torch.compiler.is_compiling():
-        layout.memo[refusals.REACHED_ATTENTION] = True
+        layout.memo[guards.REACHED_ATTENTION] = True
     if kwargs.get("position_bias") is not None:
         seen = _with_bias(seen, attention_mask, layout, kwargs["position_bias"])
 
@@ -132,7 +132,7 @@ def _under_lazy_mask(
     if layout is not None and layout.shape == (q.shape[0], q.shape[1]):
         slices, from_rows = layout.slices, layout.has_past
     else:  # The entry has not read these tokens: they are audio, say. Each row is one sample.
-        once(mask.memo, "unread", refusals.check_unread_tokens, mask.config, layout, kwargs)
+        once(mask.memo, "unread", guards.check_unread_tokens, mask.config, layout, kwargs)
         layout, slices, from_rows = None, None, True
     if from_rows or not square:
         slices = once(mask.memo, ("rows", q.device), _slices_of_rows, mask, slices, q, k)
@@ -142,7 +142,7 @@ def _under_lazy_mask(
         return Visibility(rule, slices, None if layout is None else layout.unread_mask)
     if layout is not None and layout.shares_prefixes:
         raise UnsupportedError("this model's mask cannot follow shared prefixes: switch them off")
-    refusals.warn_of_general_mask()
+    guards.warn_of_general_mask()
     if layout is None or not layout.is_packed:
         return Visibility(Rule(), mask=mask.dense().to(q.device))
     return Visibility(Rule(), mask=once(mask.memo, q.device, _within_samples, mask, slices, q, k))
@@ -159,13 +159,13 @@ def _under_tensor_mask(
     """For a mask from the caller or the model, or none, as with a paged cache or an encoder."""
     rule, config = _rule_of_module(module, kwargs), getattr(module, "config", None)
     if layout is None and config is not None and mask is not None and reads_its_mask(config):
-        raise UnsupportedError(refusals.PAST_THE_ENTRY)
+        raise UnsupportedError(guards.PAST_THE_ENTRY)
     if mask is not None and mask.ndim == 4:
-        refusals.warn_of_general_mask()
+        guards.warn_of_general_mask()
     read = layout is not None and layout.shape == (q.shape[0], q.shape[1])
     if layout is not None and read and layout.slices is not None and _is_text_alone(config):
         if mask is not None and layout.is_packed:
-            refusals.check_no_leak(layout.slices, mask, q, k, getattr(config, "model_type", ""))
+            guards.check_no_leak(layout.slices, mask, q, k, getattr(config, "model_type", ""))
         if mask is not None or not layout.has_past:
             return Visibility(rule, layout.slices if mask is None else None, mask)
     if not reading.has_explicit_boundaries(kwargs):
@@ -178,10 +178,10 @@ def _with_bias(
     seen: Visibility, mask: Mask, layout: BatchLayout | None, bias: Tensor
 ) -> Visibility:
     """A learned bias on the scores, as T5's, makes any mask a general one."""
-    refusals.warn_of_general_mask()
+    guards.warn_of_general_mask()
     if layout is not None and layout.is_packed:
         raise UnsupportedError(
-            f"this model's position bias runs over the whole row. {refusals.PAD_INSTEAD}"
+            f"this model's position bias runs over the whole row. {guards.PAD_INSTEAD}"
         )
     dense = mask.dense() if isinstance(mask, LazyMask) else mask
     if dense is None and seen.rule.causal:
@@ -214,7 +214,7 @@ def _slices_of_rows(mask: LazyMask, new: Slices | None, q: Tensor, k: Tensor) ->
 
 def _warn_of_gaps(slices: Slices, rule: Rule) -> None:
     if slices.needs_dense_mask(AttentionConfig(**vars(rule))):
-        refusals.warn_of_general_mask()
+        guards.warn_of_general_mask()
 
 
 def _real_keys(mask: LazyMask, q: Tensor, k: Tensor) -> Slices:

@@ -20,7 +20,8 @@ from transformers.utils.generic import ModelOutput
 
 from hf_attn.attention.boundaries import BUILD_BEFOREHAND
 from hf_attn.errors import UnsupportedError
-from hf_attn.integration import neftune, positions, reading, refusals, unpadding
+from hf_attn.integration import absolute_positions, guards, neftune, reading, unpadding
+from hf_attn.integration.guards import Unavailable
 from hf_attn.integration.layout import (
     CONTEXT,
     NAME,
@@ -32,7 +33,6 @@ from hf_attn.integration.layout import (
     request_in,
 )
 from hf_attn.integration.mask_function import LayoutCarrier
-from hf_attn.integration.refusals import Unavailable
 from hf_attn.integration.unpadding import PatchOptions
 from hf_attn.models.capabilities import (
     neftune_embedding,
@@ -47,7 +47,7 @@ STATE = "_hf_attn_hooks"
 MEDIA = ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs")
 NO_POOLER = (
     "a pooler gives one result a row, not one a sample, so a packed batch has no pooler_output. "
-    f"Pool last_hidden_state by the samples' lengths. Or else: {refusals.PAD_INSTEAD}"
+    f"Pool last_hidden_state by the samples' lengths. Or else: {guards.PAD_INSTEAD}"
 )
 
 
@@ -108,13 +108,13 @@ def enter_outer(model: nn.Module, args: tuple[object, ...], kwargs: Arguments) -
     by_row = why_row_wise(model) or why_row_wise(inner)
     if arguments.get("start_positions") is not None:
         by_row = "the loss for question answering takes one answer a row"
-    reason = f"{by_row}. {refusals.PAD_INSTEAD}" if by_row else refusals.why_not_replicated(model)
+    reason = f"{by_row}. {guards.PAD_INSTEAD}" if by_row else guards.why_not_replicated(model)
     if reason:
         if _holds_more_than_rows(arguments):
             raise UnsupportedError(reason)
         arguments.pop("seq_info", None)  # which would not count a prompt's virtual tokens
     if arguments.get("seq_info") is not None and arguments.get("labels") is not None:
-        refusals.check_shifts_labels(inner, backbone)
+        guards.check_shifts_labels(inner, backbone)
     _check_adapters(inner, arguments)
 
     prompted = getattr(model, "_is_prompt_learning", False)
@@ -145,7 +145,7 @@ def _check_adapters(model: nn.Module, arguments: Arguments) -> None:
         unpacked = dict(arguments)
         unpadding.take_tree(unpacked)
         if (tokens := reading.tokens_of(unpacked)) is not None:
-            refusals.check_adapters(model, _read(unpacked, tokens))
+            guards.check_adapters(model, _read(unpacked, tokens))
 
 
 def _note_composite_inputs(
@@ -205,7 +205,7 @@ def enter(backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments
         arguments[CONTEXT] = layout
     else:
         arguments.pop(CONTEXT, None)
-        refusals.check_reached_attention(backbone, layout)
+        guards.check_reached_attention(backbone, layout)
     return state.as_call(args, arguments)
 
 
@@ -224,15 +224,15 @@ def _prepare(
     config, cls, state = backbone.config, type(backbone), state_of(backbone)
     can = of_backbone(config, cls, patched=state.options is not None)
     layout = reading.read_layout(arguments, tokens)
-    if (reason := refusals.why_not_replicated(backbone)) and layout.is_packed:
+    if (reason := guards.why_not_replicated(backbone)) and layout.is_packed:
         raise UnsupportedError(reason)
-    refusals.check_checkpointing(backbone)
+    guards.check_checkpointing(backbone)
     _check_adapters(backbone, arguments)
     layout = layout.replace(router_filler=_router_filler(backbone, arguments))
     if "position_ids" in state.parameters:
-        positions.fill_in(can, layout, arguments)
+        absolute_positions.fill_in(can, layout, arguments)
     if can.rope in ("dynamic", "longrope"):
-        positions.prepare_rope(backbone, can, layout, arguments)
+        absolute_positions.prepare_rope(backbone, can, layout, arguments)
     arguments, layout = unpadding.repack(backbone, can, state.options, layout, arguments, tokens)
     if layout.repacking is None and can.family is not None and can.family.recurrent:
         can = of_backbone(config, cls, patched=False)  # Only a repacked row is kept apart.
@@ -240,7 +240,7 @@ def _prepare(
         can = replace(can, why_not_pack=None)  # Attention checks what the indexer has chosen.
     # In this order, compiled code does not ask, and keeps one graph for one sample and for many.
     if not getattr(config, "is_encoder_decoder", False) or layout.is_packed:
-        refusals.check_call(can, layout, arguments)
+        guards.check_call(can, layout, arguments)
     if arguments.get("input_ids") is not None:
         neftune.scale_by_sample(backbone, layout)
     if "logits_to_keep" in state.parameters:
@@ -261,13 +261,13 @@ def leave(
         score(output[0], None)
     if layout is None:
         return None
-    refusals.check_reached_attention(backbone, layout)
+    guards.check_reached_attention(backbone, layout)
     if repacked:
         output = unpadding.restore(backbone.config, layout, output)
     else:
         for value in output.values() if isinstance(output, ModelOutput) else output:
             if isinstance(value, Cache):
-                refusals.mark_cache(value, layout)
+                guards.mark_cache(value, layout)
     if layout.router_filler and getattr(output, "router_logits", None) is not None:
         output.router_logits = tuple(
             x.reshape(-1, x.shape[-1])[: -layout.router_filler] for x in output.router_logits

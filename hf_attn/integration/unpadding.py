@@ -14,7 +14,7 @@ from hf_attn.attention.boundaries import Ints
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices
 from hf_attn.errors import InputError, UnsupportedError
-from hf_attn.integration import reading, refusals
+from hf_attn.integration import guards, reading
 from hf_attn.integration.layout import CONTEXT, Arguments, BatchLayout, request_in
 from hf_attn.integration.mask_function import lazy_masks_in
 from hf_attn.models.capabilities import (
@@ -235,7 +235,7 @@ def _may_share(backbone: PreTrainedModel, can: Capabilities) -> bool:
     if backbone.training and neftune_embedding(backbone) is not None:
         reason = NEFTUNE
     if reason:
-        refusals.warn(f"hf_attn: prefixes are not shared, as {reason}.")
+        guards.warn(f"hf_attn: prefixes are not shared, as {reason}.")
     return not reason
 
 

@@ -22,6 +22,9 @@ ATTENTION_LAYERS = (
     "indexed_attention",
     "deepseek_sparse_attention",
 )
+# Before transformers had this function, Qwen4's layers did not pass their keywords on, and
+# DeepSeek-V4 compressed the padding too.
+PACKS_COMPRESSED_KEYS = hasattr(masking_utils, "create_compression_mask")
 STATE_BIASES = ("mamba_proj_bias", "use_bias", "conv_bias", "add_bias_linear")
 TOP_K_SETTINGS = ("index_topk", "indexer_budget")
 ROW_WISE_HEADS = (
@@ -109,70 +112,72 @@ def capabilities(model: nn.Module) -> Capabilities:
 
 
 def of_backbone(
-    config: PreTrainedConfig, cls: type[PreTrainedModel] | None, *, patched: bool
+    config: PreTrainedConfig, cls: type[PreTrainedModel], *, patched: bool
 ) -> Capabilities:
     """What a text backbone of class `cls` gets, whatever head or adapter is around it."""
     name = config.model_type
     entry = family_of(name)
     unknown = entry.attention_only
-    if unknown is None and (cls is None or not is_stock(cls.forward)):
+    if unknown is None and not is_stock(cls.forward):
         unknown = f"hf_attn knows only the attention of this {name}, which has a forward of its own"
     family = None if unknown else entry
     recurrent = family is not None and family.recurrent
-    stateful = bool(getattr(cls, "_is_stateful", False))
-    unpackable = None if recurrent and patched else _why_not_pack(config, stateful=stateful)
-    own_choice = has_top_k(config) and entry.top_k is None
-    if own_choice := own_choice and not unpackable:
-        unpackable = f"{name} chooses what to attend to by itself, among all the tokens of a row"
-    # Before transformers had this function, Qwen4's layers did not pass their keywords on, and
-    # DeepSeek-V4 compressed the padding too.
-    early = not hasattr(masking_utils, "create_compression_mask")
-    if early and family is not None and family.top_k == "groups":
-        unpackable = f"{name} cannot tell its indexer of packed samples: upgrade transformers"
 
-    ropes = _ropes(config)
+    unpackable = None if recurrent and patched else _why_not_pack(config, cls)
+    unknown_indexer = has_top_k(config) and entry.top_k is None and not unpackable
+    if unknown_indexer:
+        unpackable = f"{name} chooses what to attend to by itself, among all the tokens of a row"
+    if not PACKS_COMPRESSED_KEYS and family is not None and family.top_k == "groups":
+        unpackable = f"{name} cannot tell its indexer of packed samples: upgrade transformers"
+    unshareable = unknown or _why_not_branch(config) or unpackable
+
     rope, rope_limit = _length_dependent_rope(config)
-    absolute = entry.absolute_rope or any(each.get("llama_4_scaling_beta") for each in ropes)
-    by_place = getattr(config, "attn_temperature_tuning", False)
+    by_position = any(each.get("llama_4_scaling_beta") for each in _ropes(config))
+    by_column = getattr(config, "attn_temperature_tuning", False)
     chunking = {
         f"its {rope} RoPE follows the length of the forward pass": rope_limit < math.inf,
-        "it scales queries by their place in the row": by_place,
+        "it scales queries by their place in the row": by_column,
     }
     slicing = {
         "its recurrent layers carry a state along the sample": recurrent,
         "its top-k attention chooses among all of a sample's keys": has_top_k(config),
         **chunking,
     }
-    unchunkable = next((reason for reason, holds in chunking.items() if holds), None)
-    unsliceable = next((reason for reason, holds in slicing.items() if holds), None)
-    # Inkling scales its queries by their column from this one on. Llama 4's are corrected.
-    left_padded = getattr(config, "log_scaling_n_floor", None) or math.inf
-    # A bias turns padding into an input of state-space layers and convolutions.
-    biased = any(getattr(config, setting, False) for setting in STATE_BIASES)
-    biased = biased or (name == "zaya" and config.attention_bias)  # It convolves q and k.
-    carries = stateful or not set(layer_kinds(config)) <= set(ATTENTION_LAYERS)
-    if entry.minds_padding or (biased and carries) or (early and name == "deepseek_v4"):
-        left_padded = 0
+    has_z_loss = bool(getattr(config, "z_loss_coefficient", 0))  # a mean over all positions
     return Capabilities(
         model_type=name,
         family=family,
         checked=name in FAMILIES,
         why_not_pack=unpackable,
         why_not_unpad=unknown or unpackable,
-        why_not_share=unknown or _why_not_branch(config) or unpackable,
-        why_not_chunk=unchunkable or unknown or _why_not_branch(config) or unpackable,
-        why_not_slice=unsliceable or unknown or _why_not_branch(config) or unpackable,
+        why_not_share=unshareable,
+        why_not_chunk=_first_that_holds(chunking) or unshareable,
+        why_not_slice=_first_that_holds(slicing) or unshareable,
         why_not_fuse_loss=unknown,
-        may_pack_by_cu_seq_lens=own_choice,
-        max_row_tokens=config.floor_scale - 1 if by_place else math.inf,
+        may_pack_by_cu_seq_lens=unknown_indexer,
+        max_row_tokens=config.floor_scale - 1 if by_column else math.inf,
         rope=rope,
         rope_limit=rope_limit,
-        relative_positions=rope == "fixed" and not absolute,
-        max_left_padded_tokens=left_padded,
-        # Bamba's z-loss is a mean over all positions.
-        minds_any_padding=entry.minds_padding == "any"
-        or bool(getattr(config, "z_loss_coefficient", 0)),
+        relative_positions=rope == "fixed" and not (entry.absolute_rope or by_position),
+        max_left_padded_tokens=_max_left_padded_tokens(config, cls),
+        minds_any_padding=entry.minds_padding == "any" or has_z_loss,
     )
+
+
+def _first_that_holds(reasons: dict[str, bool]) -> str | None:
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _max_left_padded_tokens(config: PreTrainedConfig, cls: type[PreTrainedModel]) -> float:
+    name = config.model_type
+    # A bias turns padding into an input of state-space layers and convolutions.
+    biases = (*STATE_BIASES, "attention_bias") if name == "zaya" else STATE_BIASES
+    biased = _layers_with_state(config, cls) and any(getattr(config, x, False) for x in biases)
+    compresses_padding = name == "deepseek_v4" and not PACKS_COMPRESSED_KEYS
+    if family_of(name).minds_padding or biased or compresses_padding:
+        return 0
+    # Inkling scales its queries by their column from this one on.
+    return getattr(config, "log_scaling_n_floor", None) or math.inf
 
 
 def why_row_wise(module: nn.Module) -> str | None:
@@ -301,11 +306,16 @@ def _why_not_branch(config: PreTrainedConfig) -> str | None:
     return None
 
 
-def _why_not_pack(config: PreTrainedConfig, *, stateful: bool) -> str | None:
-    name = config.model_type
+def _layers_with_state(config: PreTrainedConfig, cls: type[PreTrainedModel]) -> str | None:
+    """In words, its kinds of layer other than attention that look at earlier tokens."""
     others = sorted({kind for kind in layer_kinds(config) if kind not in ATTENTION_LAYERS})
-    if others or stateful:
-        layers = " and ".join(others) or "recurrent or convolutional"
+    stateful = getattr(cls, "_is_stateful", False)
+    return " and ".join(others) or ("recurrent or convolutional" if stateful else None)
+
+
+def _why_not_pack(config: PreTrainedConfig, cls: type[PreTrainedModel]) -> str | None:
+    name = config.model_type
+    if layers := _layers_with_state(config, cls):
         curable = family_of(name).recurrent
         cure = ", unless hf_attn.patch(model) keeps them apart" if curable else ""
         return f"{name} has {layers} layers, which carry state from one sample to the next{cure}"
