@@ -146,6 +146,13 @@ FAMILIES = {
             "by rows"
         ),
     ),
+    **_each(
+        """
+        cosmos3_edge cosmos3_edge_text glm46v glm4v glm4v_moe glm4v_moe_text glm4v_text glm_ocr
+        glm_ocr_text muse_glimmer muse_glimmer_text paddleocr_vl paddleocr_vl_text
+        """,
+        Family(attention_only="hf_attn does not know how this model's images reach its decoder"),
+    ),
     "phi4_multimodal": Family(attention_only="Phi-4's decoder embeds images and audio itself"),
     "qwen2_audio": Family(
         attention_only="Qwen2-Audio has a loss of its own, and may stretch its text around audio"

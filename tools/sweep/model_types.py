@@ -14,6 +14,7 @@ from transformers.models.auto.modeling_auto import (
 
 from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.models.auto import auto_class
+from hf_attn.models.families import FAMILIES
 
 # A composite that `AutoModelForCausalLM` loads without its vision tower is also swept with it.
 WITH_VISION = "+vision"
@@ -33,7 +34,7 @@ MOST_PARAMETERS = 60_000_000  # More means that shrinking missed a size.
 
 
 def all_names() -> list[str]:
-    composites = [name for name in COMPOSITE if COMPOSITE_FAMILIES.search(name)]
+    composites = [name for name in COMPOSITE if COMPOSITE_FAMILIES.search(name) or name in FAMILIES]
     both_ways = [name for name in composites if CAUSAL.get(name) not in (None, COMPOSITE[name])]
     names = {*CAUSAL, *composites, *(name + WITH_VISION for name in both_ways)}
     return sorted(name + variant for name in names for variant in ("", VARIED))
