@@ -73,7 +73,7 @@ class FlagParser(HfArgumentParser):
                 raise InputError(f"--{name} is required{hint}")
         return RunConfig.from_flags(flags), argparse.Namespace(**own)
 
-    def _for_training(self, recipe: str | None, given: Flags) -> Flags:
+    def _for_training(self, recipe: str | None, given: dict[str, Any]) -> Flags:
         from_recipe = self._from_recipe(recipe) if recipe else {}
         if (
             recipe

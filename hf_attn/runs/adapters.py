@@ -74,7 +74,7 @@ class SavedAdapter:
         rows = getattr(self.config, "trainable_token_indices", None) or []
         return set().union(*rows.values()) if isinstance(rows, dict) else set(rows)
 
-    def resize_embeddings(self, model: PreTrainedModel, vocabulary: int) -> None:
+    def resize_embeddings(self, model: Any, vocabulary: int) -> None:
         """Give the model as many as it had in training. `vocabulary` is the tokenizer's size."""
         rows = model.get_input_embeddings().weight.shape[0]
         needed = max(rows, max(self.trained_tokens, default=-1) + 1)
@@ -101,12 +101,6 @@ class SavedAdapter:
         Args:
             in_place_of_weights: Its tensors replace the model's, and are not copied into them.
         """
-        if has_random_start(self.config):
-            raise InputError(
-                f"{self.name} was trained on what PiSSA's randomised SVD left of the base weights, "
-                "and those cannot be made again. Take the result of its run, and not a checkpoint: "
-                "resuming a finished run of hf-attn train saves that anew."
-            )
         settings = deepcopy(self.config)
         settings.inference_mode, settings.base_model_name_or_path = not trainable, None
         problem = f"the adapter {self.name} does not fit {model.name_or_path}"
@@ -232,7 +226,7 @@ def _token_rows(
     layers = [  # Gemma 4 has a second table, of embeddings for each layer.
         layer
         for layer in model_parts(model)[1].modules()
-        if isinstance(layer, nn.Embedding) and len(layer.weight) == len(embedding.weight)
+        if isinstance(layer, nn.Embedding) and layer.num_embeddings == embedding.num_embeddings
     ]
     frozen = [x for x in (*layers, head) if not any(_is_called(paths[x], name) for name in named)]
     if embedding.weight is head.weight:

@@ -28,7 +28,7 @@ from hf_attn.errors import InputError, as_input_error
 from hf_attn.models.auto import AutoClass, auto_class
 from hf_attn.patches.four_bit_experts import with_experts
 from hf_attn.runs import weights
-from hf_attn.runs.adapters import ADAPTER_CONFIG, SavedAdapter
+from hf_attn.runs.adapters import ADAPTER_CONFIG, SavedAdapter, has_random_start
 from hf_attn.runs.config import RunConfig
 from hf_attn.runs.result import RECORD, Result
 from hf_attn.runs.tokenizer import customised, load_tokenizer, with_tokens
@@ -138,10 +138,30 @@ class BaseModel:
     def is_quantised(self) -> bool:
         return bool(getattr(self.config, "quantization_config", None))
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That which its config names."""
+        return self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
+
     def differs_from_base_of(self, folder: Path) -> bool:
         """Whether the result or the checkpoint in the folder was trained from other weights."""
         recorded = Result.read(folder).base_checksum
         return recorded is not None and self.checksum not in (None, recorded)
+
+    def check_adapters_base(self) -> None:
+        """Refuse an adapter that was trained on other weights than these."""
+        if self.adapter and has_random_start(self.adapter.config):
+            raise InputError(
+                f"{self.adapter.name} was trained on what PiSSA's randomised SVD left of the base "
+                "weights, and those cannot be made again. Take the result of its run, and not a "
+                "checkpoint: resuming a finished run of hf-attn train saves that anew."
+            )
+        if self.adapter and self.differs_from_base_of(self.adapter.folder):
+            raise InputError(
+                f"the adapter {self.adapter.name} was trained on other weights than those of "
+                f"{self.name}. Name its base with --model, or delete its {RECORD} to use it on "
+                "these all the same."
+            )
 
     def row_reader(self, args: PackedTrainingArguments, objective: Objective) -> RowReader:
         config = self.config.get_text_config()
@@ -158,14 +178,9 @@ class BaseModel:
         """The modules, in fp32 on the meta device."""
         return _skeleton(self.auto_class, self.config, self.trust_remote_code)
 
-    def load(self, *, trainable: bool = False, **options: object) -> Any:
+    def load(self, *, trainable: bool = False, **options: Any) -> Any:
         """The model with its adapter, if it has one. `options` go to `from_pretrained`."""
-        if self.adapter and self.differs_from_base_of(self.adapter.folder):
-            raise InputError(
-                f"the adapter {self.adapter.name} was trained on other weights than those of "
-                f"{self.name}. Name its base with --model, or delete its {RECORD} to use it on "
-                "these all the same."
-            )
+        self.check_adapters_base()
         options |= self.hub_options | {"config": deepcopy(self.config)}
         model = load_pretrained(self.auto_class, self.name, **options)
         if self.adapter is None:
@@ -181,13 +196,14 @@ def load_pretrained(model_class: AutoClass, name: str, **options: object) -> Pre
     problem = f"cannot load the model {name}"
     try:
         with as_input_error(problem, *UNLOADABLE):
-            model, report = model_class.from_pretrained(
+            loaded: Any = model_class.from_pretrained(
                 name, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
     except RuntimeError as error:
         if "conversion" not in str(error):
             raise
         raise InputError(f"{problem}: its experts or fused layers lack weights") from error
+    model, report = loaded
     if lacking := sorted([*report["missing_keys"], *(x[0] for x in report["mismatched_keys"])]):
         raise InputError(
             f"{problem}: {len(lacking)} of the weights that its config.json describes are missing "
@@ -207,7 +223,7 @@ def compute_dtype(args: PackedTrainingArguments) -> torch.dtype:
     return torch.bfloat16 if args.bf16 else torch.float32
 
 
-def on_device(run: RunConfig, args: PackedTrainingArguments) -> dict[str, object]:
+def on_device(run: RunConfig, args: PackedTrainingArguments) -> dict[str, Any]:
     """The options that load frozen weights onto this process's device, in the run's precision."""
     options: dict[str, object] = {"dtype": compute_dtype(args), "device_map": {"": args.device}}
     if not run.load_in_4bit:
@@ -227,7 +243,7 @@ def on_device(run: RunConfig, args: PackedTrainingArguments) -> dict[str, object
 
 def own_class(config: PreTrainedConfig) -> AutoClass:
     """The class that a checkpoint names. `AutoModelForCausalLM` may leave a vision tower out."""
-    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    whole: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     if whole and whole.__name__ in (config.architectures or [whole.__name__]):
         return AutoModelForImageTextToText
     return auto_class(config)

@@ -38,7 +38,7 @@ class Outcome:
     tokens_per_second: float | None
     peak_memory_gib: float | None
     # How far each thing that this process saved is from the trained model.
-    differences: dict[str, float] = field(default_factory=dict)
+    differences: dict[str, float | None] = field(default_factory=dict)
 
     @property
     def is_held_out(self) -> bool:

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 from accelerate.utils.memory import clear_device_cache
-from torch import nn
 from transformers import (
     PrinterCallback,
     ProgressCallback,
@@ -133,7 +132,7 @@ def fine_tune(config: RunConfig, progress: TrainerCallback) -> Outcome:
     return replace(outcome, differences=differences)
 
 
-def quiet_trainer(model: nn.Module, args: PackedTrainingArguments, **named: Any) -> PackedTrainer:
+def quiet_trainer(model: Any, args: PackedTrainingArguments, **named: Any) -> PackedTrainer:
     """A trainer that prints nothing by itself."""
     with as_input_error("--report_to", ValueError, RuntimeError):  # if it is not installed
         for tracker in trackers.get_reporting_integration_callbacks(args.report_to):
@@ -202,7 +201,7 @@ def _train(
     base, config, args, folder = run.base, run.config, run.args, run.folder
     model = load_trainable(base, config, args, folder.checkpoint)
     if config.merge:
-        merge.check_mergeable(model)
+        merge.check_mergeable(model, model.active_peft_config)
     random_start = adapters.random_start(model)
     if "torch_compile" not in config.trainer and not args.torch_compile:
         tokens = _planned_tokens(args, run.training) / args.world_size
@@ -259,12 +258,14 @@ def _train(
     return outcome, verify.predict(model, samples, compute_dtype(args))
 
 
-def _save(run: Run, outcome: Outcome, expected: verify.SampleLogits, trained: Path) -> float:
+def _save(run: Run, outcome: Outcome, expected: verify.SampleLogits, trained: Path) -> float | None:
     """Publish the result once it is verified, and return how far it is from the trained model."""
     base, config, args, folder = run.base, run.config, run.args, run.folder
     is_sharded = args.world_size > 1 and config.is_sharded
-    options = verify.wherever_it_fits(expected.dtype) if is_sharded else on_device(config, args)
     clear_device_cache(garbage_collection=True)
+    placement = (
+        verify.wherever_it_fits(base, expected.dtype) if is_sharded else on_device(config, args)
+    )
     with folder.publishing_result(base) as staging:
         try:
             if config.lora_rank:
@@ -273,7 +274,7 @@ def _save(run: Run, outcome: Outcome, expected: verify.SampleLogits, trained: Pa
             else:
                 saving.write_trained_model(base, trained, staging)
             saving.write_companions(base, staging)
-            difference = verify.verify(staging, base, expected, **options)
+            difference = verify.verify(staging, base, expected, placement)
         except ResultError as error:
             kept = trained.rename(tempfile.mkdtemp(prefix="unverified-", dir=folder.path))
             raise ResultError(
@@ -284,10 +285,11 @@ def _save(run: Run, outcome: Outcome, expected: verify.SampleLogits, trained: Pa
     return difference
 
 
-def _merge(run: Run) -> float:
+def _merge(run: Run) -> float | None:
     """From the published adapter, as `hf-attn merge` would."""
     trust = run.config.trust_remote_code
     saved = RunConfig(adapter=run.config.output_dir, trust_remote_code=trust)
+    clear_device_cache(garbage_collection=True)
     tuned = replace(BaseModel.open(saved), stop_tokens=run.base.stop_tokens)
     with run.folder.publishing_merged() as staging:
         return merge.save_merged(tuned, staging)

@@ -292,11 +292,11 @@ def refusing_together() -> Iterator[None]:
 
 def _reading(flags: Mapping[str, Any]) -> dict[str, Any]:
     reading = {name: flags[name] for name in READING + HOLDING_OUT if flags.get(name) is not None}
-    sources = flags["data"] if isinstance(flags["data"], list) else [flags["data"]]
+    sources = data if isinstance(data := flags.get("data"), list) and data else [data]
     own = [source.get("columns") if isinstance(source, dict) else None for source in sources]
     if own[0] and own.count(own[0]) == len(own):  # All sources name the same ones.
         reading["columns"] = own[0]
-    if flags["objective"] != DEFAULTS["objective"]:
+    if flags.get("objective") not in (None, DEFAULTS["objective"]):
         reading |= {name: flags[name] for name in OBJECTIVE_FLAGS if name in flags}
         start = {name: flags.get(name) for name in ("model", "revision", "adapter")}
         reading["started_from"] = recipes.with_paths(start, recipes.absolute)

@@ -31,7 +31,7 @@ def estimate_recipes(
     """For each way to hold the weights, with the run's other settings. The GPUs compute in bf16."""
     adapter = {"lora_rank": config.lora_rank or DEFAULTS["lora_rank"], "merge": config.merge}
     whole = {"lora_rank": 0, "adapter": None, "merge": False}
-    plain = {"load_in_4bit": False, "shard": False, "tp_size": 1}
+    plain: dict[str, Any] = {"load_in_4bit": False, "shard": False, "tp_size": 1}
     config = replace(config, trainer={**config.trainer, "expert_parallel": 1})
     recipes: dict[str, dict[str, Any]] = {
         "lora": adapter,

@@ -82,7 +82,8 @@ def grade(
     settings = generation_settings(model, base, template)
     settings.do_sample, settings.max_new_tokens = False, max_new_tokens
     longest_first = sorted(range(len(questions)), key=lambda n: -len(questions[n].prompt))
-    waiting, answers = longest_first[args.process_index :: args.world_size], {}
+    waiting = longest_first[args.process_index :: args.world_size]
+    answers: dict[int, list[int]] = {}
     while waiting:
         width = len(questions[waiting[0]].prompt) + max_new_tokens
         rows = max((args.max_tokens or BATCH_TOKENS) // width, 1)
@@ -116,7 +117,7 @@ def calls_in(reply: str, template: ChatTemplate) -> list[Call]:
     """The tool calls that a reply makes, whatever its spacing and the order of their arguments."""
     calls: list[Call] = []
     for value in _json_objects(reply):
-        value = value.get("function") if isinstance(value.get("function"), dict) else value
+        value = value["function"] if isinstance(value.get("function"), dict) else value
         arguments = next((value[key] for key in ARGUMENTS if key in value), None)
         if isinstance(value.get("name"), str) and arguments is not None:
             as_text = isinstance(arguments, str)

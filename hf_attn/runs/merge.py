@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from accelerate.utils.memory import clear_device_cache
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, PeftConfig
 from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer, replicate_layers
@@ -29,13 +29,9 @@ from hf_attn.runs.weights import StoredWeights, weight_files
 
 # These change the base weights as the adapter is made, in ways that only its training knew.
 UNREPEATABLE_STARTS = ("astra", "corda", "loftq", "lora_ga")
-PROBES = (
-    "The tide turns twice a day, and the harbour is dry for 3 hours at low water.",
-    "def mean(values):\n    return sum(values) / len(values)\n",
-)
 
 
-def merge(config: RunConfig) -> float:
+def merge(config: RunConfig) -> float | None:
     """Returns how far the saved model is from the base with its adapter."""
     base, folder = BaseModel.open(config, may_be_adapter=True), Path(config.output_dir)
     with result.locked(folder) as was_killed:
@@ -46,10 +42,11 @@ def merge(config: RunConfig) -> float:
             return save_merged(base, staging)
 
 
-def save_merged(base: BaseModel, folder: Path) -> float:
+def save_merged(base: BaseModel, folder: Path) -> float | None:
     """Write the merged model into an empty folder, and verify it."""
-    options = verify.wherever_it_fits("auto")
-    expected = _predictions(base, options)
+    base.check_adapters_base()
+    placement = verify.wherever_it_fits(base, "auto")
+    expected = _predictions(base, placement) if placement else None
     clear_device_cache(garbage_collection=True)
     if base.adapter:
         _write_merged(base, base.adapter, folder)
@@ -58,11 +55,10 @@ def save_merged(base: BaseModel, folder: Path) -> float:
         stored.write(folder, (), stored.read)
         saving.write_config(base, skeleton, folder)
     saving.write_companions(base, folder)
-    return verify.verify(folder, base, expected, **options)
+    return verify.verify(folder, base, expected, placement)
 
 
-def check_mergeable(model: PeftModel) -> None:
-    settings = model.active_peft_config
+def check_mergeable(model: nn.Module, settings: PeftConfig) -> None:
     layers = [x.get_base_layer() for x in model.modules() if isinstance(x, LoraLayer)]
     if getattr(settings, "lora_bias", False) and any(x.bias is None for x in layers):
         reason = "lora_bias adds biases to layers that have none in this model"
@@ -101,6 +97,7 @@ class MergedWeights:
         if isinstance(settings, LoraConfig):  # Neither would work on placeholders.
             settings.init_lora_weights, settings.layer_replication = True, None
         replace(adapter, config=settings).apply(skeleton, in_place_of_weights=True)
+        check_mergeable(skeleton, adapter.config)
         saved = [layer.weight for layer in layers if layer.weight is not shared]
         if self.tied and len(saved) == 1:  # The adapter holds the tied weight under one name.
             layers[0].weight = layers[1].weight = saved[0]
@@ -153,12 +150,10 @@ class MergedWeights:
         return dict(layer.state_dict())
 
 
-def _predictions(base: BaseModel, options: dict[str, object]) -> verify.SampleLogits:
+def _predictions(base: BaseModel, options: dict[str, Any]) -> verify.SampleLogits:
     model = base.load(**options)
-    if base.adapter:
-        check_mergeable(model)
     new = sorted(base.adapter.trained_tokens)[:8] if base.adapter else []
-    encoded = (base.tokenizer.encode(text) or range(3, 11) for text in PROBES)
+    encoded = (base.tokenizer.encode(text) or range(3, 11) for text in verify.TEXTS)
     samples = ([*new, *ids][: verify.TOKENS] for ids in encoded)
     return verify.predict(model, samples, torch.bfloat16 if base.is_quantised else model.dtype)
 
@@ -167,10 +162,13 @@ def _write_merged(base: BaseModel, adapter: SavedAdapter, folder: Path) -> None:
     changes = _replicated_settings(base, adapter)
     merged = None if changes else MergedWeights(base, adapter, base.weight_files)
     with result.scratch(folder) as plain:
-        if is_rebuilt := merged is None or not all(map(merged.stored.has, merged.changed)):
+        is_packed = merged and base.is_quantised and not all(map(merged.stored.has, merged.changed))
+        if is_rebuilt := bool(changes or is_packed):
             config = _save_plain_base(base, adapter, changes, plain)
             merged = MergedWeights(replace(base, config=config), adapter, weight_files(str(plain)))
         assert merged is not None
+        if lacking := [name for name in merged.changed if not merged.stored.has(name)]:
+            raise InputError(f"cannot load the model {base.name}: it lacks {min(lacking)}")
         tied = merged.tied if merged.changed & set(merged.tied) else []
         untied = tied if tied and not torch.equal(*map(merged.value_of, tied)) else []
         merged.stored.write(folder, merged.changed | set(tied), merged.value_of, untied=untied)
@@ -202,7 +200,7 @@ def _save_plain_base(
         with as_input_error(problem, NotImplementedError):
             model.dequantize()
     if changes:
-        decoder = model_parts(model)[1]
+        decoder: Any = model_parts(model)[1]
         replicate_layers(decoder, vars(adapter.config)["layer_replication"])
         for number, layer in enumerate(decoder.layers):  # The copies share their weights.
             decoder.layers[number] = deepcopy(layer)

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_attn.runs.adapters import ADAPTER_CONFIG
@@ -93,7 +92,7 @@ def write_trained_model(base: BaseModel, trained: Path, folder: Path) -> None:
     new = StoredWeights(weight_files(str(trained)), skeleton)
     changed = [name for name in skeleton.state_dict() if new.has(name)]
     if base.is_quantised:  # It was dequantised as it loaded.
-        new.write(folder, changed, new.read, dtype=base.config.dtype or torch.bfloat16)
+        new.write(folder, changed, new.read, dtype=base.dtype)
     else:
         StoredWeights(base.weight_files, skeleton).write(folder, changed, new.read)
     write_config(base, skeleton, folder, is_dequantised=base.is_quantised)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, set_seed
 
 from hf_attn.errors import InputError
@@ -114,7 +113,7 @@ def _make_room_for_tokens(model: PreTrainedModel, base: BaseModel, config: RunCo
     """Give each token that the run adds or names an embedding, and return their ids."""
     added, stock = base.tokenizer.get_added_vocab(), base.stock_tokenizer.get_added_vocab()
     tokens = {added[token] for token in (*(config.add_tokens or ()), *added.keys() - stock.keys())}
-    embedding = model.get_input_embeddings()
+    embedding: Any = model.get_input_embeddings()
     grows = max(tokens, default=0) >= embedding.num_embeddings
     if tokens and _is_sharded(embedding.weight) and (grows or config.lora_rank):
         raise InputError(
@@ -181,5 +180,5 @@ def _looks_untrained(weight: Any, token: int) -> bool:
     return bool(distances.min() <= UNTRAINED * lengths.median())
 
 
-def _is_sharded(weight: Tensor) -> bool:
+def _is_sharded(weight: object) -> bool:
     return hasattr(weight, "device_mesh")

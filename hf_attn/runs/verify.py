@@ -18,6 +18,12 @@ from hf_attn.runs.weights import read_shard
 SAMPLES, TOKENS = 2, 48  # the last tokens of each, where the targets are
 # The largest difference in a token's logits, as a share of the largest logit.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}
+HEADROOM = 1.2  # of the weights' size, for a forward
+TEXTS = (
+    "The tide turns twice a day, and the harbour is dry for 3 hours at low water.",
+    "def mean(values):\n    return sum(values) / len(values)\n",
+)
+Placement = dict[str, Any] | None  # the options with which a model loads, if it fits
 
 
 @dataclass(frozen=True)
@@ -39,27 +45,35 @@ def predict(model: Any, samples: Iterable[list[int]], dtype: torch.dtype) -> Sam
     return SampleLogits(samples, torch.cat(logits), dtype)
 
 
-def wherever_it_fits(dtype: torch.dtype | str) -> dict[str, object]:
-    """The options that spread a model over all accelerators, and leave the rest on the host."""
-    if not torch.accelerator.is_available():
-        return {"dtype": dtype}
-    # With no limit for the host, nothing is written to the disk: the weights are mapped from it.
-    return {"dtype": dtype, "device_map": "auto", "max_memory": get_max_memory() | {"cpu": 2**60}}
+def wherever_it_fits(base: BaseModel, dtype: torch.dtype | str) -> Placement:
+    """Over this machine's accelerators, or else on the host. None if neither has room now."""
+    growth = dtype.itemsize / base.dtype.itemsize if isinstance(dtype, torch.dtype) else 1
+    needed = HEADROOM * growth * sum(file.stat().st_size for file in base.weight_files)
+    accelerators = get_max_memory()
+    host = accelerators.pop("cpu", 0)
+    if needed < sum(accelerators.values()):
+        return {"dtype": dtype, "device_map": "auto", "max_memory": accelerators}
+    return {"dtype": dtype} if needed < host else None
 
 
-def verify(folder: Path, base: BaseModel, expected: SampleLogits, **options: object) -> float:
-    """How far the result in the folder is from `expected`. It raises if that is beyond rounding."""
+def verify(
+    folder: Path, base: BaseModel, expected: SampleLogits | None, placement: Placement
+) -> float | None:
+    """How far the result in the folder is from `expected`. It raises if that is beyond rounding.
+
+    A model that there is no room to run is only loaded without its values, which gives None.
+    """
     try:
         config = RunConfig(model=str(folder), trust_remote_code=base.trust_remote_code)
         saved = BaseModel.open(config, may_be_adapter=True)
-        found = predict(saved.load(**options), expected.samples, expected.dtype).logits
+        _compare_tokenizers(saved, base)
+        if expected is None or placement is None:
+            if saved.adapter is None:
+                saved.load(device_map="meta")
+            return None
+        found = predict(saved.load(**placement), expected.samples, expected.dtype).logits
     except InputError as error:
         raise ResultError(f"the saved result does not load: {error}") from error
-    texts = [base.tokenizer.decode(ids) for ids in expected.samples]
-    texts += [f"a{token}b" for token in (*base.stop_tokens, *_new_tokens(base))]
-    theirs, ours = (x.tokenizer(texts, add_special_tokens=False).input_ids for x in (saved, base))
-    if theirs != ours or saved.tokenizer.chat_template != base.tokenizer.chat_template:
-        raise ResultError("the saved tokenizer reads text otherwise than that of training")
     if found.shape != expected.logits.shape:
         raise ResultError("the saved model has another vocabulary than the trained one")
     shares = (found - expected.logits).abs().amax(1) / expected.logits.abs().amax(1)
@@ -77,17 +91,25 @@ def verify(folder: Path, base: BaseModel, expected: SampleLogits, **options: obj
     return difference
 
 
-def describe(differences: Mapping[str, float]) -> str:
+def describe(differences: Mapping[str, float | None]) -> str:
     """The one line about the check, from how far each thing that was saved is off.
 
-    >>> describe({"result": 0.0, "merged model": 0.012})
-    'loaded again: the result and the merged model match, with logits off by 0.0e+00 and 1.2e-02'
+    >>> describe({"result": 0.012, "merged model": None})
+    'loaded again: the result matches to 1e-02; the merged model is too large to run'
     """
-    names = " and ".join(f"the {name}" for name in differences)
-    verb = "matches" if len(differences) == 1 else "match"
-    shares = " and ".join(f"{share:.1e}" for share in differences.values())
-    return f"loaded again: {names} {verb}, with logits off by {shares}"
+    findings = (
+        f"the {name} is too large to run" if x is None else f"the {name} matches to {x:.0e}"
+        for name, x in differences.items()
+    )
+    return f"loaded again: {'; '.join(findings)}"
 
 
-def _new_tokens(base: BaseModel) -> set[str]:
-    return set(base.tokenizer.get_added_vocab()) - set(base.stock_tokenizer.get_added_vocab())
+def _compare_tokenizers(saved: BaseModel, trained: BaseModel) -> None:
+    new = trained.tokenizer.get_added_vocab().keys() - trained.stock_tokenizer.get_added_vocab()
+    texts = [*TEXTS, *(f"a{token}b" for token in (*trained.stop_tokens, *new))]
+    found, expected = (
+        (x.tokenizer(texts, add_special_tokens=False).input_ids, x.tokenizer.chat_template)
+        for x in (saved, trained)
+    )
+    if found != expected:
+        raise ResultError("the saved tokenizer reads text otherwise than that of training")

@@ -9,6 +9,7 @@ from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from pickle import UnpicklingError
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -197,7 +198,8 @@ class StoredWeights:
         groups = {self._group_of[name] for name in changed if name in self._group_of}
         group_of_key = {key: group for group in groups for key in self._groups[group]}
         waiting: dict[str, Tensor] = {}  # A group's keys may lie in several shards.
-        weight_map, total_size = {}, 0
+        weight_map: dict[str, str] = {}
+        total_size = 0
         for file in self._files:
             tensors = read_shard(file)
             keys = sorted(tensors.keys() & group_of_key.keys(), key=dot_natural_key)
@@ -246,7 +248,7 @@ class StoredWeights:
         first, pattern = next(iter(keys.items()))
         if pattern is None:
             return {group: tensors[first]}
-        converter = deepcopy(self._converters[pattern])
+        converter: Any = deepcopy(self._converters[pattern])
         for key, pattern in keys.items():
             converter.add_tensor(group, key, pattern, tensors[key])
         values = converter.convert(group, model=self._skeleton, config=self._skeleton.config)

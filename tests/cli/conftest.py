@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from hf_attn.cli.main import main
@@ -28,3 +30,10 @@ def without_plots(request, monkeypatch):
     """Drawing one takes longer than a tiny run."""
     if "plot" not in request.node.name:
         monkeypatch.setattr(card, "_plot", lambda *given: given[-1].write_text(card.SIGNATURE))
+
+
+@pytest.fixture(autouse=True)
+def without_collections(request, monkeypatch):
+    """So does freeing its model, in a process that has run many tests."""
+    if "freed" not in request.node.name:
+        monkeypatch.setattr("accelerate.utils.memory.gc", SimpleNamespace(collect=lambda: None))

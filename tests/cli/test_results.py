@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer,
 
 from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.cli.main import main
-from hf_attn.runs import weights
+from hf_attn.runs import base_model, verify, weights
 from tests.cli.support import contents, write
 from tests.helpers import tiny_config
 from tests.short_runs import load
@@ -130,6 +131,30 @@ def test_adapters_that_peft_made_merge_across_shards(family, settings, save_base
         settings.__dict__.get("layer_replication")
         or tensors("merged").keys() == tensors("base").keys()
     )
+
+
+def test_a_model_that_there_is_no_room_to_run_still_merges(save_base, monkeypatch, capsys):
+    save_base("mixtral")
+    adapted = adapter_by_peft(LoraConfig(target_modules=["q_proj"]))
+    monkeypatch.setattr(verify, "get_max_memory", lambda: {"cpu": 1000})
+    monkeypatch.delattr(verify, "predict")
+    assert main(MERGE) == 0 and "too large to run" in capsys.readouterr().out
+    assert_same_logits(load("merged"), adapted)
+    rewrite("base/model.safetensors", lambda x: {k: x[k] for k in x if "1.self_attn.o" not in k})
+    assert main([*MERGE, "--output_dir", "other"]) == 1 and "missing" in capsys.readouterr().err
+
+
+def test_each_model_is_freed_before_the_next_one_loads(run, monkeypatch):
+    stock, loaded, alive = base_model.load_pretrained, [], []
+
+    def load_pretrained(*given, **named):
+        alive.append(sum(weight() is not None for weight in loaded))
+        model = stock(*given, **named)
+        loaded.append(weakref.ref(model.get_input_embeddings().weight))
+        return model
+
+    monkeypatch.setattr(base_model, "load_pretrained", load_pretrained)
+    assert run("--max_steps 1 --merge") == 0 and alive == [0] * 4
 
 
 def test_what_cannot_be_merged_is_refused_before_training(run, capsys):
