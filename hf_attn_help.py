@@ -27,6 +27,7 @@ data:
   --train_on WHAT              the tokens to learn: assistant, last, each_turn or all (assistant)
   --chat_template T            a Jinja file, a tokenizer's JSON file or another model's name
   --chat_template_kwargs JSON  variables for the template: '{"enable_thinking": false}'
+  --max_pixels N               shrink an image that has more pixels than this
   --skip_bad_rows              skip and count broken rows instead of stopping
   --max_samples N              use only this many rows, drawn at random
   --max_length N               the longest sample (the model's context)
@@ -49,7 +50,7 @@ TRAIN = f"""\
 usage: hf-attn train [RECIPE] --model M --data D --output_dir O [flags]
 
 Fine-tune a model. RECIPE is a YAML file of flags, which the command line overrides, or one of:
-dpo, fsdp, full, long, lora, moe, pretrain, qlora, quickstart, reasoning. Defaults are in
+dpo, fsdp, full, long, lora, moe, pretrain, qlora, quickstart, reasoning, vision. Defaults are in
 parentheses, and a recipe may set others. For a first run, try: hf-attn train quickstart
 
 model and folder:
@@ -57,6 +58,7 @@ model and folder:
 {HUB}\
   --adapter A                  go on training this adapter; M is then its base by default
   --add_tokens TOKEN...        add these tokens if they are new, and train their embeddings
+  --train_vision               train the vision tower and its projector too
   --output_dir O               where the result, its checkpoints and its settings go
   --resume_from_checkpoint C   last, or a checkpoint's folder
   --overwrite                  replace the run that is in O
@@ -154,6 +156,8 @@ Answer through the chat template. Without a prompt, each line of input is a turn
 
 {TUNED}\
   --prompt TEXT                the user's message
+  --image FILE...              pictures to ask about, which come before the first message
+  --max_pixels N               shrink a picture that has more pixels than this (as the run did)
   --tools FILE                 a JSON list of the tools that the model may call
   --system TEXT                a system message
   --max_new_tokens N           the longest answer (512)

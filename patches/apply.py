@@ -25,7 +25,7 @@ from hf_attn.layers.offload import HostOffload
 from hf_attn.layers.products import compute_dtype
 from hf_attn.layers.recompute import TILE_TOKENS
 from hf_attn.models.capabilities import capabilities
-from hf_attn.models.parts import model_parts, text_backbones
+from hf_attn.models.parts import model_parts, text_backbones, vision_tower
 from hf_attn.patches import experts, forwards, lean_layers, memory, recurrent
 from hf_attn.patches.fused_loss import causal_lm_forward
 
@@ -72,6 +72,8 @@ def patch(
     forwards.replace(decoder, "forward", _decoder_forward)
     lean_layers.rewrite(decoder)
     experts.rewrite(decoder)
+    if (tower := vision_tower(root)) is not None:
+        forwards.replace(tower, "forward", _tower_forward)
     for layer in recurrent_layers:
         recurrent.hook(layer)
     if generates and root is not decoder:
@@ -153,6 +155,16 @@ def _decoder_forward(
     if tokens is None or not _needs_offloading(decoder, tokens):
         return original(*args, **kwargs)
     with HostOffload(torch.Size([*tokens.shape[:2], decoder.config.hidden_size])):
+        return original(*args, **kwargs)
+
+
+def _tower_forward(
+    tower: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Gradient checkpointing asks for the gradient of the patch embeddings, also of frozen ones."""
+    tensors = (*args, *kwargs.values(), *tower.parameters())
+    learns = any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
+    with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
         return original(*args, **kwargs)
 
 

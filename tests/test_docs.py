@@ -19,6 +19,7 @@ import hf_attn
 from hf_attn.cli.flags import FlagParser
 from hf_attn.cli.main import main
 from tests.helpers import SMOLLM
+from tests.images import support as images
 from tests.models import support
 from tests.test_package import source_files
 
@@ -105,15 +106,25 @@ def reader_has():
 
 
 def reader_of_grids_has():
-    """A tiny Qwen-VL. Its real processor needs torchvision, so each chat is processed already."""
+    """A tiny Qwen-VL. Its real processor needs torchvision, so a chat is its parts' sizes."""
+
+    def processed(chat, **_):
+        return support.processed("qwen2_vl", chat)
+
     return {
         "name": support.load("qwen2_vl").name_or_path,
         "AutoModelForImageTextToText": transformers.AutoModelForImageTextToText,
         "AutoProcessor": SimpleNamespace(
-            from_pretrained=lambda _: SimpleNamespace(apply_chat_template=lambda chat, **_: chat)
+            from_pretrained=lambda _: SimpleNamespace(apply_chat_template=processed)
         ),
-        "chats": [support.processed("qwen2_vl", content) for content in ([2, (4, 4), 3], [5])],
+        "chats": [[2, (4, 4), 3], [5, 2]],
     }
+
+
+def reader_of_images_has():
+    shutil.copytree(images.checkpoint(), "HuggingFaceTB/SmolVLM-256M-Instruct")
+    images.write(".", images.CHATS[:1])
+    return {"hf_attn": hf_attn}
 
 
 def run_python(page, names):
@@ -140,7 +151,8 @@ def test_the_readme_lists_every_page():
 @each_page([x for x in PAGES if blocks(x, "python") and x.name not in RUN_ELSEWHERE])
 def test_python_blocks_run(page, clone):
     names = {} if page.name in SELF_CONTAINED else reader_has()
-    run_python(page, names | (reader_of_grids_has() if page.name == "grids.md" else {}))
+    own = {"grids.md": reader_of_grids_has, "images.md": reader_of_images_has}
+    run_python(page, names | own.get(page.name, dict)())
 
 
 def test_the_tutorial_runs_and_prints_what_it_shows(clone, capsys):

@@ -10,10 +10,12 @@ import pytest
 from transformers import AutoConfig
 
 from tests.helpers import SMOLLM
+from tests.images.support import checkpoint
 
 ROOT = Path(__file__).parents[1]
 PRINTS = {
     "accelerate_loop": "epoch 1: DPMetadata",
+    "count_shapes": r"right: '\d\.'  before: .*  after: ",
     "own_loss": r"mean weighted loss: [1-9]",
     "packed_trainer": r"[1-9]\d* tokens were shared",
 }
@@ -29,7 +31,8 @@ def model(model_folder, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_an_example_runs(example, model, monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", [str(example), model, "out"])
+    given = [checkpoint(), "out", "2"] if example.stem == "count_shapes" else [model, "out"]
+    monkeypatch.setattr("sys.argv", [str(example), *given])
     runpy.run_path(str(example), run_name="__main__")
     assert re.search(PRINTS.get(example.stem, "EXTEND: 4 prefills"), capsys.readouterr().out)
 

@@ -23,6 +23,7 @@ OTHER_BENCHMARKS = {
     "loading": "data_loading:bench_loading",
     "top_k": "model_calls:bench_top_k",
     "experts": "experts:bench_experts",
+    "images": "images:bench_images",
 }
 BENCHMARKS = USUAL_BENCHMARKS | OTHER_BENCHMARKS
 

@@ -11,7 +11,7 @@ from hf_attn.runs.conversation import Dialogue
 FLAGS = (
     "model adapter revision trust_remote_code "
     "chat_template chat_template_kwargs load_in_4bit quantise_experts use_cpu bf16 fp16 seed "
-    "prompt system max_new_tokens temperature tools"
+    "prompt system max_new_tokens temperature tools image max_pixels"
 ).split()
 
 
@@ -22,6 +22,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--max_new_tokens", type=int, default=512, help="The longest answer.")
     parser.add_argument("--temperature", type=float, help="0 is greedy. Unset, it is the model's.")
     parser.add_argument("--tools", type=Path, help="A JSON file of the tools that it may call.")
+    parser.add_argument(
+        "--image", type=Path, nargs="+", action="extend", help="Pictures for the first question."
+    )
     config, options = parser.read(argv, "model")
     conversation = Dialogue(
         config,
@@ -29,6 +32,7 @@ def main(argv: list[str]) -> int:
         max_new_tokens=options.max_new_tokens,
         temperature=options.temperature,
         tools=options.tools,
+        images=options.image or (),
     )
     for turn in _typed_turns() if options.prompt is None else [options.prompt]:
         conversation.reply(turn, lambda piece: say(piece, end=""))

@@ -44,6 +44,8 @@ def _as_text(report: inspection.Report) -> str:
         f"without a target: {_listed(report['without_target'])}",
         *inspection.describe_features(report["why_not"]),
     ]
+    if report["images"]:
+        lines.append(f"distinct images: {report['images']:,}")
     if seen := report["seen_in_training"]:
         lines.append(inspection.describe_seen(seen, report["evaluation_rows"]))
     if plan := report["plan"]:

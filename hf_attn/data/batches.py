@@ -19,10 +19,17 @@ from hf_attn.data.shapes.columns import OPTIONAL, tidy
 from hf_attn.data.sources import Source
 from hf_attn.data.tokenise import SKIPPED, SWITCHED_OFF, TURN_GROUP, Chunk, LoadOptions, rows_of
 from hf_attn.errors import InputError
+from hf_attn.packing.pixels import IMAGES, ImageRef
 
 CHUNK_ROWS, CHUNK_CHARACTERS = 1000, 500_000
 MAX_WORKERS = 16  # One process reads the source, and cannot feed more than these.
 OWN_TYPES = {"is_text": pa.bool_(), "where": pa.string(), TURN_GROUP: pa.int64()}
+IMAGE_FIELDS = {
+    x: pa.string() if kind is str else pa.int64() for x, kind in ImageRef.__annotations__.items()
+}
+OWN_TYPES |= {
+    side + IMAGES: pa.list_(pa.struct(IMAGE_FIELDS)) for side in ("", "chosen_", "rejected_")
+}
 Tables = list[dict[str, pa.Array | list[object]]]  # Kept columns are lists, until they have a type.
 
 
@@ -55,6 +62,7 @@ def batches(
             raise tables
         for what, count in findings.counts.items():
             report.add(what, findings.firsts[what], count)
+        report.files |= findings.files
         for table in tables:
             for name in options.columns.keep:
                 kind = types.get(name) or _typed(name, table[name][:1], table["where"], None).type

@@ -15,11 +15,11 @@ from filelock import FileLock
 from transformers.utils.logging import tqdm
 
 from hf_attn.data.batches import batches, worker_count
-from hf_attn.data.records import Report
+from hf_attn.data.records import Report, stamp
 from hf_attn.data.sources import Source, checksum
 from hf_attn.data.tokenise import LoadOptions
 from hf_attn.errors import InputError
-from hf_attn.packing import sample
+from hf_attn.packing import pixels, sample
 
 ATTEMPTS = 3  # to read a source from start to end without its changing
 
@@ -30,7 +30,9 @@ def cached_dataset(source: Source, options: LoadOptions) -> datasets.Dataset:
 
     for _ in range(ATTEMPTS):
         before = version()
-        folder = Path(datasets.config.HF_DATASETS_CACHE, "hf_attn", _key(before[1], options))
+        folder = Path(
+            datasets.config.HF_DATASETS_CACHE, "hf_attn", _key(source, before[1], options)
+        )
         folder.mkdir(parents=True, exist_ok=True)
         table, receipt = folder / "rows.arrow", folder / "receipt.json"
         with FileLock(folder / "lock"):
@@ -46,12 +48,15 @@ def cached_dataset(source: Source, options: LoadOptions) -> datasets.Dataset:
     raise InputError(f"{source.name} keeps changing while it is read. Let its writer finish first.")
 
 
-def _key(identity: object, options: LoadOptions) -> str:
+def _key(source: Source, identity: object, options: LoadOptions) -> str:
     tokenizer, columns = options.tokenizer, options.columns
     tokenizer("")  # clears the truncation and padding that the caller's last call left in it
     backend = tokenizer.backend_tokenizer
     digest = hashlib.sha256(backend.to_str().encode())
-    for path in [*sorted(Path(__file__).parent.rglob("*.py")), Path(sample.__file__)]:
+    for path in [
+        *sorted(Path(__file__).parent.rglob("*.py")),
+        *(Path(str(x.__file__)) for x in (sample, pixels)),
+    ]:
         digest.update(path.read_bytes())
     parts = [
         [transformers.__version__, tokenizers.__version__, identity, backend.encode_special_tokens],
@@ -59,6 +64,9 @@ def _key(identity: object, options: LoadOptions) -> str:
         [columns.mapping, sorted(columns.left_out), columns.keep],
         [options.train_on, options.skip_bad_rows, options.pairs],
     ]
+    if options.images:  # whose paths start from these folders
+        folders = [path.absolute().parent for path in source.files] or [Path.cwd()]
+        parts.append([options.images.key, folders])
     digest.update(ascii(parts).encode())
     return digest.hexdigest()[:32]
 
@@ -67,7 +75,8 @@ def _report_if_intact(table: Path, receipt: Path) -> Report | None:
     """Arrow would read a table that is cut short, or that a crash has left zeros in, as it is."""
     with suppress(FileNotFoundError, ValueError):
         saved = json.loads(receipt.read_text())
-        if saved.pop("checksum") == checksum(table):
+        is_current = all(stamp(Path(path)) == then for path, then in saved["files"].items())
+        if is_current and saved.pop("checksum") == checksum(table):
             return Report(**saved)
     return None
 

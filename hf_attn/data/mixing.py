@@ -20,6 +20,7 @@ from torch.utils.data import IterableDataset
 from hf_attn.attention.boundaries import Ints
 from hf_attn.data.tokenise import TURN_GROUP, Row
 from hf_attn.errors import InputError
+from hf_attn.packing.pixels import IMAGES
 
 SOURCE_NAME = "source_name"  # the column that rows get when there are several sources
 MAX_REPEATS = 100_000_000  # rows that weights may add to an epoch
@@ -131,11 +132,21 @@ def _turns_with_copies(turns: Ints, records: Ints, tokens: Ints, wanted: int) ->
 def fingerprints(rows: Dataset) -> Ints:
     """For each row, a number that only its copies share. It holds within this process."""
     names = [name for name in rows.column_names if name.endswith("input_ids")]  # two for a pair
+    pictured = [name for name in rows.column_names if name.endswith(IMAGES)]
     hashes: list[int] = []
-    for table in rows.select_columns(names).with_format("arrow").iter(batch_size=1000):
-        columns = [[ids.tobytes() for ids in column.to_numpy()] for column in table.columns]
+    for table in rows.select_columns(names + pictured).with_format("arrow").iter(batch_size=1000):
+        columns = [[ids.tobytes() for ids in table[name].to_numpy()] for name in names]
+        columns += [list(map(_checksums, table[name].to_pylist())) for name in pictured]
         hashes += map(hash, zip(*columns, strict=True))
     return np.array(hashes, dtype=np.int64)
+
+
+def _checksums(images: list[Row] | None) -> tuple[str, ...]:
+    return tuple(image["checksum"] for image in images or ())
+
+
+def _content(row: Row) -> tuple[object, ...]:
+    return (*row["input_ids"], *_checksums(row.get(IMAGES)))
 
 
 def _passes(
@@ -164,7 +175,7 @@ class MixedStream(IterableDataset[Row]):
         units = (unit for n in range(len(sources)) for unit in self._units(n, held=True))
         self.held_out = [row for n, unit in enumerate(units) for row in _numbered(unit, n)]
         kept_out = self.held_out if sampling.keep_copies_together else []
-        self._kept_out = {tuple(row["input_ids"]) for row in kept_out}
+        self._kept_out = set(map(_content, kept_out))
 
     def __iter__(self) -> Iterator[Row]:
         def timed(number: int) -> Iterator[tuple[float, list[Row]]]:
@@ -179,7 +190,7 @@ class MixedStream(IterableDataset[Row]):
         generator = random.Random(f"{self.sampling.seed} {number}")
         for lap in range(math.ceil(weight)):
             for unit in self._units(number, held=False):
-                is_copy = not self._kept_out.isdisjoint(tuple(row["input_ids"]) for row in unit)
+                is_copy = not self._kept_out.isdisjoint(map(_content, unit))
                 if generator.random() < weight - lap and not is_copy:
                     yield unit
 

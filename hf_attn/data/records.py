@@ -4,7 +4,9 @@ import json
 import math
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_attn.errors import InputError
@@ -23,14 +25,22 @@ class Record(NamedTuple):
     fields: Any
     problem: str | None = None  # why it cannot be read, where the rows after it still can
     from_arrow: bool = False  # Each of its objects has the keys of all the others, as nulls.
+    folder: Path = Path()  # from which the paths of its images start
 
 
 @dataclass(kw_only=True)
 class Report:
-    """For each kind of finding: how often it came up, and where it first did."""
+    """For each kind of finding: how often it came up, and where it first did.
+
+    `files` has the `stamp` of each file besides the source's own that the rows rest on.
+    """
 
     counts: dict[str, int] = field(default_factory=dict)
     firsts: dict[str, str] = field(default_factory=dict)
+    files: dict[str, list[int]] = field(default_factory=dict)
+
+    def rest_on(self, path: Path) -> None:
+        self.files[str(path)] = stamp(path)
 
     def add(self, what: str, where: str, count: int = 1) -> None:
         self.counts[what] = self.counts.get(what, 0) + count
@@ -40,6 +50,14 @@ class Report:
         for what, count in self.counts.items():
             message = f"{what}: {count:,} (first: {self.firsts[what]})"
             warnings.warn(message, stacklevel=stacklevel + 1)
+
+
+def stamp(path: Path) -> list[int]:
+    """Numbers that change whenever a file does. Empty if there is none."""
+    with suppress(OSError, ValueError):
+        status = path.stat()
+        return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return []
 
 
 class WrittenNumber(float):
@@ -125,6 +143,8 @@ def checked_size(root: object) -> int:
                 below += value.values()
             elif isinstance(value, list):
                 below += value
+            elif isinstance(value, bytes):
+                size += len(value)
             elif isinstance(value, Unreadable):
                 raise InputError(value.problem)
         if size > MAX_CHARACTERS:

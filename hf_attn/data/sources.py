@@ -238,17 +238,18 @@ def _file_records(
     for path in others:
         report.add("Files of another split, not read", str(path))
     for path in files:
-        suffix, lines = _format_of(path), read_lines(path, encoding)
+        suffix, lines, folder = _format_of(path), read_lines(path, encoding), path.parent
         if suffix in JSON:
-            yield from json_records(path, lines)
+            records = json_records(path, lines)
         elif suffix in CSV:
-            yield from csv_records(path, lines, columns, report, tabs=suffix == ".tsv")
+            records = csv_records(path, lines, columns, report, tabs=suffix == ".tsv")
         elif suffix in TEXT:
-            yield from text_records(path, lines, columns, report)
+            records = text_records(path, lines, columns, report)
         elif suffix == ".xlsx":
-            yield from xlsx_records(path, columns, report)
+            records = xlsx_records(path, columns, report)
         else:
-            yield from parquet_records(path, columns)
+            records = parquet_records(path, columns)
+        yield from (record._replace(folder=folder) for record in records)
 
 
 def _format_of(path: Path) -> str:

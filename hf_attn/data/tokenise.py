@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from tokenizers import Encoding
 from transformers import PreTrainedTokenizerBase
 
+from hf_attn.data.chat.replies import Span
 from hf_attn.data.chat.targets import TRAIN_ON, Note, SampleText, TargetFinder
 from hf_attn.data.chat.template import checked_variables
+from hf_attn.data.images import ImageReader, LazyProcessor
 from hf_attn.data.records import MAX_CHARACTERS, Record, Report, text_of
-from hf_attn.data.shapes import unused
+from hf_attn.data.shapes import image_parts, unused
 from hf_attn.data.shapes.columns import Columns
 from hf_attn.data.shapes.conversations import (
     MESSAGES_AS_TEXT,
@@ -22,8 +24,9 @@ from hf_attn.data.shapes.conversations import (
 )
 from hf_attn.data.shapes.token_rows import token_rows
 from hf_attn.data.shapes.tools import unfilled, was_filled
-from hf_attn.errors import InputError
+from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.loss.chunked import IGNORE_INDEX
+from hf_attn.packing.pixels import IMAGES, ImageRef
 
 Row = dict[str, Any]
 Chunk = list[tuple[int, Record]]  # neighbouring records, with their numbers in the source
@@ -31,7 +34,7 @@ BATCH_CHARACTERS = 1_000_000  # for one call of the tokenizer
 MAX_SAMPLE_CHARACTERS = 16 * MAX_CHARACTERS  # in all the samples of one record
 SKIPPED, SWITCHED_OFF = "Bad rows skipped", "Records that are switched off, skipped"
 TURN_GROUP = "turn_group"  # the column that is the same for all samples of one conversation
-OWN_COLUMNS = ("input_ids", "labels", "is_text", "where", TURN_GROUP)
+OWN_COLUMNS = ("input_ids", "labels", "is_text", "where", TURN_GROUP, IMAGES)
 SIDES = ("chosen", "rejected")
 
 
@@ -44,6 +47,8 @@ class LoadOptions:
     train_on: str
     skip_bad_rows: bool
     variables: Mapping[str, object]  # for the chat template
+    processor: LazyProcessor | None = None
+    max_pixels: int | None = None
     streaming: bool = False
     pairs: bool = False
 
@@ -57,7 +62,13 @@ class LoadOptions:
             raise InputError(f"train_on must be one of {TRAIN_ON}, got {self.train_on!r}.")
         if clash := [name for name in self.columns.keep if name in OWN_COLUMNS]:
             raise InputError(f"Cannot keep the column {clash[0]!r}: the result has its own.")
+        if self.max_pixels is not None and self.max_pixels < 1:
+            raise InputError(f"max_pixels must be positive, got {self.max_pixels}.")
         checked_variables(self.variables)
+
+    @cached_property
+    def images(self) -> ImageReader | None:
+        return self.processor and ImageReader(self.processor, self.max_pixels, self.variables)
 
     @cached_property
     def finder(self) -> TargetFinder | None:
@@ -84,9 +95,9 @@ def rows_of(chunk: Chunk, options: LoadOptions, report: Report) -> Iterator[list
         own: Row = {"where": record.where}
         own |= {TURN_GROUP: number} if options.train_on == "each_turn" else {}
         try:
-            rows = _read(record, own, options, partial(report.add, where=record.where))
+            rows = _read(record, own, options, report)
         except ValueError as error:
-            if not options.skip_bad_rows:
+            if not options.skip_bad_rows or isinstance(error, UnsupportedError):
                 raise InputError(f"{record.where}: {error}") from None
             report.add(SKIPPED, f"{record.where}: {error}")
             continue
@@ -100,11 +111,11 @@ def rows_of(chunk: Chunk, options: LoadOptions, report: Report) -> Iterator[list
         yield _tokenised(pending, options, report)
 
 
-def _read(record: Record, own: Row, options: LoadOptions, note: Note) -> list[_Pending]:
+def _read(record: Record, own: Row, options: LoadOptions, report: Report) -> list[_Pending]:
     """The rows of one record, with these columns of their `own`."""
     if record.problem:
         raise InputError(record.problem)
-    columns = options.columns
+    columns, note = options.columns, partial(report.add, where=record.where)
     fields, kept = columns.select(record.fields)
     if record.from_arrow or was_filled(fields):
         fields = unfilled(fields)
@@ -112,10 +123,27 @@ def _read(record: Record, own: Row, options: LoadOptions, note: Note) -> list[_P
         note(SWITCHED_OFF)
         return []
     shape = None if options.pairs else columns.shape(fields, record.fields)
+    is_chat = shape is None or shape.kind not in ("tokens", "text")
+    name, column = image_parts.pop_column(fields if is_chat else {})
+
+    def samples(conversation: Conversation) -> list[SampleText]:
+        if not column and not any("images" in message for message in conversation.messages):
+            return _samples(conversation, options.finder, options.train_on, note)
+        if (reader := options.images) is None:
+            raise InputError(
+                "images need a model that sees, and this one reads only text. Use another (in "
+                f"Python, pass its processor), or do without them: --columns {name}="
+            )
+        conversation = image_parts.with_images(conversation, column)
+        messages, images = reader.read(conversation.messages, record.folder, report)
+        conversation = conversation._replace(messages=messages)
+        texts = _samples(conversation, reader.finder, options.train_on, note)
+        return [reader.expanded(text, images) for text in texts]
+
     if shape is None:
         if not (pair := read_pair(fields, columns.left_out))[0].messages:
             note("Pairs without a prompt, read as plain text whose common start is the prompt")
-        sides = [_samples(side, options, note) for side in pair]
+        sides = list(map(samples, pair))
         if max(map(len, sides)) > 1:
             raise InputError(
                 "the two sides part before their last replies, and the chat template rewrites the "
@@ -133,19 +161,21 @@ def _read(record: Record, own: Row, options: LoadOptions, note: Note) -> list[_P
         rows = [_Pending([document], own | kept)]
     else:
         conversation = ConversationReader(fields, columns.left_out).read(shape)
-        rows = [_Pending([text], own | kept) for text in _samples(conversation, options, note)]
+        rows = [_Pending([text], own | kept) for text in samples(conversation)]
     if fields := {name: x for name, x in fields.items() if name not in columns.passed_over}:
         shown = "\n".join(sample.text for row in rows for sample in row.texts)
         unused.check_unused(fields, shape.kind if shape else "pair", shown)
     return rows
 
 
-def _samples(record: Conversation, options: LoadOptions, note: Note) -> list[SampleText]:
-    if record.messages and options.finder:
+def _samples(
+    record: Conversation, finder: TargetFinder | None, train_on: str, note: Note
+) -> list[SampleText]:
+    if record.messages and finder:
         if record.as_text and not record.as_text[0].strip():
             raise InputError("the prompt is empty. Add it, or skip such rows: --skip_bad_rows")
         samples, size = [], 0
-        for sample in options.finder.samples(record, options.train_on, note):
+        for sample in finder.samples(record, train_on, note):
             samples.append(sample)
             if (size := size + len(sample.text)) > MAX_SAMPLE_CHARACTERS:
                 limit = f"{MAX_SAMPLE_CHARACTERS:,} characters"
@@ -158,7 +188,7 @@ def _samples(record: Conversation, options: LoadOptions, note: Note) -> list[Sam
         )
     prompt, answer = record.as_text
     targets = [(len(prompt), len(prompt + answer))] if answer.strip() else []
-    spans = None if options.train_on == "all" else targets
+    spans = None if train_on == "all" else targets
     return [SampleText(text=prompt + answer, targets=spans, templated=False)]
 
 
@@ -168,13 +198,16 @@ def _tokenised(pending: list[_Pending], options: LoadOptions, report: Report) ->
     plain = [sample.text for sample in samples if not sample.templated]
     # This call also clears the truncation and padding that the caller's last one left behind.
     encodings = iter(tokenizer(plain or [""], verbose=False).encodings)
-    texts = [sample.text for sample in samples if sample.templated]
+    texts = [sample.text for sample in samples if sample.templated and sample.images is None]
     chats = iter(options.finder.escaper.encode(texts) if options.finder else ())
     ends, rows = (tokenizer.bos_token_id, tokenizer.eos_token_id), []
     for own, columns in pending:
         row: Row = {}
         for side, sample in zip(SIDES, own, strict=False):
-            if sample.templated:
+            images: list[ImageRef] = []
+            if options.images and sample.images is not None:
+                ids, labels, images = tokens_with_images(sample, options.images)
+            elif sample.templated:
                 ids, labels = _label_chat(sample, *next(chats))
             else:
                 ids, labels = _label_text(sample, next(encodings), *ends)
@@ -182,6 +215,9 @@ def _tokenised(pending: list[_Pending], options: LoadOptions, report: Report) ->
                 row |= {f"{side}_input_ids": ids, f"{side}_labels": _to_the_end(ids, labels)}
             else:
                 row = {"input_ids": ids, "labels": labels, "is_text": sample.is_text}
+            if options.images:
+                name = f"{side}_{IMAGES}" if options.pairs else IMAGES
+                row[name] = [image._asdict() for image in images] or None
         row |= columns
         for name in [f"{side}_labels" for side in SIDES] if options.pairs else ["labels"]:
             if row[name][1:].count(IGNORE_INDEX) >= len(row[name]) - 1:  # The first is no target.
@@ -191,16 +227,34 @@ def _tokenised(pending: list[_Pending], options: LoadOptions, report: Report) ->
     return rows
 
 
+def tokens_with_images(
+    sample: SampleText, reader: ImageReader
+) -> tuple[list[int], list[int], list[ImageRef]]:
+    """Its ids, its labels and its images with their places. No token of an image is a target."""
+    ((ids, encoding),) = reader.finder.escaper.encode([sample.text])
+    labels, images = _label_chat(sample, ids, encoding)[1], []
+    for image, span in sample.images or ():
+        start, stop = _tokens_in(span, encoding)
+        labels[start:stop] = [IGNORE_INDEX] * (stop - start)
+        images.append(image._replace(start=start, stop=stop))
+    return ids, labels, images
+
+
 def _label_chat(sample: SampleText, ids: list[int], encoding: Any) -> tuple[list[int], list[int]]:
-    """A token is a target if any of it lies in a span. Bisection spares listing all offsets."""
     if sample.targets is None:
         return ids, list(ids)
-    labels, places, characters = [IGNORE_INDEX] * len(ids), range(len(ids)), encoding.token_to_chars
-    for start, end in sample.targets:
-        first = bisect_right(places, start, key=lambda place: characters(place)[1])
-        last = bisect_left(places, end, first, key=lambda place: characters(place)[0])
+    labels = [IGNORE_INDEX] * len(ids)
+    for span in sample.targets:
+        first, last = _tokens_in(span, encoding)
         labels[first:last] = ids[first:last]
     return ids, labels
+
+
+def _tokens_in(span: Span, encoding: Any) -> tuple[int, int]:
+    """The tokens of which any part lies in the span. Bisection spares listing all offsets."""
+    places, characters = range(len(encoding)), encoding.token_to_chars
+    first = bisect_right(places, span[0], key=lambda place: characters(place)[1])
+    return first, bisect_left(places, span[1], first, key=lambda place: characters(place)[0])
 
 
 def _label_text(

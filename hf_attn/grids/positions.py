@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_attn.packing.sample import read_column
+from hf_attn.packing.pixels import IMAGES, inputs_alone
+from hf_attn.packing.sample import read_column, read_sample
 
 GRIDS = ("image_grid_thw", "video_grid_thw")
 
@@ -14,9 +15,9 @@ GRIDS = ("image_grid_thw", "video_grid_thw")
 def multimodal_position_ids(model: nn.Module, sample: Mapping[str, Any]) -> Tensor:
     """One sample's positions, [4, tokens] on the CPU: token count, time, height and width.
 
-    `sample` is what the model's processor returns for one conversation. Store the result in it as
-    `position_ids`, for `PackingCollator`. The weights are not used, so the model may be wrapped,
-    or on the meta device. Here one token of text is followed by an image of 2 x 2 tokens:
+    `sample` is a row of `load_samples`, or what the processor returns for one chat. Store the
+    result in it as `position_ids`, for `PackingCollator`. The weights are not used, so the model
+    may be wrapped, or on the meta device. Here one token of text precedes an image of 2 x 2:
 
     >>> from transformers import Qwen2VLConfig, Qwen2VLModel
     >>> config = Qwen2VLConfig(text_config={"num_hidden_layers": 1}, vision_config={"depth": 1})
@@ -34,6 +35,9 @@ def multimodal_position_ids(model: nn.Module, sample: Mapping[str, Any]) -> Tens
         )
     if "input_ids" not in sample:
         raise ValueError(f"the sample has no input_ids, only {list(sample)}. Process it first.")
+    if sample.get(IMAGES) is not None:
+        read = read_sample(sample, "the sample")
+        sample = inputs_alone(read.ids, read.images)
     ids = torch.tensor(read_column(sample, "input_ids", "the sample", None))
 
     def column(key: str, default: Tensor) -> Tensor:

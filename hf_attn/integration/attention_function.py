@@ -103,6 +103,8 @@ def attention_forward(
         out = layout.request.remote.attend(module, query, key, value, config, context)
     else:
         out = run_attention(query, key, value, config=config, context=context)
+    if layout is not None and layout.image_blocks and config.sliding_window in layout.image_blocks:
+        out = layout.image_blocks[config.sliding_window].attend(out, query, key, value, config)
     return out.contiguous(), None  # Models `view` the result, as they can eager's.
 
 

@@ -22,6 +22,7 @@ from hf_attn.attention.boundaries import BUILD_BEFOREHAND
 from hf_attn.errors import UnsupportedError
 from hf_attn.integration import absolute_positions, guards, neftune, reading, unpadding
 from hf_attn.integration.guards import Unavailable
+from hf_attn.integration.image_blocks import ImageBlocks
 from hf_attn.integration.layout import (
     CONTEXT,
     NAME,
@@ -32,7 +33,7 @@ from hf_attn.integration.layout import (
     layout_in,
     request_in,
 )
-from hf_attn.integration.mask_function import LayoutCarrier
+from hf_attn.integration.mask_function import LayoutCarrier, LazyMask, lazy_masks_in
 from hf_attn.integration.unpadding import PatchOptions
 from hf_attn.models.capabilities import (
     neftune_embedding,
@@ -166,6 +167,9 @@ def _note_composite_inputs(
     arguments[CONTEXT] = request.replace(outer=outer)
     if known and patch_options(backbone) is not None:
         unpadding.take_tree(arguments)
+        unwanted = backbone.training or request_in(arguments).tree is not None
+        if unwanted and arguments.get("use_cache") is None and reading.cache_of(arguments) is None:
+            arguments["use_cache"] = False  # SmolVLM would make one, and a cache prevents packing.
     noisy = backbone.training and neftune_embedding(backbone) is not None
     if noisy and (tokens := reading.tokens_of(arguments)) is not None:
         neftune.scale_by_sample(backbone, _read(arguments, tokens))
@@ -233,7 +237,10 @@ def _prepare(
         absolute_positions.fill_in(can, layout, arguments)
     if can.rope in ("dynamic", "longrope"):
         absolute_positions.prepare_rope(backbone, can, layout, arguments)
+    masks = lazy_masks_in(arguments.get("attention_mask"))
     arguments, layout = unpadding.repack(backbone, can, state.options, layout, arguments, tokens)
+    if layout.request.outer.has_media and (blocks := _image_blocks(masks, layout)):
+        arguments["attention_mask"], layout = None, layout.replace(image_blocks=blocks)
     if layout.repacking is None and can.family is not None and can.family.recurrent:
         can = of_backbone(config, cls, patched=False)  # Only a repacked row is kept apart.
     if can.may_pack_by_cu_seq_lens and arguments.get("cu_seq_lens_q") is not None:
@@ -246,6 +253,27 @@ def _prepare(
     if "logits_to_keep" in state.parameters:
         arguments["logits_to_keep"] = None  # or Gemma 4's last layers would run on a few tokens
     return arguments, layout
+
+
+def _image_blocks(masks: list[LazyMask], layout: BatchLayout) -> dict[int | None, ImageBlocks]:
+    """What stands in for the masks of a pack's images. Empty if the masks are to stay."""
+    general = [mask for mask in masks if mask.rule(has_media=True) is None]
+    overlays = [x for mask in general if mask.padding is None and (x := mask.image_overlay())]
+    if len(overlays) < len(general) and layout.request.tree is not None:
+        raise UnsupportedError("this model's mask cannot follow shared prefixes: switch them off")
+    slices, repacking = layout.slices, layout.repacking
+    if slices is None or layout.has_past or len(overlays) < len(general):
+        return {}
+    return {
+        window: ImageBlocks.of(
+            repacking.gather(numbers) if repacking else numbers,
+            slices.seq_info,
+            window,
+            whole_images=whole_images,
+        )
+        for numbers, window, whole_images in overlays
+        if len(numbers) == 1
+    }
 
 
 _prepare_on_host = torch.compiler.disable(_prepare, reason=BUILD_BEFOREHAND)

@@ -4,9 +4,9 @@ transformers describes a mask as closures nested in closures. Those that say onl
 window" or "chunks" are read into a `Rule`, which kernels can run.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from hf_attn.models.capabilities import reads_its_mask
 
 Captured = dict[str, Any]  # the variables that a function closes over, by name
 MaskFunction = Callable[..., Any]
+BLOCKS = "blockwise_overlay"  # what lets the tokens of an image see each other
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,19 @@ class Rule:
     causal: bool = False
     sliding_window: int | None = None
     chunk_size: int | None = None
+
+
+class ImageOverlay(NamedTuple):
+    """A causal mask in which the tokens of an image also see each other.
+
+    Attributes:
+        numbers: [B, T], each token's image, or -1.
+        whole_images: Whether they do so even beyond the window.
+    """
+
+    numbers: Tensor
+    window: int | None
+    whole_images: bool
 
 
 class LayoutCarrier:
@@ -64,7 +78,7 @@ class LazyMask:
         self.decode_mask = masking_utils.sdpa_mask(**arguments) if self.decoding else None
         self.memo: Memo = {}
         self._traced = torch.compiler.is_compiling()
-        self._rule = None if self._traced else _read_rule(self.function)
+        self._rule = None if self._traced else _read_rule(_terms(self.function))
 
     def rule(self, *, has_media: bool = False) -> Rule | None:
         """Which keys a query sees. None if the mask says more than a `Rule` can, or may."""
@@ -73,6 +87,18 @@ class LazyMask:
         if has_media and self.config.model_type.startswith("gemma"):
             return None
         return self._rule_without_closures()
+
+    def image_overlay(self) -> ImageOverlay | None:
+        """None unless images are all that keeps this mask from being a `Rule`."""
+        terms = [] if self._traced else list(_terms(self.function))
+        makers = [maker for maker, _ in terms]
+        rule = _read_rule(term for term in terms if term[0] != BLOCKS)
+        if makers.count(BLOCKS) != 1 or rule is None or not rule.causal or rule.chunk_size:
+            return None
+        place = makers.index(BLOCKS)
+        whole_images = "sliding_window_overlay" not in makers[place:]
+        numbers = terms[place][1]["block_sequence_ids"]
+        return ImageOverlay(numbers, rule.sliding_window, whole_images)
 
     def dense(self) -> Tensor:
         """The boolean mask [B, 1, T, S] that stock SDPA would get."""
@@ -153,10 +179,10 @@ def lazy_masks_in(mask: object) -> list[LazyMask]:
     return [each for each in masks if isinstance(each, LazyMask)]
 
 
-def _read_rule(function: MaskFunction) -> Rule | None:
-    """The rule that `function` states, or None if it says more than a `Rule` can."""
+def _read_rule(terms: Iterable[tuple[str, Captured]]) -> Rule | None:
+    """The rule that a mask's terms state, or None if they say more than a `Rule` can."""
     rule = Rule()
-    for maker, held in _terms(function):
+    for maker, held in terms:
         if maker == "causal_mask_function":
             rule = replace(rule, causal=True)
         elif maker == "sliding_window_overlay":
@@ -172,23 +198,22 @@ def _read_rule(function: MaskFunction) -> Rule | None:
 
 
 def _terms(function: MaskFunction) -> Iterator[tuple[str, Captured]]:
-    """The functions that must all hold, each as its maker's name and the values it closed over."""
+    """The functions that must all hold, each as its maker's name and the values it closed over.
+
+    `BLOCKS` is the exception: it is an alternative to the terms before it.
+    """
     maker, held = _opened(function)
     if maker == "and_masks":
         for part in held["mask_functions"]:
             yield from _terms(part)
     elif maker == "remap_positions_for_packed_sequence":
         yield from _terms(held["mask_function"])
-    elif maker == "or_masks" and all(map(_allows_nothing, held["mask_functions"][1:])):
+    elif maker == "or_masks" and all(_opened(x)[0] == BLOCKS for x in held["mask_functions"][1:]):
         yield from _terms(held["mask_functions"][0])
+        overlays = map(_opened, held["mask_functions"][1:])
+        yield from (x for x in overlays if (x[1]["block_sequence_ids"] >= 0).any())
     else:
         yield maker, held
-
-
-def _allows_nothing(function: MaskFunction) -> bool:
-    """Whether this is the overlay for image blocks, on a batch that is all text."""
-    maker, held = _opened(function)
-    return maker == "blockwise_overlay" and not (held["block_sequence_ids"] >= 0).any()
 
 
 def _opened(function: MaskFunction) -> tuple[str, Captured]:

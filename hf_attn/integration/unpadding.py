@@ -48,9 +48,9 @@ def take_tree(arguments: Arguments) -> None:
     if isinstance(tree := arguments.get("position_ids"), PrefixTree):
         tokens, positions = reading.tokens_of(arguments), tree.repacking.positions
         assert tokens is not None and positions is not None
-        if tokens.shape[:2] != positions.shape or arguments.get("attention_mask") is not None:
+        if tokens.shape[:2] != positions.shape[-2:] or arguments.get("attention_mask") is not None:
             raise InputError(
-                f"this batch is a tree of {positions.shape[1]} tokens: pass its input_ids as the "
+                f"this batch is a tree of {positions.shape[-1]} tokens: pass its input_ids as the "
                 f"collator made them, and no attention_mask. Got shape {tuple(tokens.shape)}."
             )
         arguments[CONTEXT] = request_in(arguments).replace(tree=tree)
@@ -162,7 +162,7 @@ def _of_tree(
 @torch.compiler.disable(reason="A prefix tree is undone on the host.")
 def _unshared(tree: PrefixTree, device: torch.device) -> Repacking:
     slices = _slices(tree.sample_lengths, device)
-    return Repacking(slices, source=tree.path, positions=tree.positions)
+    return Repacking(slices, source=tree.path, positions=tree.axes)
 
 
 def _of_batch(

@@ -79,13 +79,13 @@ FAMILIES = {
         afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 bailing_hybrid bitnet codegen ctrl
         cwm dbrx deepseek_v2 deepseek_v3 deepseek_v4 diffllama dots1 dots3_note_text emu3_text_model
         ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe flex_olmo flint gemma gemma3 glm glm4
-        glm4_moe glm4_moe_lite gpt2 gpt_bigcode gpt_neox gpt_oss gptj helium hy_v3 internlm3
-        iquestcoder jais2 jamba kimi_linear kolibri1 laguna lara_mini lfm2 lfm2_moe lfm3 llama
-        llama4 llama4_text longcat_flash mellum mimo_v2_flash minicpm5_moe minimax minimax_m2
+        glm4_moe glm4_moe_lite gpt2 gpt_bigcode gpt_neox gpt_oss gptj helium hy_v3 idefics3
+        internlm3 iquestcoder jais2 jamba kimi_linear kolibri1 laguna lara_mini lfm2 lfm2_moe lfm3
+        llama llama4 llama4_text longcat_flash mellum mimo_v2_flash minicpm5_moe minimax minimax_m2
         minimax_m3_vl_text ministral ministral3 mistral mistral3 mistral4 mixtral moshi nemotron_h
         olmo olmo2 olmo3 olmo_hybrid olmoe param2moe persimmon phi phi3 phimoe qwen2 qwen2_5_vl
         qwen2_5_vl_text qwen2_moe qwen2_vl qwen2_vl_text qwen3 qwen3_asr qwen3_moe qwen3_vl
-        qwen3_vl_moe qwen3_vl_moe_text qwen3_vl_text sarvam_mla sarvam_moe seed_oss smollm3
+        qwen3_vl_moe qwen3_vl_moe_text qwen3_vl_text sarvam_mla sarvam_moe seed_oss smollm3 smolvlm
         solar_open starcoder2 video_llama_3 youtu zamba zamba2 zaya
         """,
         Family(),

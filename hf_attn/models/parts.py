@@ -32,6 +32,13 @@ def model_parts(model: nn.Module) -> tuple[PreTrainedModel, PreTrainedModel]:
     return root, decoders[0]
 
 
+def vision_tower(model: nn.Module) -> PreTrainedModel | None:
+    """The encoder of a model's images, without the projector that may follow it."""
+    root = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    tower: PreTrainedModel = root.get_encoder(modality="image")
+    return None if tower is root or tower is None or text_backbones(tower) else tower
+
+
 def text_backbones(model: nn.Module) -> list[PreTrainedModel]:
     """The stacks of layers that read text: the innermost models that have a vocabulary."""
     readers = list(filter(_reads_text, model.modules()))

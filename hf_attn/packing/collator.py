@@ -14,9 +14,10 @@ from hf_attn.attention.boundaries import Ints
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
+from hf_attn.packing import pixels
+from hf_attn.packing.pixels import Decode, ImageRef
 from hf_attn.packing.prefix_tree import PrefixTree
 from hf_attn.packing.sample import (
-    MEDIA,
     SAMPLE_COLUMNS,
     Row,
     Sample,
@@ -37,7 +38,8 @@ class PackingCollator:
     those where `completion_mask`, `assistant_masks` or `loss_mask` is 0 are no targets. If it is a
     pack already, a column such as `seq_lengths` or `position_ids` says so. Other keys are ignored.
 
-    A Qwen-VL sample brings its pixel inputs, and `position_ids` from `multimodal_position_ids`.
+    A sample with images is a row of `load_samples`, or what a processor returns for one chat.
+    Qwen-VL's also needs `position_ids` from `multimodal_position_ids`.
 
     >>> batch = PackingCollator()([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
     >>> batch["position_ids"].tolist(), batch["labels"].tolist(), batch["seq_info"]
@@ -81,7 +83,8 @@ class PackingCollator:
             raise InputError(f"nothing to pack: got {len(read)} samples, and no tokens")
         if filler := -total % (self.pad_to_multiple_of or 1):
             read.append(filler_sample(filler, self.pad_token_id, IGNORE_INDEX, self.keep_columns))
-        return collate(read, filler=filler, share_prefixes=self.share_prefixes)
+        inputs = collate(read, filler=filler, share_prefixes=self.share_prefixes)
+        return inputs | media_inputs(read, inputs, pixels.decode)
 
 
 def filler_sample(length: int, token: int, label: int, keep_columns: Sequence[str]) -> Sample:
@@ -100,17 +103,53 @@ def collate(samples: list[Sample], *, filler: int = 0, share_prefixes: bool = Fa
         "position_ids": positions,
         "labels": _joined([sample.labels for sample in samples]),
         "seq_info": SeqInfo(segments, segments, filler, tuple(lengths.tolist())),
-        **_joined_media(samples),
         **{name: _joined([x.kept[name] for x in samples]) for name in samples[0].kept},
     }
     if not share_prefixes:
         return inputs
-    if not all(sample.is_text for sample in samples):
+    if any(x.media or not (x.can_share or (x.positions == x.positions[0]).all()) for x in samples):
         raise InputError(
-            "share_prefixes goes by token ids, which do not tell images apart. Switch it off."
+            "share_prefixes goes by token ids, which do not tell images apart. Switch it off, or "
+            "read the chats with load_samples."
         )
-    tree = PrefixTree(ids[0].numpy(), positions[0].numpy(), lengths)
+    keys = np.concatenate([sample.keys for sample in samples])
+    tree = PrefixTree(keys, positions.squeeze(-2).numpy(), lengths)
     return inputs | {"input_ids": ids[:, tree.source], "position_ids": tree}
+
+
+def images_in_row(samples: list[Sample], inputs: ModelInputs) -> dict[int, ImageRef]:
+    """The images of collated samples, by their places in the row. A shared one is there once."""
+    offsets, tree = np.cumsum([0, *map(len, samples)]), inputs["position_ids"]
+    images = {
+        int(offset) + image.start: image
+        for offset, sample in zip(offsets, samples, strict=False)
+        for image in sample.images
+    }
+    if isinstance(tree, PrefixTree):
+        images = {int(tree.path[place]): image for place, image in images.items()}
+    return dict(sorted(images.items()))
+
+
+def media_inputs(samples: list[Sample], inputs: ModelInputs, decode: Decode) -> dict[str, Tensor]:
+    """The pixels that collated samples need, in the row's order, and which tokens they are for."""
+    decoded = {place: decode(image) for place, image in images_in_row(samples, inputs).items()}
+    parts = {place: each.tensors for place, each in decoded.items()}
+    ids, start = inputs["input_ids"][0].numpy(), 0
+    types = pixels.token_types(ids, list(decoded.values()))
+    for sample in samples:
+        if sample.media:  # which is never shared, so the row is the pack
+            parts[start] = sample.media
+        for name, values in sample.token_types.items():
+            types.setdefault(name, np.zeros_like(ids))[start : start + len(sample)] = values
+        start += len(sample)
+    media = pixels.join([parts[place] for place in sorted(parts)])
+    for sample in samples if "image_grid_thw" in media else ():
+        if sample.images and len(sample.positions) == 1:
+            raise InputError(
+                f"{sample.where} has an image, whose positions only the model knows. Set "
+                'row["position_ids"] = hf_attn.multimodal_position_ids(model, row).'
+            )
+    return media | {name: _joined([values]) for name, values in types.items()}
 
 
 def collate_pieces(pieces: list[Sample]) -> ModelInputs:
@@ -165,12 +204,3 @@ def _joined_positions(samples: list[Sample]) -> Tensor:
     spread = [np.broadcast_to(sample.positions, (axes, len(sample))) for sample in samples]
     positions = torch.from_numpy(np.concatenate(spread, axis=1))
     return positions if axes == 1 else positions[:, None]
-
-
-def _joined_media(samples: list[Sample]) -> dict[str, Tensor]:
-    media = {
-        key: torch.cat(tensors)
-        for key in MEDIA
-        if (tensors := [sample.media[key] for sample in samples if key in sample.media])
-    }
-    return media and {**media, "mm_token_type_ids": _joined([x.token_types for x in samples])}

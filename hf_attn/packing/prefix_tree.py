@@ -50,6 +50,7 @@ class PrefixTree:
 
     Attributes:
         positions, sample_lengths: Those of the pack.
+        axes: Its positions as the model takes them: the same, or [4, tokens] beside images.
         source: For each distinct token, a place in the pack that holds it.
         path: For each token of the pack, its distinct token.
         lengths, kv_lengths: The tokens of each segment, and those of its whole path.
@@ -57,6 +58,7 @@ class PrefixTree:
     """
 
     def __init__(self, ids: Ints, positions: Ints, lengths: Ints) -> None:
+        self.axes, positions = positions, np.atleast_2d(positions)[0]
         starts = lengths.cumsum() - lengths
         order, shared = sort_by_prefix(np.split((positions << 32) + ids, starts[1:]))
         new = lengths[order] - shared
@@ -94,7 +96,7 @@ class PrefixTree:
         return Slices(tree_seq_info(self.lengths, self.lengths, self.parents), device=device)
 
     def _repacking(self, device: torch.device) -> Repacking:
-        return Repacking(self.slices(device), positions=self.positions[self.source], path=self.path)
+        return Repacking(self.slices(device), positions=self.axes[..., self.source], path=self.path)
 
     def __repr__(self) -> str:
         return f"PrefixTree({len(self.source)} distinct of {len(self.path)} tokens)"

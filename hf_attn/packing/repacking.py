@@ -14,7 +14,7 @@ class Repacking:
     Attributes:
         slices: The row's samples, or its branches if prefixes are shared.
         source: Each token's place in the flattened inputs. None if those are the row already.
-        positions: [1, tokens], where they are not simply gathered from the caller's.
+        positions: [1, tokens] or [4, 1, tokens], unless they are gathered from the caller's.
         path: For each real token of the outputs, the token that computes it. None without sharing.
         real: The places in the outputs that are not padding. None if the outputs are one full row.
         shape: The outputs' rows and length, if there is `real`.
@@ -36,7 +36,7 @@ class Repacking:
 
         self.slices, self.shape = slices, shape
         self.source, self.path, self.real = uploaded(source), uploaded(path), uploaded(real)
-        self.positions = uploaded(None if positions is None else positions[np.newaxis])
+        self.positions = uploaded(None if positions is None else positions[..., np.newaxis, :])
 
     def gather(self, given: Tensor) -> Tensor:
         """[B, T, ...] to [1, tokens, ...]."""

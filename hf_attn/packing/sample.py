@@ -14,13 +14,14 @@ from hf_attn.attention import boundaries
 from hf_attn.attention.boundaries import Ints
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
+from hf_attn.packing.pixels import IMAGE_INPUTS, IMAGES, TOKEN_TYPES, VIDEO_INPUTS, ImageRef
 
 Columns = Mapping[str, Any]
 Row = Columns | ArrayLike | Tensor  # a data set's row: its columns, or just the token ids
 
+MEDIA = (*IMAGE_INPUTS, *VIDEO_INPUTS)
 # Qwen-VL's patches, and the grids that they form.
-PIXELS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
-MEDIA = (*PIXELS, *PIXELS.values(), "second_per_grid_ts")
+GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
 TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # 0 where there is no target
 
 # The ways in which a row that is packed already says where its samples meet.
@@ -30,8 +31,8 @@ OFFSETS = ("cu_seqlens", "cu_seqlens_q", "cu_seq_lens", "cu_seq_lens_q", "seq_bo
 SAMPLE_NUMBERS = ("segment_ids", "document_ids", "sequence_ids", "seq_idx")
 BOUNDARY_COLUMNS = ("position_ids", *LENGTHS, *OFFSETS, *SAMPLE_NUMBERS)
 
-TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "mm_token_type_ids", *TARGET_MASKS)
-SAMPLE_COLUMNS = (*TOKEN_COLUMNS, *BOUNDARY_COLUMNS, "shift_labels", *MEDIA)
+TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", *TOKEN_TYPES, *TARGET_MASKS)
+SAMPLE_COLUMNS = (*TOKEN_COLUMNS, *BOUNDARY_COLUMNS, "shift_labels", *MEDIA, IMAGES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +43,9 @@ class Sample:
     labels: Ints  # unshifted; a segment's first token is never a target
     positions: Ints  # [1, T], or [4, T] for token count, time, height and width
     segment_lengths: Ints
-    token_types: Ints  # its mm_token_type_ids
-    media: dict[str, Tensor]
+    images: tuple[ImageRef, ...]  # as `load_samples` lists them
+    media: dict[str, Tensor]  # or else pixels that the row came with
+    token_types: dict[str, Ints]  # which of its tokens stand for those
     kept: dict[str, NDArray[np.generic]]  # the user's own columns, with a value for each token
     where: str  # names its row in messages
 
@@ -57,7 +59,32 @@ class Sample:
     @property
     def is_text(self) -> bool:
         """Whether its ids and one row of positions say all about its tokens."""
-        return not self.media and len(self.positions) == 1
+        return not self.images and self.can_share
+
+    @property
+    def can_share(self) -> bool:
+        """Whether its `keys` do. Positions on several axes follow from the images before them."""
+        return not self.media and (len(self.positions) == 1 or bool(self.images))
+
+    @property
+    def keys(self) -> Ints:
+        """Its ids, with each image's content added to its first, so that equal means the same."""
+        if not self.images:
+            return self.ids
+        keys = self.ids.copy()
+        keys[[image.start for image in self.images]] += [image.key for image in self.images]
+        return keys
+
+    @property
+    def content(self) -> bytes:
+        """What it is recognised by in checkpoints, so for text this must never change."""
+        checksums = "".join(image.checksum for image in self.images)
+        return self.ids.tobytes() + self.labels.tobytes() + checksums.encode()
+
+    def truncated(self, limit: int) -> "Sample":
+        """At most its first `limit` tokens. An image is kept whole, or not at all."""
+        limit = min([limit, *(image.start for image in self.images if image.stop > limit)])
+        return replace(self.cut(0, limit), images=tuple(x for x in self.images if x.stop <= limit))
 
     def cut(self, start: int, stop: int) -> "Sample":
         """The text tokens from `start` to `stop`, as a sample of their own."""
@@ -69,8 +96,9 @@ class Sample:
             labels=_without_first_labels(self.labels[start:stop], lengths),
             positions=restarted if start else self.positions[:, :stop],
             segment_lengths=lengths,
-            token_types=self.token_types[start:stop],
+            images=(),
             media={},
+            token_types={},
             kept={name: values[start:stop] for name, values in self.kept.items()},
             where=self.where,
         )
@@ -118,7 +146,8 @@ def read_sample(row: Row, where: str, keep_columns: Sequence[str] = ()) -> Sampl
     def column(name: str, default: Ints) -> Ints:
         return read_column(columns, name, where, len(ids)) if name in columns else default
 
-    labels, types = column("labels", ids), column("mm_token_type_ids", np.zeros_like(ids))
+    labels, media = column("labels", ids), _read_media(columns, where)
+    types = {name: column(name, ids) for name in TOKEN_TYPES if media and name in columns}
     for mask in columns.keys() & TARGET_MASKS:
         labels = np.where(read_column(columns, mask, where, len(ids)), labels, IGNORE_INDEX)
     kept = {name: _read_kept(given, name, where, len(ids)) for name in keep_columns}
@@ -126,16 +155,17 @@ def read_sample(row: Row, where: str, keep_columns: Sequence[str] = ()) -> Sampl
     if not columns.keys().isdisjoint(("attention_mask", *BOUNDARY_COLUMNS)):
         numbers = _number_segments(columns, column("attention_mask", np.ones_like(ids)), where)
         positions, lengths = _read_positions(columns, numbers, where)
-        ids, labels, types = (x[numbers != 0] for x in (ids, labels, types))
-        kept = {name: values[numbers != 0] for name, values in kept.items()}
+        ids, labels = ids[numbers != 0], labels[numbers != 0]
+        kept, types = ({name: x[numbers != 0] for name, x in d.items()} for d in (kept, types))
     lengths = lengths if len(ids) else np.array([0])
     return Sample(
         ids=ids,
         labels=_without_first_labels(labels, lengths),
         positions=positions,
         segment_lengths=lengths,
+        images=_read_images(columns, where, len(ids)),
+        media=media,
         token_types=types,
-        media=_read_media(columns, where),
         kept=kept,
         where=where,
     )
@@ -237,16 +267,29 @@ def _read_positions(columns: Columns, numbers: Ints, where: str) -> tuple[Ints, 
     return positions, lengths
 
 
+def _read_images(columns: Columns, where: str, tokens: int) -> tuple[ImageRef, ...]:
+    listed = columns.get(IMAGES)
+    if listed is None or not np.ndim(listed) or not len(listed):  # An empty cell may be NaN.
+        return ()
+    kinds = ImageRef.__annotations__
+    images = tuple(ImageRef(**{name: kinds[name](x[name]) for name in kinds}) for x in listed)
+    if images[-1].stop > tokens or not np.all(columns.get("attention_mask", 1)):
+        raise InputError(
+            f"{where} has been cut or padded, so its images have lost their places. Keep its "
+            "input_ids as load_samples gave them, and use max_length."
+        )
+    return images
+
+
 def _read_media(columns: Columns, where: str) -> dict[str, Tensor]:
-    present = [key for key in MEDIA if len(columns.get(key, ()))]
-    for pixels, grids in PIXELS.items():
-        if pixels in present and grids not in present:
+    media = {key: torch.as_tensor(columns[key]) for key in MEDIA if len(columns.get(key, ()))}
+    for pixels, grids in GRIDS.items():
+        is_flat = pixels in media and (media[pixels].ndim < 3 or pixels in VIDEO_INPUTS)
+        if is_flat and grids not in media:
             raise InputError(
-                f"{where} has {pixels} but no {grids}. PackingCollator packs the images and "
-                "videos of Qwen-VL models only: pad the batches of other models."
+                f"{where} has {pixels} but no {grids}. Keep all that the processor returns. Of "
+                "videos, only Qwen-VL's can be packed."
             )
-    media = {key: torch.as_tensor(columns[key]) for key in present}
-    for pixels, grids in PIXELS.items():
         if grids not in media:
             continue
         media[grids] = media[grids].reshape(-1, 3)

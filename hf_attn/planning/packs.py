@@ -10,16 +10,20 @@ from hf_attn.planning.cost import COPIES_PER_TOKEN, FORWARD_OVERHEAD, Budget, Co
 
 WORTH_DIVIDING = 0.1  # the share of a step's time that dividing a large tree must save
 Split = list[list[list[int]]]  # for each rank and each of its forwards, indices into the step
+ImageCosts = tuple[Costs | float, Costs | float]  # of each sample's images, and its shared ones
 
 
-def split_step(lengths: Ints, budget: Budget) -> Split:
+def split_step(lengths: Ints, budget: Budget, images: Costs | float = 0.0) -> Split:
     """Balance a step over the ranks on cost, and each rank's share over its forwards on tokens.
 
-    Every rank gets the same number of forwards, as FSDP needs. An empty one is idle.
+    Every rank gets the same number of forwards, as FSDP needs. An empty one is idle. `images` is
+    what each sample's images cost.
     """
-    longest_first = np.argsort(-lengths, kind="stable").tolist()
+    costs = budget.cost(lengths) + images
     sizes, cap = lengths.tolist(), budget.max_tokens
-    shares = fill_bins(longest_first, budget.cost(lengths).tolist(), budget.ranks, np.inf)
+    costliest_first = np.argsort(-costs, kind="stable").tolist()
+    shares = fill_bins(costliest_first, costs.tolist(), budget.ranks, np.inf)
+    shares = [sorted(share, key=lambda index: -sizes[index]) for share in shares]
     needed = max(sum(min(sizes[index], cap) for index in share) for share in shares)
     forwards = -(-needed // cap)
     while True:
@@ -44,13 +48,15 @@ def fill_bins(items: list[int], sizes: Sequence[float], count: int, cap: float) 
     return bins
 
 
-def split_sorted_step(lengths: Ints, shared: Ints, copies: Ints, budget: Budget) -> Split:
+def split_sorted_step(
+    lengths: Ints, shared: Ints, copies: Ints, budget: Budget, images: ImageCosts = (0.0, 0.0)
+) -> Split:
     """`split_step` for samples that each share their first `shared` tokens with the one before.
 
     Ranks and forwards get runs of neighbours, and a run pays for a shared prefix once. `copies`
     counts the rows of logits or loss that each sample needs, whatever it shares.
     """
-    starts = _first_of_each_rank(lengths, shared, budget)
+    starts = _first_of_each_rank(lengths, shared, budget, images)
     split: Split = [[] for _ in range(budget.ranks)]
     for forwards, start, stop in zip(split, starts, [*starts[1:], len(lengths)], strict=False):
         own = slice(start, stop)
@@ -59,10 +65,12 @@ def split_sorted_step(lengths: Ints, shared: Ints, copies: Ints, budget: Budget)
     return split
 
 
-def _first_of_each_rank(lengths: Ints, shared: Ints, budget: Budget) -> list[int]:
+def _first_of_each_rank(
+    lengths: Ints, shared: Ints, budget: Budget, images: ImageCosts
+) -> list[int]:
     """Ranks that divide a tree each compute its trunk, so that must pay if it is large."""
-    repeated = budget.cost(shared)
-    new = budget.cost(lengths) - repeated
+    repeated = budget.cost(shared) + images[1]
+    new = budget.cost(lengths) + images[0] - repeated
     anywhere, lowest = _balanced_runs(new, repeated, budget.ranks)
     cheap = np.flatnonzero(shared <= budget.max_tokens)
     if np.isin(anywhere, cheap).all():

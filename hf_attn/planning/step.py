@@ -42,9 +42,8 @@ def plan_step(batch: GlobalBatch, budget: Budget, rules: Rules) -> StepPlan:
         if rounds := _plan_slices(batch, indices[may_cut], budget, rules):
             plan, indices = rounds, indices[~may_cut]
     if len(indices):
-        # Token ids do not tell images apart.
         samples = (sample for index in indices.tolist() for sample in batch.fetch(index))
-        shares = rules.share_prefixes and all(sample.is_text for sample in samples)
+        shares = rules.share_prefixes and all(sample.can_share for sample in samples)
         plan = _joined(plan, (plan_trees if shares else _plan_packs)(batch, indices, budget, rules))
     loss = _with_idle_passes(plan if rules.backward else _forward_only(plan, Purpose.LOSS))
     if rules.reference:
@@ -64,9 +63,12 @@ def _plan_packs(batch: GlobalBatch, indices: Ints, budget: Budget, rules: Rules)
             return plan_long_example(batch, examples[0], budget.max_tokens, chunk_numbers)
         return [pack_of(examples, rules.sides)]
 
+    images = np.zeros(len(indices))
+    for place, index in enumerate(indices.tolist() if budget.tower else ()):
+        images[place] = budget.cost_of_images(x for side in batch.fetch(index) for x in side.images)
     return [
         [one for forward in forwards if forward for one in passes(indices[forward].tolist())]
-        for forwards in split_step(batch.lengths[indices], budget)
+        for forwards in split_step(batch.lengths[indices], budget, images)
     ]
 
 

@@ -21,9 +21,10 @@ import numpy as np
 
 from hf_attn.attention.boundaries import Ints
 from hf_attn.loss.chunked import IGNORE_INDEX
+from hf_attn.packing.pixels import ImageRef
 from hf_attn.packing.prefix_tree import common_prefix, sort_by_prefix
 from hf_attn.planning.cost import COPIES_PER_TOKEN, Budget
-from hf_attn.planning.packs import fill_bins, split_sorted_step
+from hf_attn.planning.packs import ImageCosts, fill_bins, split_sorted_step
 from hf_attn.planning.passes import (
     EarlierPasses,
     Example,
@@ -53,6 +54,7 @@ class Forest:
         shared: How many of those the example before it has too.
         lengths: Its tokens, with the stem counted once.
         copies: The rows of logits or loss that it needs, whatever it shares.
+        images: Its images, with those of the stem counted once.
     """
 
     def __init__(self, batch: GlobalBatch, indices: Ints, rules: Rules) -> None:
@@ -61,9 +63,18 @@ class Forest:
         self.indices, self.stems = indices[order], np.array([len(x) for x in stems])[order]
         self.lengths = batch.lengths[self.indices] - (rules.sides - 1) * self.stems
         self.copies = batch.lengths[self.indices]
+        examples = [batch.fetch(index) for index in self.indices.tolist()]
+        self.images = list(map(_images, examples, self.stems))
         if not rules.costly_copies:
-            examples = map(batch.fetch, self.indices.tolist())
             self.copies = np.array([sum(side.targets for side in x) for x in examples])
+
+    def image_costs(self, budget: Budget) -> ImageCosts:
+        shared = (
+            [image for image in images if image.start < count]
+            for images, count in zip(self.images, self.shared, strict=True)
+        )
+        whole, part = ([budget.cost_of_images(x) for x in each] for each in (self.images, shared))
+        return np.array(whole), np.array(part)
 
 
 class Subtree(NamedTuple):
@@ -79,15 +90,21 @@ def plan_trees(batch: GlobalBatch, indices: Ints, budget: Budget, rules: Rules) 
     forest = Forest(batch, indices, rules)
     walk = TreeWalk(batch, forest, budget.max_tokens, rules)
     plan: StepPlan = []
-    for forwards in split_sorted_step(forest.lengths, forest.shared, forest.copies, budget):
+    images = forest.image_costs(budget)
+    for forwards in split_sorted_step(forest.lengths, forest.shared, forest.copies, budget, images):
         plan.append(passes := [])
         # Neighbouring forwards that would repeat a long prefix are walked as one tree instead.
         least = WORTH_CARRYING * budget.max_tokens if rules.chunk_trees else np.inf
-        starts = [n for n, own in enumerate(forwards) if not n or forest.shared[own[0]] <= least]
+        is_text = [not any(forest.images[x] for x in own) for own in forwards]  # Only text is cut.
+        starts = [
+            n
+            for n, own in enumerate(forwards)
+            if not (n and forest.shared[own[0]] > least and is_text[n - 1] and is_text[n])
+        ]
         for first, stop in pairwise([*starts, len(forwards)]):
             low, high = forwards[first][0], forwards[stop - 1][-1] + 1
             too_long = rules.chunk_samples and forest.lengths[low] > budget.max_tokens
-            if stop - first > 1 or too_long:
+            if stop - first > 1 or (too_long and is_text[first]):
                 passes += walk.passes(Subtree(low, high, 0))
             else:
                 passes.append(pack_of(forest.indices[low:high].tolist(), rules.sides))
@@ -107,12 +124,13 @@ def plan_long_example(
     Every side is previewed before any has its loss, since a pair's loss depends on all of them.
     `numbers` gives the chunks theirs.
     """
+    if not all(sample.is_text for sample in batch.fetch(index)):  # Images are not cut.
+        return [pack_of([index], sides=len(batch.fetch(index)))]
     chunks: list[Pass] = []
     for side, sample in enumerate(batch.fetch(index)):
         if len(sample) == depth:
             continue
-        # Neither images nor the later samples of a row that came packed are cut.
-        cuttable = int(sample.segment_lengths[0]) if sample.is_text else 0
+        cuttable = int(sample.segment_lengths[0])  # not the later samples of a row that came packed
         last = max(depth, min(len(sample) - max_tokens, cuttable))
         before = parent
         for start, stop in pairwise([*range(depth, last, max_tokens), last, len(sample)]):
@@ -262,13 +280,18 @@ def _preview(chunk: Pass) -> Pass:
 
 
 def _stem(example: Example) -> Ints:
-    """What another example must match to share a token: its id and position, in one number."""
+    """What another example must match to share a token: its key and position, in one number."""
     first, *others = (
-        (side.positions[0, : side.segment_lengths[0]] << 32) + side.ids[: side.segment_lengths[0]]
+        (side.positions[0, : side.segment_lengths[0]] << 32) + side.keys[: side.segment_lengths[0]]
         for side in example
     )
     stem: Ints = first[: min((common_prefix(first, other) for other in others), default=None)]
     return stem
+
+
+def _images(example: Example, stem: int) -> list[ImageRef]:
+    first, *others = example
+    return [*first.images, *(x for side in others for x in side.images if x.start >= stem)]
 
 
 def _first_loss(example: Example) -> int:

@@ -166,12 +166,14 @@ def with_new_adapter(
                 listed = ", ".join(each for each in known if not each.isdigit())
                 hint = recipes.suggestion(name, known, f"It has {listed}.")
                 raise InputError(f"--{flag}: the model has no {name}. {hint}")
-    if decoder.config is not model.config and not lora.exclude_modules:
+    if config.train_vision:
+        lora.exclude_modules = lora.exclude_modules or ".*audio.*"
+    elif decoder.config is not model.config and not lora.exclude_modules:
         kept = (re.escape(paths[part]) for part in (decoder, model.get_output_embeddings()))
         lora.exclude_modules = rf"(?!({'|'.join(kept)})(\.|$)).*"  # such as a vision tower
     if tokens:
         lora.trainable_token_indices = _token_rows(model, paths, config, sorted(tokens)) or None
-    lora_targets.set_default_targets(model, lora)
+    lora_targets.set_default_targets(model, lora, with_towers=config.train_vision)
     if lora.target_parameters:  # `lora_targets.set_dropout` sets it in the layers themselves.
         lora.lora_dropout = 0.0
     return initialised(model, lora)

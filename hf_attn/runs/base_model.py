@@ -5,7 +5,7 @@ import json
 import os
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from transformers import (
 )
 
 from hf_attn.data.chat.generation import end_of_turn
+from hf_attn.data.images import LazyProcessor
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.models.auto import AutoClass, auto_class
 from hf_attn.patches.four_bit_experts import with_experts
@@ -31,7 +32,7 @@ from hf_attn.runs import weights
 from hf_attn.runs.adapters import ADAPTER_CONFIG, SavedAdapter, has_random_start
 from hf_attn.runs.config import RunConfig
 from hf_attn.runs.result import RECORD, Result
-from hf_attn.runs.tokenizer import customised, load_tokenizer, with_tokens
+from hf_attn.runs.tokenizer import customised, load_processor, load_tokenizer, with_tokens
 from hf_attn.training import checkpoints
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.objectives.base import Objective
@@ -122,6 +123,21 @@ class BaseModel:
     def hub_options(self) -> dict[str, Any]:
         """For each `from_pretrained` that is given this model's name."""
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    @property
+    def preprocessor(self) -> PreTrainedTokenizerBase | LazyProcessor:
+        """What its data is read with: its processor if it sees images, and else its tokenizer."""
+        if self.auto_class is not AutoModelForImageTextToText:
+            return self.tokenizer
+        is_stock = self.tokenizer.chat_template == self.stock_tokenizer.chat_template
+        files = sorted(
+            [*self.folder.glob("*processor_config.json"), *self.folder.glob("chat_template.*")]
+        )
+        return LazyProcessor(
+            tokenizer=self.tokenizer,
+            load=partial(load_processor, self.name, keep_template=is_stock, **self.hub_options),
+            identity=ascii([self.config.model_type, is_stock, *map(Path.read_bytes, files)]),
+        )
 
     @cached_property
     def weight_files(self) -> list[Path]:

@@ -37,7 +37,7 @@ UPPER_LIMITS = {"seed": 2**32, "label_smoothing_factor": 1, "neftune_noise_alpha
 FIXED_ON_RESUME = (
     "add_tokens load_in_4bit optim optim_args learning_rate weight_decay adam_beta1 "
     "adam_beta2 adam_epsilon lr_scheduler_type lr_scheduler_kwargs warmup_steps max_grad_norm "
-    "label_smoothing_factor neftune_noise_alpha quantise_experts"
+    "label_smoothing_factor neftune_noise_alpha quantise_experts max_pixels train_vision"
 ).split()
 NEVER_USED = {  # Trainer's flags, by the reason why they do nothing here
     "samples are packed in the training process itself": "dataloader_num_workers "
@@ -87,6 +87,7 @@ class RunConfig(DataConfig):
     lora_config: dict[str, Any] | None = flag(None, "Any other settings of LoraConfig, as JSON.")
     load_in_4bit: bool = flag(False, "Quantise the frozen weights with bitsandbytes (QLoRA).")
     quantise_experts: bool = flag(True, "With load_in_4bit, quantise a mixture's experts too.")
+    train_vision: bool = flag(False, "Train the vision tower and its projector too.")
 
     shard: bool = flag(False, "Shard weights and optimizer over the processes, with FSDP2.")
     tp_size: int = flag(1, "Split each layer over this many processes, and shard over the rest.")

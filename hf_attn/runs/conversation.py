@@ -2,26 +2,33 @@
 
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerBase, TextStreamer, set_seed
 
 from hf_attn.data.chat.generation import prompt_ids, stop_tokens
+from hf_attn.data.chat.targets import SampleText
 from hf_attn.data.chat.template import ANSWER, QUESTION, ChatTemplate
-from hf_attn.data.shapes.messages import Message
+from hf_attn.data.images import ImageReader, LazyProcessor
+from hf_attn.data.records import Report
+from hf_attn.data.shapes.messages import IMAGE_MARK, Message
 from hf_attn.data.shapes.tools import Tool, to_tools
+from hf_attn.data.tokenise import tokens_with_images
 from hf_attn.errors import InputError, as_input_error
+from hf_attn.packing.pixels import ImageRef, decode, inputs_alone
 from hf_attn.runs.base_model import GENERATION_CONFIG, BaseModel, on_device, stop_ids
 from hf_attn.runs.config import RunConfig
 from hf_attn.training.rows import context_length
 
 
 class Dialogue:
-    """Each reply sees all the turns before it."""
+    """Each reply sees all the turns before it. The `images` come with the first question."""
 
     def __init__(
         self,
@@ -31,6 +38,7 @@ class Dialogue:
         max_new_tokens: int,
         temperature: float | None,
         tools: Path | None = None,
+        images: Sequence[Path] = (),
     ) -> None:
         if max_new_tokens < 1 or not (temperature or 0) >= 0:
             raise InputError("--max_new_tokens must be 1 or more, and --temperature 0 or more")
@@ -46,6 +54,19 @@ class Dialogue:
             )
         self.template = ChatTemplate(self.tokenizer, self.variables)
         self.tools = _read_tools(tools, self.template) if tools else None
+        self.image_reader, self.images = None, []
+        if images:
+            if not isinstance(processor := base.preprocessor, LazyProcessor):
+                raise InputError(
+                    f"--image needs a model that sees images, and {base.name} does not"
+                )
+            self.image_reader = ImageReader(processor, config.max_pixels, self.variables)
+            shown = {
+                "role": "user",
+                "content": IMAGE_MARK * len(images),
+                "images": list(map(str, images)),
+            }
+            self.images = self.image_reader.read([shown], Path(), Report())[1]
         self.model, self.max_new_tokens = base.load(**on_device(config, args)), max_new_tokens
         self.generation = generation_settings(self.model, base, self.template)
         if temperature is not None:
@@ -55,8 +76,13 @@ class Dialogue:
 
     def reply(self, text: str, show: Callable[[str], None]) -> None:
         """Answer the user's next turn. `show` gets the answer piece by piece."""
-        self.messages.append({"role": "user", "content": text})
-        prompt = torch.tensor([self._prompt()], device=self.model.device)
+        question: Message = {"role": "user", "content": text}
+        if self.images and not any("images" in message for message in self.messages):
+            marked = IMAGE_MARK * len(self.images) + text.replace(IMAGE_MARK, "")
+            question |= {"content": marked, "images": len(self.images)}
+        self.messages.append(question)
+        inputs = prompt_inputs(self.model, *self._prompt())
+        prompt = inputs["input_ids"]
         context = context_length(self.model.config.get_text_config())
         room = context - prompt.shape[1] if context else self.max_new_tokens
         if room < 1 or not prompt.numel():
@@ -65,23 +91,29 @@ class Dialogue:
             )
         self.generation.max_new_tokens = min(self.max_new_tokens, room)
         streamer = _Streamer(self.tokenizer, self.generation.eos_token_id or [], show)
-        self.model.generate(
-            input_ids=prompt,
-            attention_mask=torch.ones_like(prompt),
-            generation_config=self.generation,
-            streamer=streamer,
-        )
+        self.model.generate(**inputs, generation_config=self.generation, streamer=streamer)
         reply = {"role": "assistant", "content": content_of(streamer.text, self.template)}
         if self.tokenizer.chat_template and not self.template.trial(QUESTION, reply):
             reply["content"] = ""  # It was cut short inside a frame, which the template refuses.
         self.messages.append(reply)
 
-    def _prompt(self) -> list[int]:
+    def _prompt(self) -> tuple[list[int], list[ImageRef]]:
         with as_input_error("the message is not UTF-8: check its encoding", UnicodeError):
             text = "".join(turn["content"] for turn in self.messages).encode().decode()
+        if reader := self.image_reader:
+            prompt = SampleText(text=reader.finder.prompt(self.messages, self.tools), targets=[])
+            ids, _, images = tokens_with_images(reader.expanded(prompt, self.images), reader)
+            return ids, images
         if not self.tokenizer.chat_template:
-            return list(self.tokenizer.encode(text))
-        return prompt_ids(self.tokenizer, self.messages, self.tools, self.variables)
+            return list(self.tokenizer.encode(text)), []
+        return prompt_ids(self.tokenizer, self.messages, self.tools, self.variables), []
+
+
+def prompt_inputs(model: Any, ids: list[int], images: Sequence[ImageRef]) -> dict[str, Tensor]:
+    """What `generate` takes for one prompt."""
+    inputs = inputs_alone(np.array(ids, np.int64), images, partial(decode, dtype=model.dtype))
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    return {name: tensor.to(model.device) for name, tensor in inputs.items()}
 
 
 def generation_settings(model: Any, base: BaseModel, template: ChatTemplate) -> GenerationConfig:

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
@@ -16,6 +16,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_attn.data.chat.targets import TRAIN_ON
+from hf_attn.data.images import LazyProcessor
 from hf_attn.data.load import load_pairs, load_samples
 from hf_attn.data.readers import docstrings
 from hf_attn.data.records import Report
@@ -57,6 +58,7 @@ class DataConfig:
     chat_template_kwargs: dict[str, Any] | None = flag(
         None, """Variables for the chat template, as in '{"enable_thinking": false}'."""
     )
+    max_pixels: int | None = flag(None, "Shrink an image that has more pixels than this.")
     train_on: str = flag("assistant", "What is learnt.", choices=TRAIN_ON)
     skip_bad_rows: bool = flag(False, "Skip and count broken rows instead of stopping.")
     streaming: bool = flag(False, "Tokenise while training, in the file's order. Needs max_steps.")
@@ -82,6 +84,8 @@ class DataConfig:
             datetime.fromisoformat(self.template_date or "2026-01-31")
         if self.max_samples is not None and self.max_samples < 1:
             raise InputError(f"--max_samples must be positive, got {self.max_samples}")
+        if self.max_pixels is not None and self.max_pixels < 1:
+            raise InputError(f"--max_pixels must be positive, got {self.max_pixels}")
         if self.holdout and self.eval_data:
             raise InputError("--holdout and --eval_data both give samples to evaluate on: drop one")
         if self.data_weights and len(self.data_weights) != len(self.data or ()):
@@ -95,7 +99,7 @@ class DataConfig:
 def load_data(
     run: DataConfig,
     args: PackedTrainingArguments,
-    tokenizer: PreTrainedTokenizerBase,
+    tokenizer: PreTrainedTokenizerBase | LazyProcessor,
     *,
     pairs: bool,
 ) -> tuple[Any, Any]:
@@ -116,6 +120,7 @@ def load_data(
         options: dict[str, Any] = {
             "skip_bad_rows": run.skip_bad_rows,
             "chat_template_kwargs": run.chat_template_kwargs,
+            "max_pixels": run.max_pixels,
         }
         if not pairs:
             kept = [args.group_column] if args.group_column else []
@@ -178,8 +183,10 @@ def count_seen_in_training(training: Any, evaluation: Any) -> int | None:
     return int(np.isin(fingerprints(evaluation), fingerprints(training)).sum()) if evaluation else 0
 
 
-def _dated(tokenizer: PreTrainedTokenizerBase, moment: datetime) -> PreTrainedTokenizerBase:
+def _dated(tokenizer: Any, moment: datetime) -> Any:
     """A copy whose template prints this date, not today's. No function can be passed in for it."""
+    if isinstance(tokenizer, LazyProcessor):
+        return replace(tokenizer, tokenizer=_dated(tokenizer.tokenizer, moment))
 
     def pinned(code: str) -> str:
         call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""

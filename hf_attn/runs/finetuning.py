@@ -160,7 +160,7 @@ def _read_data(
 ) -> Run:
     """What is wrong with a row shows here. The base learns which stop tokens the rows teach."""
     reader = base.row_reader(args, config.make_objective())
-    training, held_out = load_data(config, args, base.tokenizer, pairs=len(reader.sides) == 2)
+    training, held_out = load_data(config, args, base.preprocessor, pairs=len(reader.sides) == 2)
     tags = stop_tokens(base.tokenizer, config.chat_template_kwargs)
     taught = [tag for tag in tags if is_taught(tag, base.tokenizer, training)]
     if new := [tag for tag in taught if tag not in base.tokenizer.get_added_vocab()]:

@@ -24,7 +24,9 @@ SETTINGS, MERGED = "settings.yaml", "merged"
 EARLIER_SETTINGS = "settings.earlier.yaml"  # of a result that --overwrite has yet to replace
 RESUME = "--resume_from_checkpoint last"
 # What `eval` takes from a run, and what more it takes to find the rows that the run held out.
-READING = "columns encoding train_on chat_template_kwargs template_date seed data_seed".split()
+READING = (
+    "columns encoding train_on chat_template_kwargs template_date max_pixels seed data_seed"
+).split()
 HOLDING_OUT = (
     "split skip_bad_rows max_samples group_column keep_copies_together max_length overlong"
 ).split()

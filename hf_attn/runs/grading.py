@@ -19,9 +19,10 @@ from hf_attn.data.chat.template import CALL, CALLED, QUESTION, ChatTemplate
 from hf_attn.data.shapes.tools import ARGUMENTS
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.loss.chunked import IGNORE_INDEX
+from hf_attn.packing.pixels import ImageRef
 from hf_attn.parallel.ranks import from_all
 from hf_attn.runs.base_model import BaseModel
-from hf_attn.runs.conversation import content_of, generation_settings
+from hf_attn.runs.conversation import content_of, generation_settings, prompt_inputs
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.dataset import IndexedData
 from hf_attn.training.rows import context_length
@@ -37,6 +38,7 @@ class Question:
     where: str
     prompt: list[int]
     reference: list[int]
+    images: tuple[ImageRef, ...]  # in the prompt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +67,10 @@ def questions_in(data: IndexedData) -> list[Question]:
                 )
             if is_target:
                 prompt, reference = sample.ids[:start].tolist(), sample.ids[start:stop].tolist()
-                questions.append(Question(where=sample.where, prompt=prompt, reference=reference))
+                images = sample.truncated(start).images
+                questions.append(
+                    Question(where=sample.where, prompt=prompt, reference=reference, images=images)
+                )
             start = stop
     return questions
 
@@ -88,8 +93,8 @@ def grade(
         width = len(questions[waiting[0]].prompt) + max_new_tokens
         rows = max((args.max_tokens or BATCH_TOKENS) // width, 1)
         batch, waiting = waiting[:rows], waiting[rows:]
-        prompts = [questions[number].prompt for number in batch]
-        answers |= dict(zip(batch, _generate(model, prompts, settings), strict=True))
+        asked = [questions[number] for number in batch]
+        answers |= dict(zip(batch, _generate(model, asked, settings), strict=True))
     answers = dict(chain.from_iterable(part.items() for part in from_all(answers)))
     stops = settings.eos_token_id or []
     return [_graded(x, answers[n], stops, template) for n, x in enumerate(questions)]
@@ -158,22 +163,23 @@ def _json_objects(text: str) -> Iterator[dict[str, Any]]:
             yield value
 
 
-def _generate(model: Any, prompts: list[list[int]], settings: GenerationConfig) -> list[list[int]]:
+def _generate(model: Any, asked: list[Question], settings: GenerationConfig) -> list[list[int]]:
     """The longest prompt comes first. An answer that ends early is followed by padding."""
+    prompts = [question.prompt for question in asked]
     width, limit = len(prompts[0]), settings.max_new_tokens
     context = context_length(model.config.get_text_config()) or width + limit
     # A prompt is padded with its own first token, which a repetition penalty counts anyway.
     ids = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    if width + limit > context and len(prompts) > 1:  # Each has another number of tokens left.
-        return [_generate(model, [prompt], settings)[0] for prompt in prompts]
+    # Near the context's end, each has another number of tokens left.
+    if len(asked) > 1 and (width + limit > context or any(x.images for x in asked)):
+        return [_generate(model, [question], settings)[0] for question in asked]
     own = copy(settings)
     own.max_new_tokens = max(min(limit, context - width), 1)
-    output = model.generate(
-        input_ids=torch.tensor(ids, device=model.device),
-        attention_mask=torch.tensor(mask, device=model.device),
-        generation_config=own,
-    )
+    inputs = prompt_inputs(model, prompts[0], asked[0].images)
+    inputs["input_ids"] = torch.tensor(ids, device=model.device)
+    inputs["attention_mask"] = torch.tensor(mask, device=model.device)
+    output = model.generate(**inputs, generation_config=own)
     return list(output[:, width:].tolist())
 
 

@@ -47,7 +47,7 @@ def inspect(config: RunConfig, *, ranks: int, show: int, gpu_memory: float | Non
     base = BaseModel.open(config)
     objective = config.make_objective()
     model, reader = trainable_skeleton(base, config), base.row_reader(args, objective)
-    data, held_out = load_data(config, args, base.tokenizer, pairs=len(reader.sides) == 2)
+    data, held_out = load_data(config, args, base.preprocessor, pairs=len(reader.sides) == 2)
     seen = count_seen_in_training(data, held_out)
     data = list(islice(data, STREAMED_ROWS)) if config.streaming else data
     report = _rows(data, reader, base.tokenizer, show)
@@ -117,10 +117,12 @@ def describe_seen(seen: int, evaluated: int) -> str:
 
 def _rows(data: Any, reader: RowReader, tokenizer: PreTrainedTokenizerBase, show: int) -> Report:
     lengths, targets, too_long, without_target, samples = [], 0, [], [], []
+    images: set[str] = set()
     for number, row in enumerate(each_row(data)):
         example = reader.read(row, where := row_name(row, number))
         lengths += [len(sample.ids) for sample in example]
         targets += sum(sample.targets for sample in example)
+        images |= {image.checksum for sample in example for image in sample.images}
         if reader.max_length and max(len(sample.ids) for sample in example) > reader.max_length:
             too_long.append(where)
         if not all(sample.targets for sample in example):
@@ -135,6 +137,7 @@ def _rows(data: Any, reader: RowReader, tokenizer: PreTrainedTokenizerBase, show
         "rows": len(data),
         "tokens": sum(lengths),
         "targets": targets,
+        "images": len(images),
         "target_share": targets / sum(lengths),
         "median_length": float(np.median(lengths)),
         "longest": max(lengths),

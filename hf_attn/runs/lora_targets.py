@@ -22,10 +22,12 @@ from hf_attn.patches.forwards import origin
 MAMBA = re.compile("Mamba|Mixer")  # in the names of its layers' classes
 
 
-def set_default_targets(model: PreTrainedModel, lora: LoraConfig) -> None:
+def set_default_targets(
+    model: PreTrainedModel, lora: LoraConfig, *, with_towers: bool = False
+) -> None:
     """In place of `all-linear`, which peft reads in another way for each family of mixtures."""
     decoder = model_parts(model)[1]
-    parts = set(decoder.modules())
+    parts = set((model if with_towers else decoder).modules()) - {model.get_output_embeddings()}
     left_out = in_routers(decoder) | {x for part in parts for x in _cannot_be_adapted(part)}
     if lora.target_modules != "all-linear" or not (left_out or any(map(is_experts, parts))):
         return

@@ -45,7 +45,7 @@ def measure(
                     "pairs. Add --columns completion=chosen rejected="
                 )
             return _measure_pairs(base, config, args)
-        whole, held_out = load_data(config, args, base.tokenizer, pairs=False)
+        whole, held_out = load_data(config, args, base.preprocessor, pairs=False)
         data = IndexedData(held_out or whole, base.row_reader(args, TokenAccuracy()))
         questions = grading.questions_in(data) if max_new_tokens else []
         if answers and args.should_save:
@@ -93,7 +93,7 @@ def _measure_pairs(base: BaseModel, config: RunConfig, args: PackedTrainingArgum
         config = replace(config, objective="dpo" if base.adapter else "simpo")
     objective, start = config.make_objective(), None
     whole, held_out = load_data(
-        replace(config, train_on="assistant"), args, base.tokenizer, pairs=True
+        replace(config, train_on="assistant"), args, base.preprocessor, pairs=True
     )
     data = IndexedData(held_out or whole, base.row_reader(args, objective))
     if objective.reference is not None:

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jinja2 import TemplateError, TemplateSyntaxError
 from tokenizers import AddedToken
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils.hub import cached_file
 
 from hf_attn.attention.boundaries import Ints
 from hf_attn.data.chat.template import ANSWER, QUESTION, SYSTEM, TEMPLATE_ERRORS
-from hf_attn.errors import InputError, as_input_error
+from hf_attn.data.images import NEEDS_EXTRA
+from hf_attn.errors import InputError, UnsupportedError, as_input_error
 from hf_attn.runs.config import RunConfig
 
 if TYPE_CHECKING:
@@ -47,6 +48,19 @@ def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
             "the model came."
         )
     return tokenizer
+
+
+def load_processor(name: str, *, keep_template: bool, **options: Any) -> Any:
+    """That of a model which sees images. `options` go to `from_pretrained`."""
+    try:
+        processor = AutoProcessor.from_pretrained(name, **options)
+    except (OSError, ValueError, ImportError) as error:
+        lacks = isinstance(error, ImportError) or "torchvision" in str(error).lower()
+        fix = NEEDS_EXTRA if lacks else "Copy its files there, from where the model came."
+        reason = str(error).strip().partition("\n")[0]
+        raise UnsupportedError(f"cannot load the processor of {name}: {reason} {fix}") from error
+    processor.chat_template = processor.chat_template if keep_template else None
+    return processor
 
 
 def customised(tokenizer: PreTrainedTokenizerBase, config: RunConfig) -> PreTrainedTokenizerBase:

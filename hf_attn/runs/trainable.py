@@ -10,7 +10,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel, set_seed
 
 from hf_attn.errors import InputError
-from hf_attn.models.parts import model_parts
+from hf_attn.models.parts import model_parts, vision_tower
 from hf_attn.runs import adapters, lora_targets
 from hf_attn.runs.adapters import SavedAdapter
 from hf_attn.runs.base_model import BaseModel, compute_dtype, on_device
@@ -36,7 +36,7 @@ def load_trainable(
     if base.adapter:
         _check_saved_adapter(model, base.adapter, base, config)
     else:
-        _freeze_towers(model)
+        _freeze_towers(model, config)
         tokens = _make_room_for_tokens(model, base, config)
         set_seed(args.seed)  # so that the adapter starts the same however the model was loaded
         if config.lora_rank and checkpoint:  # Its targets hold, whatever the defaults are now.
@@ -65,7 +65,7 @@ def load_trainable(
 def trainable_skeleton(base: BaseModel, config: RunConfig) -> Any:
     """The same modules without weights, in fp32 on the meta device."""
     model = base.skeleton()
-    _freeze_towers(model)
+    _freeze_towers(model, config)
     if not config.lora_rank:
         return model
     settings: Any = copy(base.adapter.config) if base.adapter else adapters.lora_config(config)
@@ -100,10 +100,15 @@ def _sharding(
     return {"distributed_config": layout}
 
 
-def _freeze_towers(model: PreTrainedModel) -> None:
-    """Text never reaches a vision tower."""
+def _freeze_towers(model: PreTrainedModel, config: RunConfig) -> None:
+    """All but the decoder and its head. With --train_vision, only what nothing reaches: audio."""
     decoder = model_parts(model)[1]
-    if decoder.config is not model.config:
+    if config.train_vision and vision_tower(model) is None:
+        raise InputError(f"--train_vision needs a vision tower, and {config.model} has none")
+    if config.train_vision:
+        for name, weight in model.named_parameters():
+            weight.requires_grad &= "audio" not in name
+    elif decoder.config is not model.config:
         model.requires_grad_(False)
         for part in (decoder, model.get_output_embeddings()):
             part.requires_grad_(True)
@@ -149,6 +154,11 @@ def _check_saved_adapter(
 ) -> None:
     added = base.tokenizer.get_added_vocab()
     fix = "Run hf-attn merge first, and give its result as --model."
+    tower = vision_tower(model)
+    if config.train_vision and not (tower and any(x.requires_grad for x in tower.parameters())):
+        raise InputError(
+            f"{adapter.name} does not adapt a vision tower, as --train_vision asks. {fix}"
+        )
     if not {added[token] for token in config.add_tokens or ()} <= adapter.trained_tokens:
         raise InputError(f"a saved adapter cannot take on more tokens. {fix}")
     head = model.get_output_embeddings()

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     import datasets
 
 Rows = Dataset[Row] | Iterable[Row]  # a list, a stream, or a data set of torch or of datasets
+# So many examples about one image share a step. All of them could be most of the data.
+QUESTIONS_PER_GROUP = 8
 
 
 class Place(NamedTuple):
@@ -84,7 +86,7 @@ class IndexedData(Dataset[Row]):
         """Four numbers for each example, its group and its source."""
         reader, number, too_long = self.reader, 0, []
         table, groups, sources = array("q"), list[str | None](), list[str | None]()
-        quick = _is_arrow(self.dataset)
+        quick, asked = _is_arrow(self.dataset), Counter[str]()
         for row in survey.scan(self.dataset, reader) if quick else each_row(self.dataset):
             if isinstance(row, survey.PlainRows):
                 rows = number + np.arange(len(row.lengths))
@@ -103,7 +105,7 @@ class IndexedData(Dataset[Row]):
                 self._held |= {(number, start): piece for start, piece in pieces.items()}
             for start, example in pieces.items():
                 table.extend((number, start, count_tokens(example), count_targets(example)))
-                groups.append(reader.group(row, number))
+                groups.append(reader.group(row, number) or _group_by_image(example, asked))
                 sources.append(source_of(row))
                 self.checksum = checksum(example, self.checksum)
             number += 1
@@ -238,6 +240,14 @@ def each_row(dataset: Any) -> Iterator[Row]:
     for columns in _as_arrays(dataset).iter(256):
         for values in zip(*columns.values(), strict=True):
             yield dict(zip(columns, values, strict=True))
+
+
+def _group_by_image(example: Example, asked: Counter[str]) -> str | None:
+    """By its first image, which only one step can share. `asked` counts the examples of each."""
+    if not example[0].images:
+        return None
+    asked[image := example[0].images[0].checksum] += 1
+    return f"{image} {(asked[image] - 1) // QUESTIONS_PER_GROUP}"
 
 
 def _as_arrays(dataset: "datasets.Dataset") -> "datasets.Dataset":

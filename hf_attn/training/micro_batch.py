@@ -2,16 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from accelerate.utils import send_to_device
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
-from transformers import PreTrainedModel
+from torch import Tensor
 
 from hf_attn.attention.boundaries import Ints
 from hf_attn.integration.layout import CONTEXT, ForwardRequest, KnownTargets
@@ -23,9 +19,11 @@ from hf_attn.packing.collator import (
     collate_chunk,
     collate_pieces,
     filler_sample,
+    images_in_row,
+    media_inputs,
 )
 from hf_attn.packing.prefix_tree import PrefixTree
-from hf_attn.packing.sample import PIXELS, Sample
+from hf_attn.packing.sample import Sample
 from hf_attn.parallel.carry import Carry, Chunk
 from hf_attn.parallel.exchange import KeyExchange
 from hf_attn.parallel.metadata import DPMetadata
@@ -41,6 +39,7 @@ from hf_attn.planning.passes import (
     Purpose,
     Rules,
 )
+from hf_attn.training.image_feed import ImageFeed
 
 IDLE_TOKENS = 2  # what a rank without samples runs, to keep in step with the others
 
@@ -83,7 +82,8 @@ class MicroBatch:
             positions = given.positions[given.source]
         else:
             positions = given[0].flatten().numpy()
-        return float((budget.cost(positions + 1) - budget.cost(positions)).sum())
+        images = budget.cost_of_images(images_in_row(self.pieces, self.inputs).values())
+        return float((budget.cost(positions + 1) - budget.cost(positions)).sum()) + images
 
     def on_device(self, device: torch.device, metadata: DPMetadata) -> "MicroBatch":
         """Ready for the model. Its targets are found here, where that waits for no device."""
@@ -102,16 +102,23 @@ class MicroBatch:
 
 
 def collate_pass(
-    batch: GlobalBatch, plan: Pass, rules: Rules, keep_columns: Sequence[str] = ()
+    batch: GlobalBatch,
+    plan: Pass,
+    rules: Rules,
+    keep_columns: Sequence[str] = (),
+    images: ImageFeed | None = None,
 ) -> MicroBatch:
-    """The pass's tensors, on the host."""
+    """The pass's tensors, on the host. Without `images` it has no pixels, and is only counted."""
     samples = [batch.fetch(piece.example)[piece.side] for piece in plan.pieces]
     if not samples:  # The filler has a target, so that its loss is finite, and it counts for 0.
         filler = filler_sample(IDLE_TOKENS, 0, 0, keep_columns)
         return MicroBatch(plan=plan, inputs=collate([filler], filler=IDLE_TOKENS), pieces=[])
     if plan.past is None:
-        shares = rules.share_prefixes and all(sample.is_text for sample in samples)
-        return MicroBatch(plan=plan, inputs=collate(samples, share_prefixes=shares), pieces=samples)
+        shares = rules.share_prefixes and all(sample.can_share for sample in samples)
+        samples = list(map(images.positioned, samples)) if images else samples
+        inputs = collate(samples, share_prefixes=shares)
+        inputs |= media_inputs(samples, inputs, images.decode) if images else {}
+        return MicroBatch(plan=plan, inputs=inputs, pieces=samples)
     pairs = list(zip(samples, plan.pieces, strict=True))
     pieces = [sample.piece(piece.start, piece.stop or len(sample)) for sample, piece in pairs]
     if isinstance(plan.past, OtherRanks):
@@ -182,42 +189,3 @@ def with_key_exchange(micro_batch: MicroBatch, batch: GlobalBatch, ranks: Ranks)
         filler=0 if plan.pieces else IDLE_TOKENS,
     )
     return replace(micro_batch, remote=exchange)
-
-
-def vision_tower(model: nn.Module) -> PreTrainedModel | None:
-    """The tower of a model whose images `PackingCollator` can pack."""
-    owners = (module for module in model.modules() if hasattr(type(module), "get_rope_index"))
-    towers = (getattr(owner, "visual", None) for owner in owners)
-    return next((tower for tower in towers if tower is not None), None)
-
-
-def with_idle_towers(
-    micro_batches: list[MicroBatch], tower: PreTrainedModel, device: torch.device
-) -> list[MicroBatch]:
-    """Make each pass run a sharded vision tower as often as any other rank's does.
-
-    FSDP gathers the tower's weights and reduces its gradients on all ranks at once. So a rank with
-    nothing to show it runs it on a blank image, whose features add 0 to the text's embeddings.
-    """
-    own = [sum(name in batch.inputs for name in PIXELS) for batch in micro_batches]
-    most = torch.tensor(own, device=device)
-    dist.all_reduce(most, dist.ReduceOp.MAX)
-    return [
-        replace(batch, idle_tower=partial(_run_on_blank_image, tower, needed - calls))
-        if needed > calls
-        else batch
-        for batch, calls, needed in zip(micro_batches, own, most.tolist(), strict=True)
-    ]
-
-
-def _run_on_blank_image(tower: PreTrainedModel, calls: int, embeddings: Tensor) -> Tensor:
-    """The same embeddings, now with the tower's backward pass behind them."""
-    config, side = tower.config, tower.config.spatial_merge_size
-    patch = config.in_channels * config.temporal_patch_size * config.patch_size**2
-    pixels = torch.zeros(side * side, patch, dtype=tower.dtype, device=embeddings.device)
-    grid = torch.tensor([[1, side, side]], device=embeddings.device)
-    for _ in range(calls):
-        output = tower(pixels, grid_thw=grid, return_dict=True)
-        for features in tree_leaves([output.pooler_output, output.get("deepstack_features", [])]):
-            embeddings = embeddings + features[:0].sum().to(embeddings)
-    return embeddings

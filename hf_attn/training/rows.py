@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.loss.chunked import IGNORE_INDEX
+from hf_attn.packing.pixels import IMAGES
 from hf_attn.packing.sample import (
     BOUNDARY_COLUMNS,
     TOKEN_COLUMNS,
@@ -81,21 +82,24 @@ class RowReader:
         names = [f"{side}_{key}" for side in self.sides for key in keys]
         if not isinstance(row, Mapping) or not set(names) <= row.keys():
             raise InputError(f"{where} is no preference pair, which has {', '.join(names)}")
-        return [{key: row[f"{side}_{key}"] for key in keys} for side in self.sides]
+        return [
+            {key: row[name] for key in (*keys, IMAGES) if (name := f"{side}_{key}") in row}
+            for side in self.sides
+        ]
 
     def read(self, row: Row, where: str) -> Example:
         """The row's samples, at any length."""
         parts = self.split_row(row, where)
         example = tuple(read_sample(part, where, self.keep_columns) for part in parts)
         for sample in example:
-            if self.text_only and sample.media:
+            if self.text_only and (sample.media or sample.images):
                 raise UnsupportedError(
                     f"{where} has an image or a video, which cannot be cut over the ranks. Switch "
                     "context_parallel off."
                 )
             tokens = np.concatenate([sample.ids, sample.labels[sample.labels != IGNORE_INDEX]])
             stray = tokens[(tokens < 0) | (tokens >= self.vocabulary)]
-            if len(stray) and not sample.media:
+            if len(stray) and not (sample.media or sample.images):
                 raise InputError(
                     f"{where} has the token {stray[0]}, and the model knows {self.vocabulary:,}. "
                     "Use the model's own tokenizer, or resize its embeddings."
@@ -155,7 +159,7 @@ class RowReader:
         if any(sample.media for sample in example):
             raise InputError(f'{where} is too long, and images cannot be cut. Use overlong="drop".')
         if self.overlong == "split" and not self.keep_all:
-            if len(example) > 1 or not _is_text(row, example[0]):
+            if len(example) > 1 or example[0].images or not _is_text(row, example[0]):
                 raise InputError(
                     f"{where} has {longest:,} tokens and is not plain text: split, its answers "
                     'would lose their prompts. Use overlong="truncate" or "drop".'
@@ -163,7 +167,7 @@ class RowReader:
             counts.split_samples += 1
             # Pieces overlap by a token, since the first of each is no target.
             return {x: (example[0].cut(x, x + limit),) for x in range(0, longest - 1, limit - 1)}
-        truncated = tuple(sample.cut(0, limit) for sample in example)
+        truncated = tuple(sample.truncated(limit) for sample in example)
         counts.truncated_samples += 1
         counts.lost_tokens += count_tokens(example) - count_tokens(truncated)
         return {WHOLE: truncated}
@@ -205,7 +209,7 @@ def count_targets(example: Example) -> int:
 def checksum(example: Example, running: int) -> int:
     """Checkpoints store it, so it must never change."""
     for sample in example:
-        running = zlib.crc32(sample.labels.tobytes(), zlib.crc32(sample.ids.tobytes(), running))
+        running = zlib.crc32(sample.content, running)
     return running
 
 

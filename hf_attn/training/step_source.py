@@ -29,13 +29,12 @@ from hf_attn.training import checkpoints
 from hf_attn.training.arguments import PackingOptions
 from hf_attn.training.dataset import IndexedData, Place, Rows, open_data
 from hf_attn.training.expert_parallel import ExpertLoad
+from hf_attn.training.image_feed import ImageFeed, tower_cost
 from hf_attn.training.metrics import peak_memory
 from hf_attn.training.micro_batch import (
     MicroBatch,
     collate_pass,
-    vision_tower,
     with_carries,
-    with_idle_towers,
     with_key_exchange,
 )
 from hf_attn.training.objectives.base import Objective
@@ -110,8 +109,8 @@ class StepSource:
         self.longest = -(-longest // self.ranks.count) if self.rules.context_parallel else longest
         self.limit(options.max_tokens or self._default_max_tokens(longest))
         self.size = self._evaluation_size() if evaluating else options.step_size
-        self._tower = vision_tower(model) if self.is_sharded else None
         self._spreads_experts = spread_over(model) > 1
+        self._images = ImageFeed(model)
         self.seek(0)
 
     def limit(self, max_tokens: int) -> None:
@@ -143,10 +142,15 @@ class StepSource:
 
     def next_step(self, *, stop_requested: bool = False) -> Step:
         """If one rank passes `stop_requested`, all see it in the step's work."""
-        batch = next(self._batches)
+        batch, self._upcoming = self._upcoming or next(self._batches), None
         if not self._ranks_agree:
             self._check_agreement(batch)
-        return self.build(batch, stop_requested=stop_requested)
+        step = self.build(batch, stop_requested=stop_requested)
+        if self._images.is_used and not batch.ends_epoch:  # Decode while this step runs.
+            self._upcoming = next(self._batches)
+            plan = plan_step(self._upcoming, self.budget, self.rules)
+            self._images.start(self._upcoming, plan[self.ranks.index])
+        return step
 
     def mark_done(self, step: Step) -> None:
         """From now on, `state_dict` continues after this step."""
@@ -156,6 +160,7 @@ class StepSource:
         """Go on after so many steps."""
         self._batches = self.data.batches(self.size, self.options.seed, max(steps - 1, 0))
         self.place = Place(steps, next(self._batches).checksum if steps else None)
+        self._upcoming: GlobalBatch | None = None
         self._ranks_agree = False
 
     def build(self, batch: GlobalBatch, *, stop_requested: bool = False) -> Step:
@@ -166,12 +171,15 @@ class StepSource:
             # DDP's reductions and the exchange of keys could overtake each other, and NCCL would
             # hang. So an idle pass carries the reduction.
             passes = [*passes, Pass()]
-        own = [
-            collate_pass(batch, one, self.rules, self.data.reader.keep_columns) for one in passes
-        ]
+        self._images.start(batch, passes)
+        kept = self.data.reader.keep_columns
+        own = [collate_pass(batch, one, self.rules, kept, self._images) for one in passes]
         own = [with_key_exchange(one, batch, self.ranks) for one in with_carries(own)]
-        if self._tower is not None:
-            own = with_idle_towers(own, self._tower, device)
+        if self.is_sharded and self.budget.tower:
+            own = [
+                replace(one, idle_tower=self._images.idle_tower(batch, one.plan, of_all_ranks))
+                for one, of_all_ranks in zip(own, zip(*plan, strict=True), strict=True)
+            ]
         mine = self._work(batch, own)._replace(stop_requested=stop_requested)
         work = gather_work(mine, _most_lengths(plan, self.rules), self.ranks, device)
         metadata, router_loss = DPMetadata(work, self.ranks.index, self.ranks.group), None
@@ -302,18 +310,23 @@ def rules_for(
 
 def budget_for(model: nn.Module, max_tokens: int, ranks: int) -> Budget:
     """No forward of several samples is larger than the model can keep exact."""
+    config = model_parts(model)[1].config
     return Budget(
         ranks=ranks,
         max_tokens=int(min(max_tokens, capabilities(model).max_pack_tokens)),
-        attention=attention_cost(model_parts(model)[1].config),
+        attention=attention_cost(config),
+        tower=tower_cost(model, _products_per_token(config)),
     )
 
 
 def attention_cost(config: PreTrainedConfig) -> float:
     """The `a` for which a sample of n tokens costs as much as n + a * n**2 tokens of products."""
-    layers = layer_widths(config)
-    products = sum(2 * x.queries + x.keys + x.values + 3 * x.mlp for x in layers)
-    return float(sum(x.queries for x in layers if x.attends) / (config.hidden_size * products))
+    return sum(x.queries for x in layer_widths(config) if x.attends) / _products_per_token(config)
+
+
+def _products_per_token(config: PreTrainedConfig) -> int:
+    widths = sum(2 * x.queries + x.keys + x.values + 3 * x.mlp for x in layer_widths(config))
+    return int(config.hidden_size * widths)
 
 
 def cpu_max_tokens(longest: int, rules: Rules) -> int:

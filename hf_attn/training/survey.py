@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from hf_attn.attention.boundaries import Ints
 from hf_attn.loss.chunked import IGNORE_INDEX
+from hf_attn.packing.pixels import TOKEN_TYPES
 from hf_attn.packing.sample import SAMPLE_COLUMNS, Columns, Row
 from hf_attn.training.rows import SOURCE_NAME, RowReader
 
@@ -127,7 +128,7 @@ def _token_lists(
     stray = tokens.view(np.uint64) >= reader.vocabulary
     stray |= wanted & (targets.view(np.uint64) >= reader.vocabulary)
     plain[offsets.searchsorted(np.flatnonzero(stray), side="right") - 1] = False
-    for name in (set(SAMPLE_COLUMNS) - {"input_ids", "labels"}) & columns.keys():
+    for name in (set(SAMPLE_COLUMNS) - {"input_ids", "labels", *TOKEN_TYPES}) & columns.keys():
         mask = _integer_lists(columns[name]) if name == "attention_mask" else None
         if mask is None or (mask[0] != offsets).any() or (mask[1] != 1).any():
             plain &= columns[name].is_null().to_numpy(zero_copy_only=False)

@@ -82,7 +82,7 @@ def test_ready_tokens_keep_their_labels_and_lose_their_padding(jsonl, tokenizer)
         ({"messages": []}, "conversation is empty"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "role 'narrator'"),
         ({"messages": [{"role": "user"}]}, "message 1 of messages has no content"),
-        ({"messages": chat([{"type": "image"}], "a")}, "must be text"),
+        ({"messages": chat([{"type": "video"}], "a")}, "must be text"),
         ({"messages": chat("a", "b") * 1001}, "limit of 2,000 messages"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "no function name"),
         ({"messages": chat("a", "b"), **ROWS[0]}, "both messages, and prompt and completion"),

@@ -213,7 +213,7 @@ def test_ms_swifts_short_forms_load(record, jsonl, tokenizer):
     assert row["input_ids"] == tokenizer.apply_chat_template(chat(*"abcd"))["input_ids"]
 
 
-@pytest.mark.parametrize("part", [{"image": {"format": "png"}}, {"inlineData": {}}, "text", None])
+@pytest.mark.parametrize("part", [{"video": {"format": "mp4"}}, {"fileData": {}}, "text", None])
 def test_a_part_that_is_not_text_is_refused(part, jsonl, tokenizer):
     with pytest.raises(ValueError, match="line 1: the content of message 1 of messages must be"):
         load_samples(jsonl({"messages": chat([{"text": "a"}, part], "b")}), tokenizer)

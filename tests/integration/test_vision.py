@@ -191,7 +191,7 @@ def test_samples_may_be_lists_padded_or_have_three_axes():
     ("change", "message"),
     [
         ({"position_ids": None}, "sample 0 has pixel_values but no position_ids.*multimodal_pos"),
-        ({"image_grid_thw": None}, "Qwen-VL models only"),
+        ({"image_grid_thw": None}, "pixel_values but no image_grid_thw"),
         ({"pixel_values": None}, "counts 16 patches.* 0 rows"),
         ({"pixel_values": torch.zeros(15, 24)}, "counts 16 patches.* 15 rows"),
         ({"position_ids": torch.zeros(2, 7).long()}, "1, 3 or 4 axes"),

@@ -29,6 +29,7 @@ CHECKS = {
     "tools.gpu_check.trainer_checks:one_rank_follows_eager": 45,
     "tools.gpu_check.speed_checks:the_roofline_models_error": 45,
     "tools.gpu_check.expert_checks:experts_follow_peft": 30,
+    "tools.gpu_check.image_checks:images_follow_eager": 15,
     "tools.gpu_check.model_checks:a_long_sample_fits": 90,
     "tools.gpu_check.kernel_checks:dropout_is_replayed_in_backward": 30,
     "tools.gpu_check.model_checks:bf16_training_follows_eager": 30,

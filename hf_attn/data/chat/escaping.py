@@ -54,7 +54,8 @@ class Escaper:
         controls = {x for x in tags if (x in special or x.startswith("<|")) and x not in unprompted}
         others = {name for name in controls if name in code or END_OF_TEXT.search(name)}
         named = template.tokenizer.special_tokens_map
-        others |= tags & {named.get(f"{kind}_token") for kind in ("bos", "eos", "pad", "unk")}
+        kinds = ("bos", "eos", "pad", "unk", "image")
+        others |= tags & {named.get(f"{kind}_token") for kind in kinds}
         return (turns | written(QUESTION, CALL, RESULT) | others) - calls, calls
 
     def message(self, message: Message) -> Message:

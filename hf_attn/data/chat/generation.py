@@ -36,5 +36,4 @@ def prompt_ids(
     checked_size([messages, tools])
     tokenizer("")  # clears the truncation and padding that the last call left in it
     finder = TargetFinder(tokenizer, variables or {})
-    messages, tools = list(map(finder.prepared, messages)), finder.escaper.data(tools)
-    return finder.escaper.encode([finder.template.render(messages, tools, prompt=True)])[0][0]
+    return finder.escaper.encode([finder.prompt(messages, tools)])[0][0]

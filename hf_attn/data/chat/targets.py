@@ -5,7 +5,7 @@ and through the token at which generation stops. One that the whole conversation
 show in that way becomes a sample of its own.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,8 +24,10 @@ from hf_attn.data.chat.template import (
 )
 from hf_attn.data.shapes.conversations import Conversation
 from hf_attn.data.shapes.messages import TOOL_CALL_TEXT, Message, reasoning_of
+from hf_attn.data.shapes.tools import Tool
 from hf_attn.data.shapes.unused import switch_of
 from hf_attn.errors import InputError
+from hf_attn.packing.pixels import ImageRef
 
 TRAIN_ON = ("assistant", "last", "each_turn", "all")
 OPEN, CLOSE = "<think>", "</think>"
@@ -40,6 +42,7 @@ class SampleText:
     targets: list[Span] | None  # None: all of it
     templated: bool = True  # It has its special tokens, and stand-ins where messages spell those.
     is_text: bool = False
+    images: Sequence[tuple[ImageRef, Span]] | None = None  # None: its record has none
 
 
 class TargetFinder:
@@ -73,6 +76,11 @@ class TargetFinder:
         else:
             replies = _learnt_replies(messages, record.first_target, train_on, note)
             yield from _replies(chat, replies, train_on, note)
+
+    def prompt(self, messages: list[Message], tools: list[Tool] | None) -> str:
+        """The text after which the model writes its next reply."""
+        messages = list(map(self.prepared, messages))
+        return self.template.render(messages, self.escaper.data(tools), prompt=True)
 
     def prepared(self, message: Message) -> Message:
         """The message as the template gets it. A reply that spells its end token ends only once."""

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from hf_attn.data.records import JsonObject
-from hf_attn.data.shapes.messages import Message, with_calls
+from hf_attn.data.shapes.messages import IMAGE_MARK, Message, with_calls
 from hf_attn.data.shapes.tools import Tool
 from hf_attn.errors import InputError
 
@@ -56,8 +56,7 @@ class ChatTemplate:
         """The conversation's text, and with `prompt` the generation prompt after it."""
         if self._takes_arguments_as_text:
             messages = [with_calls(message, _arguments_as_text) for message in messages]
-        if self._takes_parts:
-            messages = list(map(_in_parts, messages))
+        messages = [_in_parts(x) if self._takes_parts or "images" in x else x for x in messages]
         return self._apply(messages, tools, {**self.variables, **(variables or {})}, prompt)
 
     def render_unchecked(self, messages: list[Message]) -> str:
@@ -196,4 +195,10 @@ def _arguments_as_text(function: JsonObject, number: int) -> JsonObject:
 
 
 def _in_parts(message: Message) -> Message:
-    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+    if "images" not in message:
+        return {**message, "content": [{"type": "text", "text": message["content"]}]}
+    parts = [
+        {"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece}
+        for piece in filter(None, re.split(f"({IMAGE_MARK})", message["content"]))
+    ]
+    return {key: value for key, value in message.items() if key != "images"} | {"content": parts}

@@ -52,7 +52,7 @@ SYSTEM = "system system_prompt system_message system_instruction systeminstructi
 SYSTEM += ["instructions"]  # as the Responses API calls it
 TOOLS = ("tools", "functions", "tool_config", "toolconfig")
 REASONING = ("reasoning_content", "reasoning", "thinking")
-OPTIONAL = {*SYSTEM, *TOOLS, *REASONING, "input", "context", "history"}
+OPTIONAL = {*SYSTEM, *TOOLS, *REASONING, "input", "context", "history", "image", "images"}
 OPTIONAL |= {"chat_template_kwargs", "enable_thinking", *SAMPLE_COLUMNS} - {"input_ids"}
 NAMES = OPTIONAL | {name for shape in ALL_SHAPES for name in shape.columns}
 

@@ -153,7 +153,11 @@ class ConversationReader:
         value = self._first(SYSTEM)
         parts = value.get("parts", [value]) if isinstance(value, dict) else value
         turn = {"role": "system", "content": parts}
-        return None if value is None else str(to_messages([turn], "system")[0]["content"])
+        if value is None:
+            return None
+        if "images" in (message := to_messages([turn], "system")[0]):
+            raise InputError("the system column has an image. Move it to a message.")
+        return str(message["content"])
 
     def _history(self) -> list[Message]:
         pairs = parsed(self._first(["history"]) or [], "history")
@@ -190,7 +194,8 @@ def read_pair(fields: JsonObject, left_out: Set[str]) -> list[Conversation]:
 
 def _gist(message: Message) -> object:
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    return message["role"], message["content"].strip(), reasoning_of(message), calls
+    images = message.get("images")
+    return message["role"], message["content"].strip(), reasoning_of(message), calls, images
 
 
 def _common_length(first: Sequence[object], second: Sequence[object]) -> int:

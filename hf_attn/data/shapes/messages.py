@@ -28,7 +28,9 @@ TEXTS = ("text", "inputtext", "outputtext", "refusal")
 THOUGHTS = ("reasoning", "thinking", "reasoningcontent")
 CALLS = ("tooluse", "toolcall", "functioncall")
 RESULTS = ("toolresult", "functionresponse", "functioncalloutput")
-KINDS = (*TEXTS, *THOUGHTS, *CALLS, *RESULTS)
+PICTURES = ("image", "imageurl", "inputimage", "inlinedata")
+KINDS = (*PICTURES, *TEXTS, *THOUGHTS, *CALLS, *RESULTS)
+IMAGE_MARK = "\ufdd0"  # in a message's content, where an image stands. It is no character.
 TOOL_CALL_TEXT = "tool_call_text"  # what `left_out` calls a reply's text beside its calls
 
 
@@ -125,21 +127,30 @@ def _messages_in(turn: JsonObject, name: str, left_out: Set[str]) -> list[Messag
     calls = [] if is_blank(given) else objects_in(given, f"the tool calls of {name}")
     if not calls and "content" not in message:
         raise InputError(f"{name} has no content: {turn!r:.100}. Add it, or remove the message.")
-    content = message.get("content", "")
+    content, images = message.get("content", ""), []
     if message["role"] == "tool" and not _are_parts(content):
         content = _as_result(content)
     elif isinstance(content, list):
         parts = _read_parts(content, name)
-        content, results = parts.pop("content"), parts.pop("results")
+        content, results, images = parts.pop("content"), parts.pop("results"), parts.pop("images")
         calls = calls + parts.pop("tool_calls")
         message |= parts if parts["reasoning_content"] else {}
     message |= {"tool_calls": [to_call(call, name) for call in calls]} if calls else {}
     content = text_of(content, f"the content of {name}")
+    if isinstance(message.get("images"), list):  # as Ollama has them
+        content, images = (
+            IMAGE_MARK * len(message["images"]) + content,
+            message.pop("images") + images,
+        )
+    if images and "images" in left_out:
+        content, images = content.replace(IMAGE_MARK, ""), []
     if message["role"] == "assistant" and not left_out.isdisjoint(REASONING):
         left_out, content = {*left_out, *REASONING}, content.rpartition("</think>")[2].lstrip("\n")
     message = {key: value for key, value in message.items() if key not in left_out - {"role"}}
     message["content"] = "" if calls and TOOL_CALL_TEXT in left_out else content
     check_steering(message)
+    message = {key: value for key, value in message.items() if key != "images"}
+    message |= {"images": images} if images else {}
     for key in filter(SWITCH.fullmatch, message):
         if number_in(message[key]) not in (0, 1):
             raise InputError(f"{name} has the {key} {message[key]!r:.20}. Use 0 or 1.")
@@ -161,18 +172,22 @@ def _renamed(turn: JsonObject, name: str) -> Message:
 
 
 def _read_parts(parts: list[Any], name: str) -> Message:
-    """A message's `content`, `reasoning_content`, `tool_calls` and `results`, from its parts."""
+    """A message's `content`, `reasoning_content`, `tool_calls`, `results` and `images`."""
     found: Message = {"content": "", "reasoning_content": "", "tool_calls": [], "results": []}
+    found["images"] = []
     for part in parts:
         kind, body = _opened(part)
         text = _text_in(body)
-        if kind in CALLS and isinstance(body := parsed(body, f"a call in {name}"), dict):
+        if kind in PICTURES:
+            found["images"].append(part)
+            found["content"] += IMAGE_MARK + ("" if "type" in part else _text_in(part) or "")
+        elif kind in CALLS and isinstance(body := parsed(body, f"a call in {name}"), dict):
             found["tool_calls"].append(body)
         elif kind in RESULTS and isinstance(body, dict):
             found["results"].append(_result(body))
         elif text is None or kind not in (*TEXTS, *THOUGHTS):
             raise InputError(
-                f"the content of {name} must be text, tool calls or their results, but has "
+                f"the content of {name} must be text, images, tool calls or results, but has "
                 f"{part!r:.60}. Remove that part."
             )
         elif switch_of(part) is False:
@@ -186,7 +201,9 @@ def _read_parts(parts: list[Any], name: str) -> Message:
 def _are_parts(content: object) -> bool:
     """Whether a tool's message holds parts, and not a list that the tool returned."""
     return isinstance(content, list) and all(
-        kind in RESULTS or (kind in TEXTS and "type" in part and _text_in(body) is not None)
+        kind in RESULTS
+        or (kind in PICTURES and "type" in part)
+        or (kind in TEXTS and "type" in part and _text_in(body) is not None)
         for part in content
         for kind, body in [_opened(part)]
     )

@@ -8,6 +8,7 @@ from hf_attn.attention.boundaries import positions_within
 from hf_attn.data.records import JsonObject, is_blank, parsed
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
+from hf_attn.packing.pixels import IMAGES
 from hf_attn.packing.sample import MEDIA, SAMPLE_COLUMNS, TARGET_MASKS, read_sample
 
 
@@ -18,7 +19,7 @@ def token_rows(
     given = {name: fields.pop(name) for name in SAMPLE_COLUMNS if name in fields}
     lists = {n: parsed(x, n) for n, x in given.items() if n == "input_ids" or not is_blank(x)}
     for name, values in lists.items():
-        if name in MEDIA:
+        if name in (*MEDIA, IMAGES):
             raise InputError(f"{name} is not read from files. Give such rows to the trainer.")
         if not isinstance(values, list) or not all(
             isinstance(x, int | float) and abs(x) < 2**31 for x in values

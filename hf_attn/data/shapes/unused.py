@@ -12,7 +12,7 @@ SWITCH = re.compile(  # says whether a record or a reply is learnt
     r"|(is_)?desirable|(?P<off>masked|skip|ignore|exclude|undesirable)"
 )
 VERDICT = re.compile(r"labels?|kto_tag|(is_)?correct|reward|advantage")  # 0 or less: a bad answer
-MEDIA = re.compile(r"(image|img|audio|video)s?(_(url|path|file)s?)?")
+MEDIA = re.compile(r"(chosen_|rejected_)?(image|img|audio|video)s?(_(url|path|file)s?)?")
 STEERING = re.compile(r"train_(on\w*|turns|detail)|\w+_to_train|(?!special)(\w+_)?(masks?|weights)")
 BOUNDARIES = re.compile(r"lengths|\w+_(seq_lens|seqlens|boundaries)|positions|input_pos|doc_ids")
 GROUNDS = re.compile(  # what an answer may rest on
@@ -66,7 +66,7 @@ def check_steering(fields: JsonObject) -> None:
         if is_blank(value := fields[name]):
             continue
         if MEDIA.fullmatch(name):
-            raise _refusal(name, "holds media, and only text is read. Remove such rows")
+            raise _refusal(name, "holds media, and only a chat's images are read. Remove such rows")
         if STEERING.fullmatch(name) and not (SWITCH.fullmatch(name) and number_in(value) in (0, 1)):
             raise _refusal(name, "may say what to learn, in a form that is not read. Convert it")
 

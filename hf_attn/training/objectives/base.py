@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from hf_attn.integration.layout import CONTEXT, request_in
+from hf_attn.packing.pixels import TOKEN_TYPES
 from hf_attn.packing.sample import MEDIA
 from hf_attn.planning.passes import GlobalBatch
 from hf_attn.training.micro_batch import MicroBatch
@@ -60,7 +61,7 @@ class Objective:
 
     def preview(self, model: nn.Module, batch: MicroBatch) -> None:
         """Run a pass that has no loss. It only leaves what its layers computed."""
-        names = ("input_ids", "position_ids", "seq_info", "use_cache", *MEDIA, "mm_token_type_ids")
+        names = ("input_ids", "position_ids", "seq_info", "use_cache", *MEDIA, *TOKEN_TYPES)
         inputs = {name: batch.inputs[name] for name in names if name in batch.inputs}
         # Unless something takes the hidden states, they are copied for each sample that has them.
         inputs[CONTEXT] = request_in(batch.inputs).replace(score=lambda *_: None)

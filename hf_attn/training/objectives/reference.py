@@ -60,5 +60,5 @@ class Reference:
 
 def _key(sample: Sample) -> int:
     """By content, so that any subset or order of the data finds its log-probabilities."""
-    digest = hashlib.blake2b(sample.ids.tobytes() + sample.labels.tobytes(), digest_size=8)
+    digest = hashlib.blake2b(sample.content, digest_size=8)
     return int.from_bytes(digest.digest(), "little", signed=True)

@@ -12,7 +12,14 @@ from hf_attn import PackedTrainer
 from hf_attn.checks.conformance import CASES, TOLERANCES, run_case
 from tests.pretend_gpu.device import GPU
 from tools import workloads
-from tools.gpu_check import expert_checks, model_checks, small_model, speed_checks, trainer_checks
+from tools.gpu_check import (
+    expert_checks,
+    image_checks,
+    model_checks,
+    small_model,
+    speed_checks,
+    trainer_checks,
+)
 from tools.roofline import modelled_seconds
 
 CUDA = torch.device("cuda")
@@ -30,6 +37,7 @@ SMALL = workloads.ModelShape(
         (trainer_checks.a_step_is_redone_when_memory_runs_out, {"samples": 8}),
         (trainer_checks.a_step_never_waits, {}),
         (expert_checks.experts_follow_peft, {}),
+        (image_checks.images_follow_eager, {}),
         (model_checks.a_long_sample_fits, {"shape": SMALL, "tokens": 128}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
