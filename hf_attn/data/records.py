@@ -16,7 +16,10 @@ MAX_DEPTH = 64
 TOO_LARGE = f"the record is over the limit of {MAX_CHARACTERS:,} characters. Split it."
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 SURROGATE = re.compile("[\ud800-\udfff]")  # also what surrogateescape makes of a bad byte
-NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding: --encoding cp1252 for Excel's CSV."
+NAME_THE_ENCODING = (
+    "Save it as UTF-8, or name its encoding: --encoding cp1252 for Excel's CSV. That flag holds "
+    "for all files, so beside others in UTF-8 give this one an encoding in a recipe."
+)
 JsonObject = dict[str, Any]
 
 

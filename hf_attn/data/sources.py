@@ -188,6 +188,10 @@ def find_files(pattern: str, split: str | None) -> tuple[list[Path], list[Path]]
     root = os.path.commonpath([*(path.parent for path in paths), *matches])
     asked_for = set() if split or matches == [pattern] else words_in(Path(pattern).name) & HELD_OUT
     words = {path: words_in(os.path.relpath(path, root or ".")) - asked_for for path in paths}
+    if not split and not any("train" in own for own in words.values()):
+        # A document may be about tests.
+        titled = (x for x in paths if _format_of(x) in TEXT and not names_only_a_split(words[x]))
+        words |= {path: set() for path in titled}
     files = _in_split(words, split, pattern)
     if 0 < len(texts := [path for path in files if _format_of(path) in TEXT]) < len(files):
         raise InputError(
@@ -199,6 +203,12 @@ def find_files(pattern: str, split: str | None) -> tuple[list[Path], list[Path]]
 
 def words_in(name: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+
+
+def names_only_a_split(words: set[str]) -> bool:
+    """Whether a path's words are those of `test.txt` or `dev/01.jsonl`, not `how-to-test.md`."""
+    named = {word for word in words if f".{word}" not in (*SUFFIXES, *COMPRESSIONS)}
+    return bool(named) and named <= HELD_OUT | {"of"}
 
 
 def _in_split(words: dict[Path, set[str]], split: str | None, whole: str) -> list[Path]:

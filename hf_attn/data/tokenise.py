@@ -140,6 +140,7 @@ def _read(record: Record, own: Row, options: LoadOptions, report: Report) -> lis
         texts = _samples(conversation, reader.finder, options.train_on, note)
         return [reader.expanded(text, images) for text in texts]
 
+    given = set(fields)  # Reading takes the columns that it uses out of `fields`.
     if shape is None:
         if not (pair := read_pair(fields, columns.left_out))[0].messages:
             note("Pairs without a prompt, read as plain text whose common start is the prompt")
@@ -156,15 +157,18 @@ def _read(record: Record, own: Row, options: LoadOptions, report: Report) -> lis
     elif shape.kind == "text":
         if MESSAGES_AS_TEXT.match(text := text_of(fields.pop("text"), "text")):
             raise InputError("text spells messages. Read them with --columns messages=text.")
+        if (eos := options.tokenizer.eos_token) and text.rstrip().endswith(str(eos)):
+            text = text.rstrip()  # or it would get a second end token
         targets: Any = None if text.strip() else []
         document = SampleText(text=text, targets=targets, templated=False, is_text=True)
         rows = [_Pending([document], own | kept)]
     else:
         conversation = ConversationReader(fields, columns.left_out).read(shape)
         rows = [_Pending([text], own | kept) for text in samples(conversation)]
+    used = given - fields.keys()
     if fields := {name: x for name, x in fields.items() if name not in columns.passed_over}:
         shown = "\n".join(sample.text for row in rows for sample in row.texts)
-        unused.check_unused(fields, shape.kind if shape else "pair", shown)
+        unused.check_unused(fields, shape.kind if shape else "pair", shown, used)
     return rows
 
 

@@ -21,7 +21,14 @@ from hf_attn.data.load import load_pairs, load_samples
 from hf_attn.data.readers import docstrings
 from hf_attn.data.records import Report
 from hf_attn.data.shapes.columns import Columns
-from hf_attn.data.sources import HELD_OUT, find_files, is_dataset, open_source, words_in
+from hf_attn.data.sources import (
+    HELD_OUT,
+    find_files,
+    is_dataset,
+    names_only_a_split,
+    open_source,
+    words_in,
+)
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.training.arguments import PackedTrainingArguments, flag
 
@@ -212,6 +219,14 @@ def _evaluation_files(to_train: list[SourceEntry], to_evaluate: list[SourceEntry
     """The training files to leave to the evaluation. If it has them all, that is what was meant."""
     if not to_evaluate:
         return set()
+    for entry in to_evaluate:
+        path = os.path.expanduser(entry.path)
+        is_files = path != docstrings.NAME and not is_dataset(path)
+        if is_files and not entry.split and (unread := find_files(path, None)[1]):
+            raise InputError(
+                f"--eval_data {entry.path} has several splits, and would give the one for "
+                f"training. Name the files to evaluate on, such as {unread[0]}."
+            )
     training = {file for entry in to_train if entry.weight for file in _files_of(entry)}
     shared = training & {file for entry in to_evaluate for file in _files_of(entry)}
     if shared == training:
@@ -224,11 +239,17 @@ def _evaluation_files(to_train: list[SourceEntry], to_evaluate: list[SourceEntry
 def _refuse_an_expanded_glob(run: DataConfig, evaluation_files: set[Path]) -> None:
     """A shell turns `data/*.jsonl` into a sorted list, which has the test split in it."""
     paths = [Path(source) for source in run.data or () if isinstance(source, str)]
-    if run.data_weights or paths != sorted(paths) or len({path.parent for path in paths}) != 1:
+    if run.data_weights or paths != sorted(paths) or len({len(x.parts) for x in paths}) != 1:
         return
-    held_out = [path for path in paths if words_in(path.name) & HELD_OUT]
+    root = os.path.commonpath([path.absolute().parent for path in paths])
+    words = {path: words_in(os.path.relpath(path, root)) for path in paths}
+    rest = [own for own in words.values() if not own & HELD_OUT]
+    has_train = any("train" in own for own in rest)
+    held_out = (
+        x for x in paths if (words[x] & HELD_OUT and has_train) or names_only_a_split(words[x])
+    )
     unused = [path for path in held_out if path.resolve() not in evaluation_files]
-    if unused and any("train" in words_in(path.name) for path in paths if path not in held_out):
+    if unused and rest:
         raise InputError(
             f"--data has both a train split and {unused[0]}. Leave that out, or put the glob in "
             "quotes. To train on it, say so with --data_weights."

@@ -19,7 +19,7 @@ from hf_attn.data.readers import streams, text_file
 from hf_attn.data.records import MAX_CHARACTERS, MAX_DEPTH, Report, checked_size
 from hf_attn.data.shapes.columns import Columns
 from hf_attn.data.sources import open_source
-from tests.data.support import as_jsonl, as_table, learnt
+from tests.data.support import as_jsonl, as_table, chat, learnt
 
 ROWS = [
     {"prompt": 'Caf\xe9, or "tea"; \u20ac2?', "completion": "one\ntwo"},
@@ -224,6 +224,32 @@ def test_a_workbooks_cell_is_the_text_that_it_shows(value, style, shown, tmp_pat
 def test_a_cell_whose_text_is_not_known_is_refused(value, style, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         workbook(tmp_path / "a.xlsx", value, style)
+
+
+def test_a_merged_cell_stands_in_each_of_its_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["question", "answer", "context"], ["a", "b", "P"], ["c", "d"], ["e", "f"]]:
+        book.active.append(row)
+    book.active.merge_cells("C2:C3")
+    book.save(path := tmp_path / "a.xlsx")
+    assert [checked(record)["context"] for record in records_of(path)] == ["P", "P", None]
+
+
+def test_a_row_that_holds_the_word_text_is_not_taken_for_the_header(tmp_path):
+    rows, book = [["id", "type", "body"], ["1", "text", "Hi"]], openpyxl.Workbook()
+    (tmp_path / "a.csv").write_text("\n".join(map(",".join, rows)))
+    for row in rows:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    for name in ("a.csv", "a.xlsx"):
+        with pytest.raises(ValueError, match="2 names a column, but a line above"):
+            list(records_of(tmp_path / name))
+
+
+def test_a_record_with_a_line_for_each_message_is_one_record(tmp_path):
+    record = {"messages": chat("a", "b", "c", "d")}
+    (path := tmp_path / "a.json").write_text(json.dumps(record).replace("}, ", "},\n  "))
+    assert list(map(checked, records_of(path))) == [record]
 
 
 def test_a_second_sheet_is_refused_unless_it_is_hidden(tmp_path):

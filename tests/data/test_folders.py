@@ -52,6 +52,14 @@ def test_held_out_files_are_not_read_beside_others(names, expected, pattern, fol
         assert read(folder(names) / pattern) == expected
 
 
+def test_a_document_about_tests_is_no_test_split(tmp_path, read):
+    (tmp_path / "dev").mkdir()
+    for name in ("dev/setup", "how-to-test", "intro", "test"):
+        (tmp_path / f"{name}.md").write_text(name)
+    with pytest.warns(UserWarning, match="not read: 1"):
+        assert read(tmp_path) == "dev/setup how-to-test intro"
+
+
 def test_held_out_files_are_read_only_when_they_are_asked_for(folder, read):
     path = folder("test validation")
     with pytest.raises(ValueError, match="Set split to one of: test, validation"):

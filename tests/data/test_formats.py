@@ -519,3 +519,27 @@ def test_a_call_is_learnt_though_the_text_before_it_is_switched_off():
     text, called = to_messages([turn("assistant") | {"content": "so", "loss": False}, *calls], "m")
     assert switch_of(text) is False and "tool_calls" not in text
     assert switch_of(called) is None and len(called["tool_calls"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (QUESTION | {"context": "P", "choices": ["X"]}, "--columns input=choices"),
+        (QUESTION | {"response": "Worked out."}, "--columns answer=response"),
+        ({"messages": chat("a", "b", "c"), "response": "Four."}, "response is not part"),
+        ({"messages": chat("a", "b"), "reasoning_content": "Hm."}, "reasoning_content is not part"),
+        ({"messages": [chat("a")[0], chat("a", "b")[1] | {"label": 0}]}, "label is 0"),
+    ],
+)
+def test_nothing_beside_a_sample_vanishes_or_is_mapped_over(record, message, jsonl, tokenizer):
+    with pytest.raises(ValueError, match=message):
+        load_samples(jsonl(record), tokenizer)
+
+
+def test_a_text_that_ends_with_the_end_token_and_a_line_break_ends_once(jsonl, tokenizer):
+    rows = load_samples(jsonl({"text": "Hi.<|im_end|>\n"}), tokenizer)
+    assert learnt(rows, tokenizer) == ["Hi.<|im_end|>"]
+
+
+def test_a_tool_may_return_an_empty_list():
+    assert to_messages([{"role": "tool", "content": []}], "messages")[0]["content"] == "[]"

@@ -155,11 +155,22 @@ def test_evaluation_rows_that_occur_in_training_are_counted(two, jsonl, tokenize
         assert count_seen_in_training(*load_data(config, args, tokenizer, pairs=False)) == count
 
 
-def test_a_glob_that_the_shell_expanded_does_not_train_on_the_test_split(load, jsonl):
-    data = [str(jsonl({"text": name}, name=f"{name}.jsonl")) for name in ("test", "train")]
-    with pytest.raises(ValueError, match=r"a train split and .*test\.jsonl"):
+@pytest.mark.parametrize("names", ["test train", "chats test", "test/0 train/0"])
+def test_a_glob_that_the_shell_expanded_does_not_train_on_the_test_split(
+    names, load, jsonl, tmp_path
+):
+    for folder in ("test", "train"):
+        (tmp_path / folder).mkdir()
+    data = [str(jsonl({"text": name}, name=f"{name}.jsonl")) for name in names.split()]
+    with pytest.raises(ValueError, match=r"a train split and .*/test(/0)?\.jsonl"):
         load(data=data)
     assert len(load(data=data, data_weights=[1, 1])[0]) == 2
+
+
+def test_a_folder_of_splits_does_not_give_its_train_file_for_evaluation(load, jsonl, tmp_path):
+    _, train = (str(jsonl({"text": name}, name=f"{name}.jsonl")) for name in ("test", "train"))
+    with pytest.raises(ValueError, match=r"several splits.*such as .*/test\.jsonl"):
+        load(data=[train], eval_data=[str(tmp_path)])
 
 
 def test_each_source_may_have_its_own_encoding(load, tmp_path):

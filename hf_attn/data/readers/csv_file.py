@@ -1,7 +1,7 @@
 """Records out of CSV and TSV. The header decides the delimiter, and every cell stays text."""
 
 import csv
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,6 +42,16 @@ def no_header(where: str, start: str, columns: Columns) -> InputError:
     wanted = f"the columns {list(columns.mapping.values())} and " if columns.mapping else ""
     cause = f"found no header with {wanted}a known shape. It starts with {start!r:.200}."
     return InputError(f"{where}: {broken_text(start) or f'{cause} {SHAPES_HELP}'}")
+
+
+def check_header(place: str, names: list[str], above: Iterable[int], columns: Columns) -> None:
+    """A row of data may hold the word `text`. `above` has the filled cells of each earlier row."""
+    filled = sum(map(bool, names))
+    if filled > sum(map(columns.reads, names)) == 1 and filled in above:
+        raise InputError(
+            f"{place} names a column, but a line above it could be the header too. If it is, map "
+            "its names, as in --columns text=body. If not, remove it."
+        )
 
 
 def table_records(
@@ -85,13 +95,14 @@ def csv_records(
                 "both be the header. Remove the one that is not."
             )
         header.dialect["delimiter"] = "\x1f"  # One column has none, so its commas are text.
-    for number, line in enumerate(head[: header.above], start=1):
+    place, titles = f"{path}, line {header.above + 1}", head[: header.above]
+    widths = (sum(map(bool, line.strip().split(header.dialect["delimiter"]))) for line in titles)
+    check_header(place, header.names, widths, columns)
+    for number, line in enumerate(titles, start=1):
         if line.strip(",;|\t\n "):
             report.add(ABOVE_THE_HEADER, f"{path}, line {number}")
     rows = _rows(path, chain(head[header.above + 1 :], lines), header)
-    yield from table_records(
-        f"{path}, line {header.above + 1}", header.names, rows, columns, report
-    )
+    yield from table_records(place, header.names, rows, columns, report)
 
 
 def _rows(path: Path, lines: Iterator[str], header: Header) -> Rows:

@@ -14,6 +14,7 @@ from hf_attn.errors import InputError
 # What may lie between records. Joining files leaves byte-order marks there.
 BETWEEN = " \t\n,\ufeff\x1a"
 NEXT = re.compile(f"[^{BETWEEN}]")
+MESSAGE = re.compile(r'\s*\{\s*"(role|content|from|value)"')  # which is no record by itself
 OBJECTS = re.compile(r"\[\s*(\{|\Z)")  # an array that starts with an object, or may
 
 
@@ -27,7 +28,12 @@ def json_records(path: Path, lines: Iterator[str]) -> Iterator[Record]:
                 break
     array = bool(filled) and filled[0].lstrip(BETWEEN).startswith("[")
     one_a_line = bool(filled) and (filled[0].endswith("}") or filled[-1].startswith("{"))
-    read = _by_line if one_a_line and not array else _by_value
+    goes_on = (
+        len(filled) == 2
+        and MESSAGE.match(filled[1])
+        and filled[0].count("{") > filled[0].count("}")
+    )
+    read = _by_line if one_a_line and not array and not goes_on else _by_value
     return read(path, chain(head, lines))
 
 

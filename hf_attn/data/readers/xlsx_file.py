@@ -9,13 +9,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hf_attn.data.readers.csv_file import ABOVE_THE_HEADER, TITLE_LINES, no_header, table_records
+from hf_attn.data.readers.csv_file import (
+    ABOVE_THE_HEADER,
+    TITLE_LINES,
+    check_header,
+    no_header,
+    table_records,
+)
 from hf_attn.data.readers.streams import check_expansion
 from hf_attn.data.records import Record, Report, Unreadable
 from hf_attn.data.shapes.columns import Columns
 from hf_attn.errors import InputError, as_input_error
 
 DAMAGE = (zipfile.BadZipFile, zlib.error, LookupError, SyntaxError, TypeError, ValueError)
+MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")  # such as 0.00, 000, #,##0 and 0%
 
 
@@ -25,12 +32,14 @@ def xlsx_records(path: Path, columns: Columns, report: Report) -> Iterator[Recor
         check_expansion(path, size, path.stat().st_size)
         cells = zip(_rows(path, file, values=True), _rows(path, file, values=False), strict=True)
         rows = ((f"{path}, row {n}", list(map(_shown, *x))) for n, x in enumerate(cells, start=1))
-        start = ""
+        start, widths = "", list[int]()
         for place, row in islice(rows, TITLE_LINES + 1):
             if columns.fit(names := [str(cell or "") for cell in row]):
+                check_header(place, names, widths, columns)
                 filled = ((at, row + [None] * (len(names) - len(row))) for at, row in rows)
                 yield from table_records(place, names, filled, columns, report)
                 return
+            widths.append(sum(map(bool, row)))
             if any(row):
                 report.add(ABOVE_THE_HEADER, place)
                 start = start or ", ".join(names)
@@ -48,7 +57,26 @@ def _rows(path: Path, file: BinaryIO, *, values: bool) -> Iterator[Any]:
     if len(used) > 1:
         titles = ", ".join(sheet.title for sheet in used)
         raise InputError(f"{path} has the sheets {titles}. Hide all but one, or save each alone.")
-    return iter(used[0].rows if used else ())
+    return _filled_down(used[0]) if used else iter(())
+
+
+def _filled_down(sheet: Any) -> Iterator[list[Any]]:
+    """The rows. A cell that is merged over several stands in each, as it shows."""
+    from openpyxl.cell.read_only import EMPTY_CELL
+    from openpyxl.utils import range_boundaries
+
+    with sheet._get_source() as source:  # A sheet that is read row by row does not list them.
+        merged = [range_boundaries(x.decode()) for x in MERGED.findall(source.read())]
+    starts: dict[int, list[tuple[int, int]]] = {}
+    for left, top, _, bottom in merged:
+        starts.setdefault(top, []).append((left - 1, bottom))
+    running: dict[int, tuple[Any, int]] = {}  # by column: the cell, and its last row
+    for number, cells in enumerate(sheet.rows, start=1):
+        row = list(cells)
+        running = {place: x for place, x in running.items() if number <= x[1]}
+        running |= {n: (row[n], bottom) for n, bottom in starts.get(number, ()) if n < len(row)}
+        row += [EMPTY_CELL] * (max(running, default=-1) + 1 - len(row))
+        yield [running[n][0] if n in running else cell for n, cell in enumerate(row)]
 
 
 def _shown(cell: Any, formula: Any) -> object:

@@ -7,7 +7,7 @@ from typing import Any
 from hf_attn.data.records import JsonObject, WrittenNumber, is_blank, is_null, parsed, text_of
 from hf_attn.data.shapes.columns import REASONING, tidy
 from hf_attn.data.shapes.tools import objects_in, to_call, with_results_in_order
-from hf_attn.data.shapes.unused import SWITCH, check_steering, number_in, switch_of
+from hf_attn.data.shapes.unused import SWITCH, check_steering, check_verdict, number_in, switch_of
 from hf_attn.errors import InputError
 
 Message = JsonObject
@@ -128,7 +128,7 @@ def _messages_in(turn: JsonObject, name: str, left_out: Set[str]) -> list[Messag
     if not calls and "content" not in message:
         raise InputError(f"{name} has no content: {turn!r:.100}. Add it, or remove the message.")
     content, images = message.get("content", ""), []
-    if message["role"] == "tool" and not _are_parts(content):
+    if message["role"] == "tool" and not (content and _are_parts(content)):
         content = _as_result(content)
     elif isinstance(content, list):
         parts = _read_parts(content, name)
@@ -154,6 +154,8 @@ def _messages_in(turn: JsonObject, name: str, left_out: Set[str]) -> list[Messag
     for key in filter(SWITCH.fullmatch, message):
         if number_in(message[key]) not in (0, 1):
             raise InputError(f"{name} has the {key} {message[key]!r:.20}. Use 0 or 1.")
+    if message["role"] == "assistant" and switch_of(message) is not False:
+        check_verdict(message)
     return results if results and not content and not calls else [*results, message]
 
 

@@ -1,7 +1,7 @@
 """Columns that no shape reads. Most are metadata, but some say that the sample is not as meant."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import lru_cache
 
 from hf_attn.data.records import JsonObject, is_blank
@@ -24,11 +24,12 @@ GROUNDS = re.compile(  # what an answer may rest on
 ASKED = re.compile(r"prompt|question|query")
 REASONED = re.compile(r"reasoning(_content)?|thinking|rationale|solution|(\w+_)?cot")
 ANSWERED = re.compile(r"completion|answer|output|response")
+REPLIED = re.compile(r"completion|response")  # where `answer` may be a reference to grade by
 NEEDED_BY = {  # for each kind of shape, the columns without which its sample is not whole
     "tokens": [BOUNDARIES],
-    "chat": [GROUNDS],
+    "chat": [GROUNDS, REPLIED, re.compile("reasoning_content|thinking")],
     "pair": [GROUNDS, ASKED],
-    "exchange": [GROUNDS, ASKED, REASONED],
+    "exchange": [GROUNDS, ASKED, REASONED, REPLIED],
     "text": [GROUNDS, ASKED, REASONED, ANSWERED],
 }
 TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
@@ -71,19 +72,35 @@ def check_steering(fields: JsonObject) -> None:
             raise _refusal(name, "may say what to learn, in a form that is not read. Convert it")
 
 
-def check_unused(fields: JsonObject, kind: str, sample: str) -> None:
+def check_verdict(fields: JsonObject) -> None:
+    """Refuse a record or a reply that is marked as bad."""
+    for name in filter(VERDICT.fullmatch, fields):
+        if (number := number_in(fields[name])) is not None and number <= 0:
+            verdict = str(fields[name]).lower()
+            raise _refusal(name, f"is {verdict}, which may mark a bad answer. Remove such rows")
+
+
+def check_unused(fields: JsonObject, kind: str, sample: str, used: Set[str]) -> None:
     """Refuse a sample of this `kind` of shape if one of the remaining `fields` belongs in it."""
     check_steering(fields)
+    if kind in ("chat", "exchange"):
+        check_verdict(fields)
     for name, value in fields.items():
-        number = number_in(value) if VERDICT.fullmatch(name) else None
-        if kind in ("chat", "exchange") and number is not None and number <= 0:
-            verdict = str(value).lower()
-            raise _refusal(name, f"is {verdict}, which may mark a bad answer. Remove such rows")
         needed = any(pattern.fullmatch(name) for pattern in NEEDED_BY[kind])
         if needed and not all(text.strip() in sample for text in _texts_in(value)):
-            ours = "reasoning_content" if REASONED.fullmatch(name) else "context"
-            fix = f"Map it, as in --columns {ours}={name}" if kind == "exchange" else "Convert it"
+            fix = _how_to_map(name, used) if kind == "exchange" else "Convert it"
             raise _refusal(name, f"is not part of the sample, which may rest on it. {fix}")
+
+
+def _how_to_map(name: str, used: Set[str]) -> str:
+    """A mapping replaces the column of that name, so it must not suggest one that is in use."""
+    if REPLIED.fullmatch(name):
+        free = sorted(filter(ANSWERED.fullmatch, used))
+    elif REASONED.fullmatch(name):
+        free = ["reasoning_content"]
+    else:
+        free = sorted({"context", "input"} - used)
+    return f"Map it, as in --columns {free[0]}={name}" if free else "Convert it"
 
 
 def _refusal(name: str, problem_and_fix: str) -> InputError:
