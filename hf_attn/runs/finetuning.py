@@ -24,9 +24,10 @@ from transformers import (
     TrainingArguments,
 )
 from transformers.integrations import integration_utils as trackers
+from transformers.trainer import TRAINING_ARGS_NAME
 
 from hf_attn.data.chat.generation import stop_tokens
-from hf_attn.errors import InputError, ResultError, as_input_error
+from hf_attn.errors import InputError, as_input_error, is_full_disk
 from hf_attn.runs import (
     adapters,
     card,
@@ -45,6 +46,7 @@ from hf_attn.runs.data import count_seen_in_training, load_data
 from hf_attn.runs.folder import FolderKeeper, RunFolder, refusing_together
 from hf_attn.runs.tokenizer import is_taught, with_tokens
 from hf_attn.runs.trainable import load_trainable
+from hf_attn.training import checkpoints
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.compile import is_worth_compiling
 from hf_attn.training.dataset import IndexedData
@@ -120,7 +122,7 @@ def fine_tune(config: RunConfig, progress: TrainerCallback) -> Outcome:
             pushes = config.push_to_hub and args.process_index == 0
             repository = hub.create_repository(config) if pushes else None
 
-        with result.scratch(folder.path) as trained:
+        with _place_for_weights(folder) as trained:
             outcome, expected = _train(run, progress, trained)
             if not args.should_save:
                 return outcome
@@ -176,7 +178,8 @@ def _read_data(
         )
     base = replace(base, stop_tokens=tuple(tag for tag in taught if tag not in new))
     seen = count_seen_in_training(training, held_out) or 0
-    held_out = IndexedData(held_out, reader) if held_out else None
+    for_evaluation = replace(reader, evaluating=True, group_column=None)
+    held_out = IndexedData(held_out, for_evaluation) if held_out else None
     if config.streaming:
         first_rows = list(islice(training, MEASURED))
     else:
@@ -192,6 +195,21 @@ def _read_data(
         first_rows=first_rows,
         seen=seen,
     )
+
+
+@contextmanager
+def _place_for_weights(folder: RunFolder) -> Iterator[Path]:
+    """Where the trainer saves. If anything fails before they are published, the weights stay."""
+    with result.scratch(folder.path) as trained:
+        try:
+            yield trained
+        except BaseException as error:
+            is_whole = (trained / TRAINING_ARGS_NAME).exists()  # Trainer writes that last.
+            has_copy = is_full_disk(error) and checkpoints.numbered(folder.path)
+            if is_whole and not has_copy and not isinstance(error, NonFiniteError):
+                kept = trained.rename(tempfile.mkdtemp(prefix="unverified-", dir=folder.path))
+                logger.info(f"no result is published. The trained weights are in {kept}")
+            raise
 
 
 def _train(
@@ -267,20 +285,13 @@ def _save(run: Run, outcome: Outcome, expected: verify.SampleLogits, trained: Pa
         verify.wherever_it_fits(base, expected.dtype) if is_sharded else on_device(config, args)
     )
     with folder.publishing_result(base) as staging:
-        try:
-            if config.lora_rank:
-                for name in (adapters.ADAPTER_CONFIG, adapters.ADAPTER_WEIGHTS):
-                    shutil.copyfile(trained / name, staging / name)
-            else:
-                saving.write_trained_model(base, trained, staging)
-            saving.write_companions(base, staging)
-            difference = verify.verify(staging, base, expected, placement)
-        except ResultError as error:
-            kept = trained.rename(tempfile.mkdtemp(prefix="unverified-", dir=folder.path))
-            raise ResultError(
-                f"{error}, so it is not published. The trained weights are in {kept}. Please "
-                "report this, with the run's settings."
-            ) from error
+        if config.lora_rank:
+            for name in (adapters.ADAPTER_CONFIG, adapters.ADAPTER_WEIGHTS):
+                shutil.copyfile(trained / name, staging / name)
+        else:
+            saving.write_trained_model(base, trained, staging)
+        saving.write_companions(base, staging)
+        difference = verify.verify(staging, base, expected, placement)
         card.write(outcome, base, staging)
     return difference
 

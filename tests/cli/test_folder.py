@@ -250,3 +250,11 @@ def test_a_push_holds_the_result_and_nothing_private(remote_card, run, monkeypat
     }
     assert ("README.md" in uploads) == (remote_card is None)
     assert str(tmp_path.parent).encode() not in b"".join(uploads.values())
+
+
+def test_a_failure_after_the_last_step_leaves_the_trained_weights(run, monkeypatch):
+    monkeypatch.setattr("hf_attn.runs.verify.predict", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run("--max_steps 1 --save_strategy no")
+    [kept] = OUT.rglob("*.safetensors")
+    assert kept.parent.name.startswith("unverified-") and load_file(kept)
