@@ -23,7 +23,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from hf_attn.data.chat.generation import end_of_turn
+from hf_attn.data.chat.generation import end_of_turn, stop_tokens
 from hf_attn.data.images import LazyProcessor
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.models.auto import AutoClass, auto_class
@@ -93,8 +93,9 @@ class BaseModel:
             tokenizer.chat_template = tokenizer.chat_template or stock.chat_template
         model_class = _class_for(config, adapter)
         if checkpoint and (checkpoint / TOKENIZER_CONFIG).exists():
-            added = load_tokenizer(str(checkpoint), config=config, **trust).added_tokens_decoder
-            new = (added[token] for token in sorted(added) if token >= len(tokenizer))
+            then = load_tokenizer(str(checkpoint), config=config, **trust)
+            own = {*(run.add_tokens or ()), *stop_tokens(then, run.chat_template_kwargs)}
+            new = (x for _, x in sorted(then.added_tokens_decoder.items()) if x.content in own)
             tokenizer = with_tokens(tokenizer, new)
         if checkpoint and run.lora_rank:
             model_class = _class_for(config, SavedAdapter.read(str(checkpoint), checkpoint))

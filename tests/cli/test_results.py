@@ -331,6 +331,7 @@ def test_a_new_template_and_its_tokens_reach_every_file_that_holds_them(run, sav
     template = stock.chat_template.replace("<|im_end|>", "<eot>").replace("<|im_start|>", "<go>")
     Path("new.jinja").write_text(template)
     assert run("--model base --chat_template new.jinja --add_tokens <go> --merge") == 0
+    assert main("train out/settings.yaml --resume_from_checkpoint last".split()) == 0
     for folder in map(Path, ("out", "out/checkpoint-2", "out/merged")):
         saved = AutoTokenizer.from_pretrained(folder)
         assert (saved.chat_template, saved.eos_token) == (template, "<eot>")
