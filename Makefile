@@ -14,7 +14,7 @@ OLD_TRANSFORMERS_TESTS := $(addprefix tests/, \
 	integration/test_masks.py patches/test_patch_safety.py training/test_resume.py \
 	checks release/test_stored_runs.py tools/test_sweep.py)
 
-.PHONY: demo test test-old-transformers lint gpu-check modelled real-kernels sweep
+.PHONY: demo test test-old-transformers lint gpu-check modelled real-kernels sweep two-hosts
 
 demo: $(VENV)/installed
 	$(BIN)/hf-attn train quickstart --overwrite
@@ -43,6 +43,9 @@ modelled: $(VENV)/installed
 
 real-kernels: $(SIDE)/installed
 	$(BIN)/python -m tests.pretend_gpu.real_kernels
+
+two-hosts: $(VENV)/installed
+	$(BIN)/python -m tools.two_hosts
 
 # Uses the Python at hand and installs nothing, so that it also runs on a machine without network.
 gpu-check:
