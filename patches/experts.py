@@ -34,7 +34,7 @@ PLAIN_IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm")  # a
 INTERFACE = "transformers.integrations.moe:"
 EXCHANGE = "transformers.distributed.expert_parallel:"
 WRAPPER = "peft.tuners.lora.layer:ParamWrapper.forward"
-LLAMA4 = "llama4.Llama4TextMoe.forward"
+LLAMA4, LLAMA4_EXPERTS = "llama4.Llama4TextMoe.forward", "llama4.Llama4TextExperts.forward"
 
 
 class Link(NamedTuple):
@@ -60,9 +60,9 @@ def rewrite(model: nn.Module) -> None:
 
 
 def keep_routed(model: nn.Module) -> None:
-    """For experts into which peft cannot fold an adapter: those that are quantised or spread.
+    """Route the experts in every forward: also without `patch`, and if peft wraps them later.
 
-    They are routed in every forward, also if peft wraps them later or `unpatch` runs.
+    peft cannot fold an adapter into experts that are quantised or spread over ranks.
     """
     for layer in model.modules():
         is_hooked = _rewrite_layer in layer._forward_pre_hooks.values()
@@ -144,9 +144,9 @@ def _experts_forward(
     wrappers, stock = _unwrap(link.block)[0], link.config._experts_implementation
     up, down = (_stack(experts, name, wrappers) for name in stack_names(experts))
     # For decoding, transformers has a faster way than grouped products.
-    gains = (experts.training or wrappers) and stock in PLAIN_IMPLEMENTATIONS
-    must = up.adapters or down.adapters or FOUR_BITS in vars(experts)
-    if not (must or (gains and is_plain(hidden_states))):
+    is_faster = (experts.training or wrappers) and stock in PLAIN_IMPLEMENTATIONS
+    only_we_can = up.adapters or down.adapters or FOUR_BITS in vars(experts)
+    if not (only_we_can or (is_faster and is_plain(hidden_states))):
         forward = ALL_EXPERTS_FUNCTIONS.get(stock, type(experts).forward.__wrapped__)
         return forward(experts, hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
     last = up.weight.shape[0] - 1  # A higher number stands for an expert that is not here.
@@ -168,12 +168,9 @@ ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _experts_forward)
 def _llama4_forward(block: Any, original: Callable[..., Any], /, hidden_states: Tensor) -> Any:
     """Llama 4 gives every token to every expert, times a score that is 0 for all but k of them."""
     wrappers, experts = _unwrap(block)
-    is_stock = is_like(
-        forward_of(experts, hidden_states.device), "llama4.Llama4TextExperts.forward"
-    )
-    if not (is_stock and is_plain(hidden_states)) or any(
-        has_hooks(module) or getattr(module, "merged", False) for module in (*wrappers, experts)
-    ):
+    is_stock = is_like(forward_of(experts, hidden_states.device), LLAMA4_EXPERTS)
+    must_be_called = any(map(has_hooks, (*wrappers, experts))) or any(x.merged for x in wrappers)
+    if must_be_called or not (is_stock and is_plain(hidden_states)):
         return original(hidden_states)
     up, down = (_stack(experts, name, wrappers) for name in stack_names(experts))
     hidden = hidden_states.reshape(-1, block.hidden_dim)
@@ -203,9 +200,7 @@ def _dtype(stack: Stack, hidden: Tensor) -> torch.dtype:
 
 
 def _stack(experts: Any, name: str, wrappers: list[Any]) -> Stack:
-    weight = (
-        vars(experts)[FOUR_BITS][name] if FOUR_BITS in vars(experts) else getattr(experts, name)
-    )
+    weight = vars(experts).get(FOUR_BITS, {}).get(name) or getattr(experts, name)
     adapters = [
         _adapter(wrapper, adapter, weight.shape[0])
         for wrapper in ([] if is_parametrized(experts, name) else wrappers)

@@ -81,14 +81,18 @@ def mix_experts(
     """
     routing = Routing.of(chosen, up.weight.shape[0])
     weights = weights.flatten().gather(0, routing.order).to(x.dtype)[:, None]
-    inner = _project(_not_kept(partial(_Spread.apply, routing), x), up, routing)
+    inner = _project(_not_kept(partial(_Regroup.apply, routing, True), x), up, routing)
+
+    def activate(inner: Tensor, factor: Tensor | None = None) -> Tensor:
+        result = activation(inner).to(x.dtype)  # Autocast runs some activations in fp32.
+        return result if factor is None else result * factor
+
     if down.bias is None and norm is None:  # Weighed this early, the results need not be kept.
-        weighed = _not_kept(lambda inner, weights: activation(inner) * weights, inner, weights)
-        rows = _project(weighed, down, routing)
+        rows = _project(_not_kept(activate, inner, weights), down, routing)
     else:
-        rows = _project(_not_kept(activation, inner), down, routing)
+        rows = _project(_not_kept(activate, inner), down, routing)
         rows = weights * (rows if norm is None else norm(rows, routing.experts))
-    mixed: Tensor = _Collect.apply(routing, rows)
+    mixed: Tensor = _Regroup.apply(routing, False, rows)
     return mixed
 
 
@@ -103,11 +107,11 @@ def _project(rows: Tensor, stack: Stack, routing: Routing) -> Tensor:
         out = out + stack.bias.to(out.dtype).index_select(0, routing.experts)
     for adapter in stack.adapters:
         spare = -adapter.down.shape[1] % (ALIGNMENT // out.itemsize)  # Zeros fill the rank up.
-        down = F.pad(adapter.down.to(out.dtype), (0, 0, 0, spare)) if spare else adapter.down
-        up = F.pad(adapter.up.to(out.dtype), (0, spare))
+        down = F.pad(adapter.down.to(out.dtype), (0, 0, 0, spare)).contiguous()
+        up = F.pad(adapter.up.to(out.dtype), (0, spare)).contiguous()
         seen = F.dropout(rows, adapter.dropout) if adapter.dropout else rows
         low = _grouped_linear(seen, down, routing) * adapter.scale
-        out = _grouped_linear(low, up.contiguous(), routing).add_(out)
+        out = _grouped_linear(low, up, routing).add_(out)
     return out
 
 
@@ -117,32 +121,19 @@ def _grouped_linear(rows: Tensor, weight: Weights, routing: Routing) -> Tensor:
     return out
 
 
-class _Spread(torch.autograd.Function):
-    """Copies each token for each of its experts."""
+class _Regroup(torch.autograd.Function):
+    """Copies each token `to_pairs`, or sums each token's pairs. Each is the other's backward."""
 
     @staticmethod
-    def forward(ctx: Any, routing: Routing, x: Tensor) -> Tensor:
-        ctx.routing = routing
-        return routing.rows_of(x)
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.routing.sum_by_token(grad)
-
-
-class _Collect(torch.autograd.Function):
-    """Sums each token's rows."""
-
-    @staticmethod
-    def forward(ctx: Any, routing: Routing, rows: Tensor) -> Tensor:
-        ctx.routing = routing
-        return routing.sum_by_token(rows)
+    def forward(ctx: Any, routing: Routing, to_pairs: bool, x: Tensor) -> Tensor:
+        ctx.routing, ctx.to_pairs = routing, to_pairs
+        return routing.rows_of(x) if to_pairs else routing.sum_by_token(x)
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.routing.rows_of(grad)
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor]:
+        routing = ctx.routing
+        return None, None, routing.sum_by_token(grad) if ctx.to_pairs else routing.rows_of(grad)
 
 
 class _GroupedLinear(torch.autograd.Function):

@@ -71,8 +71,8 @@ class DPMetadata:
     def expert_tokens(self) -> tuple[int, ...] | None:
         """The tokens that each rank's experts received, summed over the experts and layers.
 
-        It is known once the step has run, with expert parallelism or a router loss, and None
-        otherwise. Reading it waits for the device.
+        It is None until the step has run, and if nothing counted them. With expert parallelism or
+        a router loss they are always counted. Reading it waits for the device.
         """
         return None if self._expert_tokens is None else tuple(self._expert_tokens.tolist())
 

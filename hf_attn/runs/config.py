@@ -283,7 +283,8 @@ def _unused(flags: Flags) -> dict[str, str]:
         settings = starting_with("lora_").removeprefix("lora_rank")
         unused["--lora_rank 0 trains every weight"] = settings
     elif flags["adapter"]:
-        unused["--adapter brings its own settings"] = starting_with("lora_")
+        settings = starting_with("lora_").replace("lora_dropout", "")
+        unused["--adapter brings its own settings"] = settings
     if not flags["push_to_hub"]:
         unused["--push_to_hub is off"] = starting_with("hub_")
     return {

@@ -22,6 +22,7 @@ from hf_attn.data.shapes.tools import Tool, to_tools
 from hf_attn.data.tokenise import tokens_with_images
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.packing.pixels import ImageRef, decode, inputs_alone
+from hf_attn.patches.experts import keep_routed
 from hf_attn.runs.base_model import GENERATION_CONFIG, BaseModel, on_device, stop_ids
 from hf_attn.runs.config import RunConfig
 from hf_attn.training.rows import context_length
@@ -68,6 +69,7 @@ class Dialogue:
             }
             self.images = self.image_reader.read([shown], Path(), Report())[1]
         self.model, self.max_new_tokens = base.load(**on_device(config, args)), max_new_tokens
+        keep_routed(self.model)  # or peft would copy all experts for each token
         self.generation = generation_settings(self.model, base, self.template)
         if temperature is not None:
             self.generation.do_sample = temperature > 0

@@ -9,6 +9,7 @@ from typing import Any
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.other import get_pattern_key
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -48,13 +49,15 @@ def _target_stacks(lora: LoraConfig, stacks: dict[str, list[str]], per_token: in
         return
     _refuse_variants(lora)
     lora.target_parameters = _endings(names) if len(kept) == len(stacks) else sorted(names)
-    if not lora.rank_pattern:  # A token passes k experts, so each gets a k-th of the rank.
-        rank = max(1, lora.r // max(per_token, 1))
-        share = math.sqrt(rank / lora.r) if lora.use_rslora else rank / lora.r
-        patterns = list(map(re.escape, _endings(names)))
-        lora.rank_pattern = dict.fromkeys(patterns, rank)
-        alphas = dict.fromkeys(patterns, lora.lora_alpha * share)  # so that the scale stays
-        lora.alpha_pattern = (lora.alpha_pattern or {}) | alphas
+    # A token passes k experts, so each gets a k-th of the rank. Its alpha keeps the scale as it is.
+    rank, given = max(1, lora.r // max(per_token, 1)), lora.rank_pattern or {}
+    share = math.sqrt(rank / lora.r) if lora.use_rslora else rank / lora.r
+    unset = (name for name in names if get_pattern_key(list(given), name) not in given)
+    patterns = list(map(re.escape, _endings(unset)))
+    lora.rank_pattern = given | dict.fromkeys(patterns, rank)
+    lora.alpha_pattern = (lora.alpha_pattern or {}) | dict.fromkeys(
+        patterns, lora.lora_alpha * share
+    )
 
 
 def set_dropout(model: nn.Module, rate: float) -> None:
@@ -80,7 +83,8 @@ def describe_adapter(model: nn.Module) -> list[str]:
     parts += [f"the experts, each with rank {ranks}"] if stacks else []
     adapts_routers = not routers.isdisjoint(layers.values())
     parts += ["the routers"] if adapts_routers else []
-    frozen = ["the experts"] * (not stacks) + ["the routers"] * (not adapts_routers)
+    adapted = {"the experts": stacks, "the routers": adapts_routers}
+    frozen = [name for name, is_adapted in adapted.items() if not is_adapted]
     lines = [f"LoRA adapts {', '.join(parts)}"]
     return lines + ([f"  {' and '.join(frozen)} stay as they are"] if frozen else [])
 

@@ -14,6 +14,7 @@ from accelerate.utils.memory import clear_device_cache
 from hf_attn.data.chat.template import ChatTemplate
 from hf_attn.errors import InputError
 from hf_attn.packing.sample import Sample
+from hf_attn.patches.experts import keep_routed
 from hf_attn.runs import grading
 from hf_attn.runs.base_model import BaseModel, on_device
 from hf_attn.runs.config import RunConfig
@@ -63,6 +64,7 @@ def measure(
     }
     if max_new_tokens:
         template = ChatTemplate(base.tokenizer, config.chat_template_kwargs or {})
+        keep_routed(model)  # or peft would copy all experts for each token
         graded = grading.grade(model, base, questions, template, args, max_new_tokens)
         report["answers"] = len(graded)
         report["exact_match"] = mean(float(answer.exact_match) for answer in graded)

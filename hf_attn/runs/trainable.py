@@ -50,8 +50,8 @@ def load_trainable(
                 f"the weights of {base.name} are quantised, so they cannot be trained. Train an "
                 "adapter with --lora_rank 16, or give the unquantised model."
             )
-        if config.lora_rank and config.lora_dropout:
-            lora_targets.set_dropout(model, config.lora_dropout)
+    if config.lora_dropout:
+        lora_targets.set_dropout(model, config.lora_dropout)
     if config.lora_rank:
         model.active_peft_config.revision = base.revision
     for weight in model.parameters():

@@ -27,9 +27,9 @@ from transformers.core_model_loading import (
 from transformers.utils.hub import cached_file
 
 from hf_attn.errors import ResultError, as_input_error
+from hf_attn.models.experts import PLAIN_DTYPES
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-PLAIN_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 ROUNDED_AT_ONCE, READ_BACK = 2**22, 2**14  # elements of a tensor
 
 

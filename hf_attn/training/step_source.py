@@ -58,6 +58,7 @@ class StepSource:
 
     Attributes:
         budget, rules: What the planner is told. A change holds from the next step that is built.
+        counts_experts: Whether a step counts the tokens that each of a mixture's experts gets.
         longest: The tokens of the longest sample on one device. 0 for a stream.
         max_tokens: As given or chosen. The budget's is lower if the model takes no such packs.
     """
@@ -109,7 +110,7 @@ class StepSource:
         self.longest = -(-longest // self.ranks.count) if self.rules.context_parallel else longest
         self.limit(options.max_tokens or self._default_max_tokens(longest))
         self.size = self._evaluation_size() if evaluating else options.step_size
-        self._spreads_experts = spread_over(model) > 1
+        self.counts_experts = self.rules.router_loss or (spread_over(model) > 1 and not evaluating)
         self._images = ImageFeed(model)
         self.seek(0)
 
@@ -185,7 +186,6 @@ class StepSource:
         metadata, router_loss = DPMetadata(work, self.ranks.index, self.ranks.group), None
         if self.rules.router_loss:
             router_loss = RouterLoss(self.model, metadata, passes)
-        counts_load = self.rules.backward and (router_loss or self._spreads_experts)
         return Step(
             metadata=metadata,
             work=work,
@@ -195,7 +195,7 @@ class StepSource:
             accelerator=self.accelerator,
             running=own[0],
             router_loss=router_loss,
-            expert_load=ExpertLoad(self.model) if counts_load else None,
+            expert_load=ExpertLoad(self.model) if self.counts_experts else None,
         )
 
     def state_dict(self) -> checkpoints.SavedState:

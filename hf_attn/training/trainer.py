@@ -20,6 +20,7 @@ from transformers.trainer_utils import EvalLoopOutput, SaveStrategy, TrainOutput
 
 from hf_attn.attention.selection import agree_on_kernels
 from hf_attn.errors import InputError
+from hf_attn.models.experts import uses_experts_interface
 from hf_attn.models.parts import model_parts
 from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
 from hf_attn.patches.apply import patched
@@ -357,6 +358,11 @@ class PackedTrainer(Trainer):
         )
         if self._losses_on_logits:
             steps.keep_logits()
+        # Counting takes hooks, which would break a compiled graph.
+        parts = list(self.model.modules())
+        is_compiled = any(x._compiled_call_impl or hasattr(x, "_orig_mod") for x in parts)
+        if not (is_compiled or self.args.torch_compile):
+            steps.counts_experts |= any(map(uses_experts_interface, parts))
         if state is not None:
             steps.load_state_dict(state)
         return steps

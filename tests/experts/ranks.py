@@ -1,10 +1,19 @@
 """What every rank checks of a mixture. `tests/parallel/cases.py` lists these for its launches."""
 
+import shutil
+from unittest import mock
+
 import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 import hf_attn
+from hf_attn.cli.main import main
+from hf_attn.runs import card
 from hf_attn.training.objectives.preference import DPO
-from tests.experts.support import BALANCED, lora_on_experts, loss_of_one_forward, mixture
+from tests.cli.support import write
+from tests.experts.support import BALANCED, lora_on_experts, loss_of_one_forward, mixture, saved
 from tests.parallel.steps import assert_same_gradient, gradient, one_step, random_rows, with_labels
 from tests.parallel.trees import deep_tree
 from tests.short_runs import arguments, assert_same_weights, dataset, mean_loss, pairs, weights
@@ -79,6 +88,25 @@ def checkpoints_move_between_spread_and_whole_experts(rank, ranks, folder):
     for lora in (False, True):
         expected = run(f"{lora}-whole", 1, lora)
         assert_same_weights(run(f"{lora}-spread", 2, lora), expected)
-        for size, saved in ((1, "spread"), (2, "whole")):
-            checkpoint = folder / f"{lora}-{saved}" / "checkpoint-1"
+        for size, layout in ((1, "spread"), (2, "whole")):
+            checkpoint = folder / f"{lora}-{layout}" / "checkpoint-1"
             assert_same_weights(run("resumed", size, lora, checkpoint), expected)
+
+
+def the_command_gives_the_same_adapter_with_spread_experts(rank, ranks, folder):
+    if rank == 0:
+        shutil.copytree(saved("qwen3_moe").name, folder / "base")
+        words = Tokenizer(models.WordLevel({str(n): n for n in range(100)}, unk_token="1"))
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="2")
+        tokenizer.save_pretrained(folder / "base")
+        write(folder / "rows.jsonl", dataset(5))
+    flags = f"--model {folder}/base --data {folder}/rows.jsonl --use_cpu --max_steps 2 --optim sgd"
+    for size in (1, 2):
+        torch.distributed.barrier()
+        own = f"--learning_rate 0.3 --expert_parallel {size} --output_dir {folder}/{size}"
+        with mock.patch.object(card, "_plot", lambda *given: given[-1].write_text(card.SIGNATURE)):
+            assert main(f"train moe {flags} {own}".split()) == 0
+    torch.distributed.barrier()
+    whole, spread = (load_file(f"{folder}/{size}/adapter_model.safetensors") for size in (1, 2))
+    assert all(weight.any() for weight in whole.values())
+    assert_same_weights(spread, whole)

@@ -56,6 +56,21 @@ def test_experts_that_are_trained_themselves_have_the_stock_gradients(family):
     assert_agree(patch(mixture(family)), mixture(family))
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
+def test_a_gpus_grouped_kernel_takes_transposed_experts_at_a_usual_rank(family, monkeypatch):
+    monkeypatch.setattr(layer, "_has_grouped_kernel", lambda *_: True)
+    model, stock = (lora_on_experts(mixture(family), r=16) for _ in range(2))
+    assert_agree(patch(model), stock)
+
+
+def test_an_activation_in_fp32_leaves_the_products_in_half_precision():
+    stack, x = layer.Stack(torch.randn(2, 8, 8)), torch.randn(3, 8).bfloat16()
+    routing = torch.zeros(3, 1, dtype=torch.long), torch.ones(3, 1)
+    for down in (stack, stack._replace(bias=torch.zeros(2, 8))):
+        out = layer.mix_experts(x, *routing, up=stack, activation=torch.Tensor.float, down=down)
+        assert out.dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_it_may_come_after_the_patch_and_be_checkpointed(reentrant, folds):
     model, stock = lora_on_experts(patch(mixture())), lora_on_experts(mixture())

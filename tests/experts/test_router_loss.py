@@ -98,8 +98,9 @@ def test_a_compute_loss_of_ones_own_gets_it_as_aux_loss(monkeypatch):
     assert_exact(model, eager, rows, {"max_tokens": 30, "share_prefixes": True})
 
 
-def test_the_busiest_expert_is_logged():
-    model, eager = (mixture(**BALANCED) for _ in range(2))
+@pytest.mark.parametrize("settings", [BALANCED, {}])
+def test_the_busiest_expert_is_logged(settings):
+    model, eager = mixture(**settings), mixture(**BALANCED)
     trainer, _ = one_step(model, ROWS, {"max_tokens": 20, "gradient_checkpointing": True})
     alone = [eager(torch.tensor([row["input_ids"]])).router_logits for row in ROWS]
     chosen = [torch.cat(layer).topk(2).indices.flatten() for layer in zip(*alone, strict=True)]

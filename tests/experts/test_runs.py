@@ -53,6 +53,22 @@ def test_the_default_adapts_every_matrix_of_the_layers_but_the_routers(family, r
     assert f"the experts, each with rank {rank}" in said and "the routers stay as they are" in said
 
 
+def test_an_expert_has_a_share_of_the_rank_unless_it_is_given_one(run):
+    assert run("qwen3_moe", lora_config={"rank_pattern": {"experts.down_proj": 4}}) == 0
+    outer = PeftModel.from_pretrained(load("base"), "out").get_decoder().layers[0].mlp.experts
+    found = {
+        x.parameter_name: (x.r["default"], x.scaling["default"]) for x in (outer, outer.base_layer)
+    }
+    assert found == {"gate_up_proj": (32 // 2, 1.0), "down_proj": (4, 32 / 4)}
+
+
+def test_generating_copies_no_experts(run, monkeypatch):
+    assert run("qwen3_moe") == 0
+    monkeypatch.delattr(torch.nn.utils.parametrize, "register_parametrization")  # peft's way
+    assert main("generate --model out --prompt q --max_new_tokens 2 --use_cpu".split()) == 0
+    assert main("eval --model out --data data.jsonl --generate --max_new_tokens 2".split()) == 0
+
+
 def test_layers_that_are_excluded_keep_their_experts_too(run):
     assert run("qwen3_moe", lora_config={"exclude_modules": r".*layers\.0\..*"}) == 0
     moved = [name for name, change in changes().items() if change.any()]
@@ -80,6 +96,15 @@ def test_dropout_reaches_the_experts_also_after_resuming(run):
     assert any(change.any() for change in changes().values())
     resumed = adapter("--lora_dropout 0.3 --resume_from_checkpoint out/checkpoint-1")
     assert_same_weights(resumed, unbroken)
+
+
+def test_dropout_holds_for_a_saved_adapter_too(run):
+    assert run("qwen3_moe", "--output_dir first") == 0
+    for rate in (0, 0.3):
+        flags = f"--adapter first --lora_dropout {rate} --output_dir {rate} --max_steps 1"
+        assert run("qwen3_moe", flags, recipe="lora") == 0
+    plain, dropped = (load_file(f"{rate}/adapter_model.safetensors") for rate in (0, 0.3))
+    assert not any(torch.equal(x, plain[key]) for key, x in dropped.items())
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,7 @@ on(2)(attention.a_rank_keeps_only_its_own_keys_for_the_backward)
 on(3)(experts.the_router_loss_is_that_of_the_whole_step)
 on(2)(experts.spread_experts_learn_as_on_one_rank)
 on(2)(experts.spread_experts_take_a_reference_pass)
+on(2)(experts.the_command_gives_the_same_adapter_with_spread_experts)
 on(2)(experts.each_rank_knows_what_all_experts_received)
 on(2)(experts.checkpoints_move_between_spread_and_whole_experts)
 
