@@ -1,9 +1,11 @@
 """Models that scale by a token's position, or whose RoPE follows the length of the batch."""
 
+import inspect
 import random
 
 import pytest
 import torch
+from transformers import masking_utils
 
 from hf_attn import PackingCollator, UnsupportedError, patch
 from tests.helpers import (
@@ -104,6 +106,9 @@ def test_left_padding_does_not_move_the_scale_of_queries(family, patched):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_llama_4_generates_from_left_padded_prompts_as_from_each_alone(cache):
+    chunked = inspect.signature(masking_utils.create_chunked_causal_mask)
+    if cache == "static" and "block_sequence_ids" not in chunked.parameters:
+        pytest.skip("this transformers cannot generate with chunks and a static cache")
     (model, eager), prompts = model_pair("llama4_text", **SCALED["llama4_text"]), [2, 7]
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     options |= {"eos_token_id": None, "suppress_tokens": [0]}

@@ -11,6 +11,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    FalconModel,
 )
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -28,6 +29,8 @@ KINDS = """
     granitemoe hrm_text llama llama4 llama4_text minicpm3 ministral3 mistral3 mistral_large4 mixtral
     opt qwen2_5_vl qwen2_moe qwen3 qwen3_5 qwen3_5_moe_text qwen3_next qwen3_vl qwen4_text stablelm
     """.split()
+if not FalconModel._can_set_attn_implementation():  # In 5.17 it has attention classes of its own.
+    KINDS.remove("falcon")
 LOADABLE = [
     name
     for name in KINDS

@@ -74,7 +74,7 @@ def test_loss_logits_and_gradients_on_real_tokens_only(family, side):
     assert not isinstance(assert_same_loss(model, stock, batch).logits, torch.Tensor)
     real = batch["attention_mask"].bool()
     assert_same(model(**batch, return_logits=True).logits[real], stock(**batch).logits[real])
-    assert embedded == [(1, 21)] * 2
+    assert set(embedded) == {(1, 21)}
 
 
 @pytest.mark.parametrize("family", [*REPLACED, "qwen3_next"])

@@ -5,6 +5,7 @@ import pytest
 
 from hf_attn.models import capabilities
 from hf_attn.models.families import FAMILIES, Family
+from tests.models.support import KINDS
 from tools.sweep import ways
 from tools.sweep.__main__ import main
 from tools.sweep.model_types import all_names
@@ -44,7 +45,7 @@ def test_a_crash_or_a_leak_is_reported_and_the_sweep_goes_on(monkeypatch, capsys
 )
 def test_the_verdicts_on_a_few_types(name, verdicts, tmp_path):
     """A way counts as refused if any of its cases is. The trainer is exact unless stated."""
-    if name not in all_names():
+    if name not in all_names() or ("falcon" in name and "falcon" not in KINDS):
         pytest.skip(f"this transformers has no {name}")
     expected = {"trainer": "exact", **verdicts}
     *_, report = sweep_type(name, list(expected), str(tmp_path))
