@@ -13,7 +13,7 @@ FLAGS = (
     "model adapter revision trust_remote_code chat_template chat_template_kwargs template_date "
     "data split encoding columns train_on skip_bad_rows max_samples holdout keep_copies_together "
     "group_column seed data_seed max_length overlong max_tokens share_prefixes load_in_4bit "
-    "quantise_experts use_cpu bf16 fp16 json generate max_new_tokens answers max_pixels"
+    "streaming quantise_experts use_cpu bf16 fp16 json generate max_new_tokens answers max_pixels"
 ).split()
 NEW_TOKENS = 512
 
@@ -31,7 +31,13 @@ def main(argv: list[str]) -> int:
     if limit is not None and limit < 1:
         raise InputError(f"--max_new_tokens must be 1 or more, got {limit}")
     limit = (limit or NEW_TOKENS) if options.generate else None
-    report = measure(config, max_new_tokens=limit, answers=options.answers)
+    try:
+        report = measure(config, max_new_tokens=limit, answers=options.answers)
+    except InputError as error:
+        if "columns" not in parser.inherited:
+            raise
+        note = f"--columns {config.columns} was taken from the run. Give --columns '' for none."
+        raise InputError(f"{error}\n{note}") from error
     lines = _about_pairs(report) if "pairs" in report else _about_samples(report)
     say(json.dumps(report, indent=2) if options.json else "\n".join(lines))
     return 0

@@ -14,7 +14,14 @@ from hf_attn.errors import InputError
 from hf_attn.runs import recipes
 from hf_attn.runs.config import DEFAULTS, OBJECTIVE_FLAGS, Flags, RunConfig, is_fixed_on_resume
 from hf_attn.runs.data import Sources
-from hf_attn.runs.folder import HOLDING_OUT, RESUME, SETTINGS, place_to_resume, reading_of_result
+from hf_attn.runs.folder import (
+    HOLDING_OUT,
+    RESUME,
+    SETTINGS,
+    marks_of,
+    place_to_resume,
+    reading_of_result,
+)
 from hf_attn.training import checkpoints
 from hf_attn.training.arguments import PackedTrainingArguments
 
@@ -28,6 +35,7 @@ class FlagParser(HfArgumentParser):
 
     def __init__(self, command: str, only: Collection[str] | None = None) -> None:
         self.only = only
+        self.inherited: set[str] = set()  # the flags that `read` has taken from a result
         self.flags: dict[str, argparse.Action] = {}
         classes: Any = (RunConfig, PackedTrainingArguments)
         super().__init__(
@@ -71,6 +79,8 @@ class FlagParser(HfArgumentParser):
             if not present or present == [""]:
                 hint = "" if self.only else ". For a first run, try: hf-attn train quickstart"
                 raise InputError(f"--{name} is required{hint}")
+        if flags.get("columns") == [""]:
+            flags = {**flags, "columns": None}
         return RunConfig.from_flags(flags), argparse.Namespace(**own)
 
     def _for_training(self, recipe: str | None, given: dict[str, Any]) -> Flags:
@@ -86,6 +96,8 @@ class FlagParser(HfArgumentParser):
             return _over(today | from_recipe, given)
 
         saved = self._from_recipe(str(file))
+        if "num_train_epochs" in given:  # which a saved number of steps would overrule
+            given = {"max_steps": DEFAULTS["max_steps"], **given}
         if recipe and not Path(recipe).is_file():  # The run has a built-in one's other values.
             from_recipe = {
                 name: value
@@ -107,7 +119,10 @@ class FlagParser(HfArgumentParser):
         reading = reading_of_result(Path(given.get("adapter") or given.get("model") or ""))
         names = self.flags.keys() - (set() if given.get("holdout") else set(HOLDING_OUT))
         names -= set(OBJECTIVE_FLAGS if "objective" in given else ())
-        return {name: reading[name] for name in names & reading.keys()} | dict(given)
+        if not set(marks_of(given.get("data", []))) <= set(reading.get("encoded", ())):
+            names -= {"encoding"}
+        self.inherited = (names & reading.keys()) - given.keys()
+        return {name: reading[name] for name in self.inherited} | dict(given)
 
     def _from_recipe(self, name: str) -> dict[str, Any]:
         argv = recipes.as_flags(name, self.flags)

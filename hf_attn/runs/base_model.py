@@ -42,10 +42,16 @@ UNLOADABLE = (OSError, ValueError, ImportError, SafetensorError)  # as transform
 GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
 # The files that belong to a model, beside its weights. Its folder may hold the user's own too.
 TOKENIZER_FILES = (
-    "tokenizer* *.model *.spm *.tiktoken vocab* merges.txt bpe.codes tekken.json added_tokens.json "
-    "special_tokens_map.json chat_template.* additional_chat_templates/*.jinja"
+    "tokenizer.json tokenizer_config.json tokenizer.model tokenizer.model.v[0-9] tekken.json "
+    "spiece.model sentencepiece.model sentencepiece.bpe.model tiktoken.model *.tiktoken vocab.json "
+    "vocab.txt merges.txt bpe.codes added_tokens.json special_tokens_map.json chat_template.jinja "
+    "chat_template.json additional_chat_templates/*.jinja"
 ).split()
-OTHER_FILES = "config.json *_config.json params.json LICEN[CS]E* NOTICE* USE_POLICY*".split()
+OTHER_FILES = (
+    "config.json generation_config.json processor_config.json preprocessor_config.json "
+    "video_preprocessor_config.json audio_tokenizer_config.json params.json LICEN[CS]E "
+    "LICEN[CS]E.md LICEN[CS]E.txt NOTICE NOTICE.txt USE_POLICY.md"
+).split()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +156,12 @@ class BaseModel:
     def checksum(self) -> int | None:
         """None for quantised weights, which may stand for those that they were made from."""
         return None if self.is_quantised else weights.checksum(self.weight_files)
+
+    @cached_property
+    def checksums(self) -> list[int | None]:
+        """Those of its weights and of its adapter's."""
+        files = sorted(self.adapter.folder.glob("adapter_model.*")) if self.adapter else []
+        return [self.checksum, weights.checksum(files) if files else None]
 
     @property
     def is_quantised(self) -> bool:

@@ -25,6 +25,7 @@ Flags = Mapping[str, Any]  # values by their flags' names, as a command line or 
 
 OBJECTIVES = ("sft", "dpo", "simpo", "orpo")  # An objective's own flags start with its name.
 MAX_LORA_RANK = 4096
+EVALUATED_EVERY = 1 / 16  # of a run that may stop early, unless --eval_steps is given
 TRAINER_DEFAULTS = {  # where we differ from PackedTrainingArguments
     "num_train_epochs": 1,
     "logging_steps": 10,
@@ -37,7 +38,8 @@ UPPER_LIMITS = {"seed": 2**32, "label_smoothing_factor": 1, "neftune_noise_alpha
 FIXED_ON_RESUME = (
     "add_tokens load_in_4bit optim optim_args learning_rate weight_decay adam_beta1 "
     "adam_beta2 adam_epsilon lr_scheduler_type lr_scheduler_kwargs warmup_steps max_grad_norm "
-    "label_smoothing_factor neftune_noise_alpha quantise_experts max_pixels train_vision"
+    "label_smoothing_factor neftune_noise_alpha load_best_model_at_end quantise_experts "
+    "max_pixels train_vision"
 ).split()
 NEVER_USED = {  # Trainer's flags, by the reason why they do nothing here
     "samples are packed in the training process itself": "dataloader_num_workers "
@@ -231,10 +233,12 @@ def _for_the_best_model(flags: Flags) -> dict[str, Any]:
     every = flags.get("eval_steps")
     if not every and flags.get("eval_strategy") != "steps":
         every = flags.get("save_steps")
+    if not (every or flags.get("eval_strategy")) and flags.get("early_stopping_patience"):
+        every = EVALUATED_EVERY
     strategy = flags.get("eval_strategy") or ("steps" if every else "epoch")
     implied = {"eval_strategy": strategy, "save_strategy": strategy}
     if every:
-        times = max(DEFAULTS["save_steps"] // every, 1) if every >= 1 else 1
+        times = max(DEFAULTS["save_steps"] // every, 1) if every >= 1 else max(0.5 // every, 1)
         implied |= {"eval_steps": every, "save_steps": every * times}
     return {**implied, **flags, "load_best_model_at_end": True}
 

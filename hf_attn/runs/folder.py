@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import warnings
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -17,6 +18,7 @@ from hf_attn.parallel.ranks import from_all
 from hf_attn.runs import card, recipes, result, saving
 from hf_attn.runs.base_model import BaseModel
 from hf_attn.runs.config import DEFAULTS, OBJECTIVE_FLAGS, RunConfig
+from hf_attn.runs.data import Sources
 from hf_attn.runs.result import CONFIGS, RECORD, Result
 from hf_attn.training import checkpoints
 
@@ -28,7 +30,8 @@ READING = (
     "columns encoding train_on chat_template_kwargs template_date max_pixels seed data_seed"
 ).split()
 HOLDING_OUT = (
-    "split skip_bad_rows max_samples group_column keep_copies_together max_length overlong"
+    "split streaming skip_bad_rows max_samples group_column keep_copies_together "
+    "max_length overlong"
 ).split()
 
 # The names that transformers and peft load, and that Trainer writes into a checkpoint.
@@ -105,6 +108,12 @@ class RunFolder:
                 f"cannot resume: {base.name} has other weights than the model that this run "
                 "started from. Name that one with --model."
             )
+        start = self.checkpoint and Result.read(self.checkpoint).reading.get("start_checksums")
+        if start and start[1] != base.checksums[1]:
+            raise InputError(
+                "cannot resume: --adapter is not the one that this run started from. Name that "
+                "one, or leave the flag out."
+            )
         ours = set(recorded_in(self.path).unchanged_files(self.path))
         ours.update(*map(_checkpoint_files, checkpoints.numbered(self.path)))
         if not self.continues:
@@ -130,7 +139,8 @@ class RunFolder:
             (staging / SETTINGS).replace(settings)
 
     def new_result(self, base: BaseModel) -> Result:
-        return Result(base_checksum=base.checksum, reading=_reading(self._settings(base)))
+        reading = _reading(self._settings(base)) | {"start_checksums": base.checksums}
+        return Result(base_checksum=base.checksum, reading=reading)
 
     @contextmanager
     def publishing_result(self, base: BaseModel) -> Iterator[Path]:
@@ -292,12 +302,23 @@ def refusing_together() -> Iterator[None]:
         raise InputError(first)
 
 
+def marks_of(sources: Sources) -> list[int]:
+    """Numbers by which the same sources are known again, without naming their paths."""
+    paths = (source.get("path") if isinstance(source, dict) else source for source in sources)
+    return [zlib.crc32(bytes(Path(str(path)).resolve())) for path in paths]
+
+
 def _reading(flags: Mapping[str, Any]) -> dict[str, Any]:
     reading = {name: flags[name] for name in READING + HOLDING_OUT if flags.get(name) is not None}
     sources = data if isinstance(data := flags.get("data"), list) and data else [data]
     own = [source.get("columns") if isinstance(source, dict) else None for source in sources]
     if own[0] and own.count(own[0]) == len(own):  # All sources name the same ones.
         reading["columns"] = own[0]
+    if "encoding" in reading:  # which holds for the run's own files alone
+        held_out = flags.get("eval_data") or []
+        reading["encoded"] = marks_of(
+            [*sources, *(held_out if type(held_out) is list else [held_out])]
+        )
     if flags.get("objective") not in (None, DEFAULTS["objective"]):
         reading |= {name: flags[name] for name in OBJECTIVE_FLAGS if name in flags}
         start = {name: flags.get(name) for name in ("model", "revision", "adapter")}

@@ -29,7 +29,7 @@ def estimate_recipes(
     machine: Machine,
 ) -> list[dict[str, Any]]:
     """For each way to hold the weights, with the run's other settings. The GPUs compute in bf16."""
-    adapter = {"lora_rank": config.lora_rank or DEFAULTS["lora_rank"], "merge": config.merge}
+    adapter = {"lora_rank": config.lora_rank or DEFAULTS["lora_rank"]}
     whole = {"lora_rank": 0, "adapter": None, "merge": False}
     plain: dict[str, Any] = {"load_in_4bit": False, "shard": False, "tp_size": 1}
     config = replace(config, trainer={**config.trainer, "expert_parallel": 1})

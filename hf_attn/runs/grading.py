@@ -123,10 +123,13 @@ def calls_in(reply: str, template: ChatTemplate) -> list[Call]:
     calls: list[Call] = []
     for value in _json_objects(reply):
         value = value["function"] if isinstance(value.get("function"), dict) else value
-        arguments = next((value[key] for key in ARGUMENTS if key in value), None)
-        if isinstance(value.get("name"), str) and arguments is not None:
-            as_text = isinstance(arguments, str)
-            calls.append((value["name"], list(_json_objects(arguments)) if as_text else arguments))
+        keys = value.keys() - {"name", "id", "type"}
+        if isinstance(value.get("name"), str) and len(keys) == 1 and keys <= set(ARGUMENTS):
+            arguments = value[keys.pop()]
+            if isinstance(arguments, str):
+                arguments = next(_json_objects(arguments), None)
+            if isinstance(arguments, dict):
+                calls.append((value["name"], arguments))
     return calls or _calls_outside_json(reply, template)
 
 
@@ -135,6 +138,8 @@ def _calls_outside_json(reply: str, template: ChatTemplate) -> list[Call]:
     function = {"name": "TrialName", "arguments": {"TrialA": "TrialOne", "TrialB": "TrialTwo"}}
     trial = template.trial(QUESTION, CALL | {"tool_calls": [CALLED | {"function": function}]})
     written = trial.partition(QUESTION["content"])[2].removeprefix(template.generation_prompt)
+    if any("TrialName" in json.dumps(value) for value in _json_objects(written)):
+        return []
     form = r"(.*)TrialName(.*)TrialA.*TrialOne(.*)TrialB.*TrialTwo(.*)"
     if not (found := re.fullmatch(form, written, re.DOTALL)) or not found[1].strip():
         return []

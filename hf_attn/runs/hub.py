@@ -2,19 +2,23 @@
 
 import json
 import os
+import re
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, OfflineModeIsEnabled
 
 from hf_attn.errors import as_input_error
 from hf_attn.runs import card
 from hf_attn.runs.adapters import ADAPTER_CONFIG
 from hf_attn.runs.config import RunConfig
-from hf_attn.runs.folder import MERGED
+from hf_attn.runs.folder import ADAPTER, EITHER, MERGED, MODEL, OLDER_TOKENIZER
 from hf_attn.runs.result import Result
 
-REFUSALS = (HfHubHTTPError, OfflineModeIsEnabled, ValueError)
+# The Hub's errors derive from that of its HTTP library, as those of a connection do.
+REFUSALS: tuple[Any, ...] = (*HfHubHTTPError.__bases__, ValueError)
+SUPERSEDED = re.compile("|".join([ADAPTER, MODEL, EITHER, OLDER_TOKENIZER, r"pytorch_model.*"]))
 
 
 def create_repository(config: RunConfig) -> str:
@@ -41,12 +45,25 @@ def push(config: RunConfig, repository: str) -> None:
     with as_input_error(f"the result is in {folder}, but pushing it failed", *REFUSALS):
         if _has_own_card(api, repository, config.hub_revision):
             uploads.pop(card.NAME, None)
+        operations: list[Any] = [CommitOperationAdd(*upload) for upload in uploads.items()]
+        earlier = _earlier_result(api, repository, config)
+        operations += [CommitOperationDelete(name) for name in earlier if name not in uploads]
         api.create_commit(
             repo_id=repository,
-            operations=[CommitOperationAdd(name, content) for name, content in uploads.items()],
+            operations=operations,
             commit_message="Upload the result of hf-attn train",
             revision=config.hub_revision,
         )
+
+
+def _earlier_result(api: HfApi, repository: str, config: RunConfig) -> list[str]:
+    """The repository's files that could be loaded in place of the new ones."""
+    try:
+        names = api.list_repo_files(repository, revision=config.hub_revision)
+    except OfflineModeIsEnabled:  # The commit will say so.
+        return []
+    inner = f"{MERGED}/" if config.merge else ""
+    return [name for name in names if SUPERSEDED.fullmatch(name.removeprefix(inner))]
 
 
 def _has_own_card(api: HfApi, repository: str, revision: str | None) -> bool:

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from accelerate.utils.memory import clear_device_cache
+from transformers import set_seed
 
 from hf_attn.data.chat.template import ChatTemplate
 from hf_attn.errors import InputError
@@ -47,7 +48,8 @@ def measure(
                 )
             return _measure_pairs(base, config, args)
         whole, held_out = load_data(config, args, base.preprocessor, pairs=False)
-        data = IndexedData(held_out or whole, base.row_reader(args, TokenAccuracy()))
+        rows = held_out or (list(whole) if config.streaming else whole)
+        data = IndexedData(rows, base.row_reader(args, TokenAccuracy()))
         questions = grading.questions_in(data) if max_new_tokens else []
         if answers and args.should_save:
             grading.check_answers_file(answers)
@@ -108,8 +110,7 @@ def _measure_pairs(base: BaseModel, config: RunConfig, args: PackedTrainingArgum
                 "it was trained from. Leave --objective out."
             )
         objective.reference = scores = _FirstScores(is_precomputed=True)
-        first = BaseModel.open(RunConfig(**start, trust_remote_code=config.trust_remote_code))
-        _evaluate(first.load(**on_device(config, args)), data, args, objective)
+        _evaluate(_load_reference(start, base, config, args), data, args, objective)
         scores.is_complete = True
         objective = config.make_objective()  # The first one would keep its model in memory.
         objective.reference = scores
@@ -123,6 +124,28 @@ def _measure_pairs(base: BaseModel, config: RunConfig, args: PackedTrainingArgum
         "objective": config.objective,
         "reference": start and (start.get("adapter") or start["model"]),
     }
+
+
+def _load_reference(
+    start: dict[str, Any], tuned: BaseModel, config: RunConfig, args: PackedTrainingArguments
+) -> Any:
+    """The model that the run started from, with room for the tokens that the run added."""
+    fix = "Put it back, or give --objective simpo to rank the pairs without a reference."
+    name, reading = start.get("adapter") or start["model"], reading_of_result(tuned.own_folder)
+    try:
+        first = BaseModel.open(RunConfig(**start, trust_remote_code=config.trust_remote_code))
+    except InputError as error:
+        raise InputError(f"the run's reference, {name}, does not load: {error}. {fix}") from error
+    if "started_from" in reading and (recorded := reading.get("start_checksums")):
+        weights, adapter = first.checksums
+        is_comparable = None not in (weights, recorded[0])  # Quantised weights have no checksum.
+        if adapter != recorded[1] or (is_comparable and weights != recorded[0]):
+            raise InputError(f"the run's reference, {name}, has changed since. {fix}")
+    model = first.load(**on_device(config, args))
+    if len(tuned.tokenizer) > max(len(first.tokenizer), len(model.get_input_embeddings().weight)):
+        set_seed(args.seed)
+        model.resize_token_embeddings(len(tuned.tokenizer))
+    return model
 
 
 def _evaluate(

@@ -1,6 +1,7 @@
 """Writing a result: the base's own files, changed only where training changed something."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.dynamic_module_utils import get_relative_import_files
 
 from hf_attn.runs.adapters import ADAPTER_CONFIG
 from hf_attn.runs.base_model import (
@@ -34,8 +36,10 @@ VOCABULARY_SIZES = ("vocab_size", "vocab_size_per_layer_input")
 
 def companion_files(base: BaseModel) -> dict[str, Path]:
     """The base's files that every result gets, by their names: all but its weights and config."""
-    own_code = ["*.py"] if hasattr(base.config, "auto_map") else []
-    files = _matching(base.folder, [*TOKENIZER_FILES, *OTHER_FILES, *own_code])
+    files = _matching(base.folder, [*TOKENIZER_FILES, *OTHER_FILES])
+    files |= _own_code(
+        base.folder, [x for name, x in files.items() if name.endswith("config.json")]
+    )
     if base.adapter and not _extends(base.tokenizer, base.stock_tokenizer):
         stock = _matching(base.folder, TOKENIZER_FILES)
         files = {name: file for name, file in files.items() if name not in stock}
@@ -170,6 +174,14 @@ def _write_template(template: str | dict[str, str], folder: Path) -> None:
         with _editing(folder / name) as settings:
             if "chat_template" in settings:
                 settings["chat_template"] = listed if named is template else template
+
+
+def _own_code(folder: Path, configs: list[Path]) -> dict[str, Path]:
+    """The modules that these configs name in their `auto_map`, and all that those import."""
+    maps = (str(read_json(config).get("auto_map", "")) for config in configs)
+    named = _matching(folder, [f"{x}.py" for x in re.findall(r"'(\w+)\.\w+'", " ".join(maps))])
+    imported = (Path(x) for file in named.values() for x in get_relative_import_files(file))
+    return named | {file.name: file for file in imported}
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -57,7 +58,9 @@ def read_shard(file: Path) -> dict[str, Tensor]:
     with as_input_error(f"{file} is damaged", SafetensorError, UnpicklingError, RuntimeError):
         if file.suffix == ".safetensors":
             return load_file(file)
-        tensors: dict[str, Tensor] = torch.load(file, "cpu", weights_only=True, mmap=True)
+        tensors: dict[str, Tensor] = torch.load(
+            file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file)
+        )
     return tensors
 
 

@@ -1,6 +1,7 @@
 """Judging a model by its own answers, and on preference pairs."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from hf_attn.cli.main import main
 from hf_attn.data.chat.template import CALL, CALLED, QUESTION, ChatTemplate
 from hf_attn.data.load import load_pairs
 from hf_attn.runs.grading import calls_in
-from tests.cli.support import write
+from tests.cli.support import LOSSES, parsed, with_data, write
 from tests.short_runs import load
 
 
@@ -73,6 +74,7 @@ def test_tool_calls_are_compared_by_their_names_and_arguments(name, model_folder
     assert calls("tide", port="Monday", day="Oban") != wanted != calls("tide", port="Oban")
     assert calls("wind", port="Oban", day="Monday") != wanted
     assert calls_in("The tide at Oban is at {six}.", template) == []
+    assert calls_in('{"name": "Ann", "input": "a", "label": "ham"}', template) == []
 
 
 def test_generate_shows_the_tools(run, model_folder, tokenizer, capsys):
@@ -118,3 +120,27 @@ def test_pairs_are_ranked_against_the_runs_reference(run, report, model_folder, 
     assert "perplexity" in report(
         "--model dpo --data pairs.jsonl --columns completion=chosen rejected="
     )
+    assert run("--output_dir sft --max_steps 1 --overwrite") == 0
+    assert main("eval --model dpo --data pairs.jsonl".split()) == 2
+    line = f"train dpo --model {model_folder} --data pairs.jsonl --output_dir new --learning_rate 0"
+    assert main([*line.split(), "--add_tokens", *(f"<{n}>" for n in range(40)), "bb", "aa"]) == 0
+    assert report("--model new --data pairs.jsonl")["reward_margin"] == pytest.approx(0, abs=1e-3)
+
+
+def test_a_run_lends_its_settings_only_where_they_hold(given, run, report, capsys):
+    rows = "".join(f"say {n},{'no' * n}\n" for n in range(1, 9))
+    Path("old.csv").write_text(f"q,a\n{rows}", "utf-16-le")
+    Path("new.csv").write_text("q,a\nsay,no\n")
+    flags = "--encoding utf-16-le --columns prompt=q completion=a --streaming --holdout 2"
+    assert main(["train", *with_data(given, "old.csv"), *flags.split(), "--max_steps", "1"]) == 0
+    loss = float(re.search(LOSSES, capsys.readouterr().out)[4])
+    assert report("--model out --data old.csv --holdout 2")["loss"] == pytest.approx(loss, abs=1e-4)
+    assert report("--model out --data new.csv")["samples"] == 1
+    line = "eval --model out --data data.jsonl".split()
+    assert main(line) == 2 and "was taken from the run" in capsys.readouterr().err
+    assert main([*line, "--columns", ""]) == 0
+
+
+def test_early_stopping_alone_evaluates_often_enough_to_stop():
+    _, args = parsed("lora --holdout 2 --early_stopping_patience 2".split())
+    assert (args.eval_strategy, args.eval_steps, args.save_steps) == ("steps", 1 / 16, 0.5)

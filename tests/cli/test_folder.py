@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from filelock import FileLock, Timeout
 from huggingface_hub import HfApi
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from safetensors.torch import load_file
 
 from hf_attn import PackedTrainer
@@ -223,11 +223,13 @@ def test_a_resume_keeps_the_flags_that_it_is_not_given_again(given, run, capsys)
 
 @pytest.mark.parametrize("remote_card", [None, "Written by the user."])
 def test_a_push_holds_the_result_and_nothing_private(remote_card, run, monkeypatch, tmp_path):
-    uploads, tokens = {}, set()
+    uploads, deleted, tokens = {}, [], set()
+    remote = ["model.safetensors", "training_args.bin", "tokenizer.json", "notes.md"]
 
     def create_commit(api, *, operations, **_):
         tokens.add(api.token)
-        for operation in operations:
+        deleted.extend(x.path_in_repo for x in operations if not hasattr(x, "as_file"))
+        for operation in (x for x in operations if hasattr(x, "as_file")):
             with operation.as_file() as file:
                 uploads[operation.path_in_repo] = file.read()
 
@@ -240,6 +242,7 @@ def test_a_push_holds_the_result_and_nothing_private(remote_card, run, monkeypat
     monkeypatch.setattr(HfApi, "create_repo", lambda _, name, **__: SimpleNamespace(repo_id=name))
     monkeypatch.setattr(HfApi, "create_commit", create_commit)
     monkeypatch.setattr(HfApi, "hf_hub_download", download)
+    monkeypatch.setattr(HfApi, "list_repo_files", lambda *_, **__: remote)
     OUT.mkdir()
     (OUT / "customers.jsonl").write_text("private")
     assert run("--max_steps 1 --overwrite --push_to_hub --hub_token made_up") == 0
@@ -248,6 +251,7 @@ def test_a_push_holds_the_result_and_nothing_private(remote_card, run, monkeypat
         *("adapter_config.json", "adapter_model.safetensors", "generation_config.json"),
         *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     }
+    assert deleted == ["model.safetensors", "training_args.bin"]
     assert ("README.md" in uploads) == (remote_card is None)
     assert str(tmp_path.parent).encode() not in b"".join(uploads.values())
 
@@ -258,3 +262,20 @@ def test_a_failure_after_the_last_step_leaves_the_trained_weights(run, monkeypat
         run("--max_steps 1 --save_strategy no")
     [kept] = OUT.rglob("*.safetensors")
     assert kept.parent.name.startswith("unverified-") and load_file(kept)
+
+
+def test_a_resume_obeys_a_new_length_and_refuses_what_it_could_not_obey(run, capsys):
+    assert run("--max_steps 1 --output_dir a") == run("--max_steps 2 --output_dir b") == 0
+    assert run("--max_steps 1 --adapter a --holdout 2") == 0
+    resume = ["train", "out/settings.yaml", *RESUME]
+    for flags in ("--adapter b", "--early_stopping_patience 1"):
+        assert main([*resume, *flags.split()]) == 2 and "cannot resume" in capsys.readouterr().err
+    assert main([*resume, "--num_train_epochs", "2"]) == 0 and (OUT / "checkpoint-4").exists()
+
+
+def test_a_hub_that_cannot_be_reached_is_a_short_error(run, monkeypatch, capsys):
+    def create_repo(*_, **__):
+        raise HfHubHTTPError.__bases__[0]("no connection")
+
+    monkeypatch.setattr(HfApi, "create_repo", create_repo)
+    assert run("--push_to_hub") == 2 and "cannot push to out" in capsys.readouterr().err

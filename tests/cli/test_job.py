@@ -399,13 +399,14 @@ def test_a_models_own_code_runs_only_when_the_command_line_trusts_it(run, model_
         "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
         "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
     )
+    Path("base/private.py").touch()
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     own = {"model_type": "own", "architectures": ["Model"], "auto_map": classes}
     config = json.loads(Path("base/config.json").read_text()) | own
     Path("base/config.json").write_text(json.dumps(config))
     assert run("--model base") == 2 and not Path("ran").exists()
     assert run("--model base --max_steps 1 --merge --trust_remote_code") == 0
-    assert Path("out/merged/own.py").exists()
+    assert [file.name for file in Path("out/merged").glob("*.py")] == ["own.py"]
     for line in ("train out/settings.yaml --resume_from_checkpoint last", "generate --model out"):
         assert main(line.split()) == 2
     assert capsys.readouterr().err.count("add --trust_remote_code") == 3

@@ -190,7 +190,7 @@ def test_a_result_is_its_bases_folder_with_new_weights(flags, run, save_base):
     for name in ("tokenizer.model", "LICENSE", "preprocessor_config.json"):
         Path("base", name).write_text("{}")
     before = contents(Path("base"))
-    for name in ("customers.jsonl", "consolidated.safetensors"):
+    for name in ("customers.jsonl", "consolidated.safetensors", "wandb_config.json", "vocab_a.csv"):
         Path("base", name).write_text("not the model's")
     umask = os.umask(0o027)
     try:
@@ -208,9 +208,12 @@ def test_a_result_is_its_bases_folder_with_new_weights(flags, run, save_base):
     assert {x.stat().st_mode & 0o777 for x in Path("out").rglob("*.*")} == {0o640}
 
 
-def test_a_base_in_pytorchs_own_format_merges(save_base):
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_base_in_pytorchs_own_format_merges(is_zip, save_base):
     save_base(tie_word_embeddings=True)
-    torch.save(load("base").state_dict(), "base/pytorch_model.bin")
+    torch.save(
+        load("base").state_dict(), "base/pytorch_model.bin", _use_new_zipfile_serialization=is_zip
+    )
     Path("base/model.safetensors").unlink()
     adapted = adapter_by_peft(LoraConfig(target_modules=["q_proj"]))
     assert main(MERGE) == 0
