@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable
 from copy import copy
 from typing import Any
@@ -30,6 +31,7 @@ def set_default_targets(
     decoder = model_parts(model)[1]
     parts = set((model if with_towers else decoder).modules()) - {model.get_output_embeddings()}
     left_out = in_routers(decoder) | {x for part in parts for x in _cannot_be_adapted(part)}
+    left_out |= _with_tied_weights(parts)
     if lora.target_modules != "all-linear" or not (left_out or any(map(is_experts, parts))):
         return
     modules = {path: x for path, x in model.named_modules() if x in parts and x not in left_out}
@@ -96,6 +98,13 @@ def _cannot_be_adapted(module: Any) -> Iterable[nn.Module]:
     if kind == "LagunaSparseMoeBlock":  # peft garbles these names as it loads an adapter.
         return list(module.shared_experts.modules())
     return []
+
+
+def _with_tied_weights(modules: set[nn.Module]) -> set[nn.Module]:
+    """Zamba's layers share one attention block, into which their adapters could not be merged."""
+    linear = [module for module in modules if isinstance(module, nn.Linear)]
+    users = Counter(id(module.weight) for module in linear)
+    return {module for module in linear if users[id(module.weight)] > 1}
 
 
 def _is_linear(module: nn.Module) -> bool:

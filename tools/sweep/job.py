@@ -19,7 +19,7 @@ from hf_attn.cli.main import main
 from tools.sweep.model_types import save_tiny_model
 
 # Dense, tied with Conv1D, experts that are stored apart, recurrent with a tower, and renamed keys.
-KINDS = ("llama", "gpt2", "mixtral", "qwen3_5+vision", "gemma3")
+KINDS = ("llama", "gpt2", "mixtral", "qwen3_5+vision", "gemma3", "zamba")
 WORDS = 100
 SAMPLE = torch.arange(5, 25)[None]
 TOLERANCE = 1e-3
