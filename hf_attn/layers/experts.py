@@ -16,7 +16,6 @@ from torch import Tensor
 
 from hf_attn.attention.first_order import first_order_only
 from hf_attn.layers.four_bits import FourBitStack
-from hf_attn.layers.products import linear
 from hf_attn.layers.projection import Adapter
 from hf_attn.layers.recompute import recomputed, recomputer
 
@@ -174,7 +173,7 @@ def _product(rows: Tensor, weight: Weights, ends: Tensor) -> Tensor:
         return F.grouped_mm(rows.contiguous(), weight.to(rows.dtype).mT, offs=ends)
     out = rows.new_empty(len(rows), weight.shape[1])
     for expert, own in _groups(ends):
-        out[own] = linear(rows[own], weight[expert].to(rows.dtype))
+        torch.mm(rows[own], weight[expert].to(rows.dtype).T, out=out[own])
     return out
 
 

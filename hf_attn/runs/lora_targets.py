@@ -97,6 +97,8 @@ def _cannot_be_adapted(module: Any) -> Iterable[nn.Module]:
         return [module.out_proj]  # Its kernels read the weight, and would pass an adapter by.
     if kind == "LagunaSparseMoeBlock":  # peft garbles these names as it loads an adapter.
         return list(module.shared_experts.modules())
+    if kind.startswith("MistralLarge4") and hasattr(module, "experts"):  # and all of these
+        return list(module.modules())
     return []
 
 
@@ -125,7 +127,8 @@ def _stacks(module: nn.Module) -> list[str]:
 
 def _endings(paths: Iterable[str]) -> list[str]:
     """The last two parts of each path. peft would take a bare `down_proj` for the experts'."""
-    return sorted({re.sub(r"^\d+\.", "", ".".join(path.split(".")[-2:])) for path in paths})
+    ending = re.compile(r"([^.]*[^.\d][^.]*\.)?[^.]*[^.\d][^.]*$")  # A number names too much.
+    return sorted({found[0] if (found := ending.search(path)) else path for path in paths})
 
 
 def _refuse_variants(lora: LoraConfig) -> None:
