@@ -34,9 +34,9 @@ def model_parts(model: nn.Module) -> tuple[PreTrainedModel, PreTrainedModel]:
 
 def vision_tower(model: nn.Module) -> PreTrainedModel | None:
     """The encoder of a model's images, without the projector that may follow it."""
-    root = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
-    tower: PreTrainedModel = root.get_encoder(modality="image")
-    return None if tower is root or tower is None or text_backbones(tower) else tower
+    models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    kind = type(getattr(models[0].config, "vision_config", None))
+    return next((each for each in models if type(each.config) is kind), None)
 
 
 def text_backbones(model: nn.Module) -> list[PreTrainedModel]:

@@ -120,18 +120,21 @@ def size_within(width: int, height: int, max_pixels: int | None) -> tuple[int, i
 
 def run_processor(folder: str, picture: "Image", **options: bool) -> Mapping[str, Any]:
     """The output for a text that is nothing but this picture."""
-    processor = _load_processor(folder)
+    processor = saved_processor(folder)
     output: Mapping[str, Any] = processor(
         text=[processor.image_token],
         images=[[picture]],
-        text_kwargs={"add_special_tokens": False, **options},
+        add_special_tokens=False,
+        padding=False,
         images_kwargs={"return_tensors": "pt"},
+        **options,
     )
     return output
 
 
 @lru_cache(maxsize=4)
-def _load_processor(folder: str) -> Any:
+def saved_processor(folder: str) -> Any:
+    """The one that `ImageRef.processor` names. Once it is loaded, threads may share it."""
     problem = "the processor that these rows were read with is gone: call load_samples again"
     with as_input_error(problem, OSError):
         reading = json.loads(Path(folder, READING).read_bytes())
@@ -139,6 +142,7 @@ def _load_processor(folder: str) -> Any:
     if processor.image_processor.backend != reading["backend"]:  # They resize differently.
         load = transformers.AutoImageProcessor.from_pretrained
         processor.image_processor = load(folder, backend=reading["backend"])
+    processor.tokenizer("")  # clears any truncation and padding, which would need a lock later
     images = processor.image_processor
     if reading["max_pixels"] and (tile := getattr(images, "max_image_size", None)):
         # SmolVLM's would enlarge every image again, to `size`, before it cuts that into tiles.

@@ -1,6 +1,7 @@
 """`hf-attn inspect`: what a model would learn from some data, and at what cost."""
 
 import math
+import re
 import warnings
 from dataclasses import asdict, replace
 from itertools import groupby, islice
@@ -11,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from hf_attn.attention.boundaries import Ints
+from hf_attn.data.chat.template import TAG
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.models.capabilities import capabilities
@@ -33,6 +35,9 @@ from hf_attn.training.step_source import budget_for, cpu_max_tokens, rules_for
 
 STREAMED_ROWS = 10_000  # that are read from a stream
 SIMULATED_STEPS = 50
+REPEATS = re.compile(
+    rf"({TAG.pattern})\1{{3,}}"
+)  # the tokens of an image, which are shown as a count
 Report = dict[str, Any]  # as `--json` prints it
 Features = dict[str, str | None]  # for each of our savings, None if a run gets it, and else why not
 
@@ -153,10 +158,15 @@ def _spans(sample: Sample, tokenizer: PreTrainedTokenizerBase) -> list[dict[str,
     runs = groupby(
         zip(sample.ids.tolist(), sample.labels, strict=True), lambda x: x[1] != IGNORE_INDEX
     )
+    spans = ((str(tokenizer.decode([token for token, _ in run])), target) for target, run in runs)
     return [
-        {"text": tokenizer.decode([token for token, _ in run]), "target": bool(target)}
-        for target, run in runs
+        {"text": REPEATS.sub(_counted, text) if sample.images else text, "target": bool(target)}
+        for text, target in spans
     ]
+
+
+def _counted(repeats: re.Match[str]) -> str:
+    return f"{repeats[1]}*{len(repeats[0]) // len(repeats[1])}"
 
 
 def _histogram(lengths: Ints) -> list[dict[str, int]]:

@@ -30,6 +30,7 @@ class ImageFeed:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        self.sees_images = any(hasattr(type(x), "get_image_features") for x in model.modules())
         self.is_used = False  # Text is not worth looking ahead for.
         self._threads = ThreadPoolExecutor(THREADS, "hf_attn-images")
         self._decoding: dict[int, Future[Pixels]] = {}
@@ -39,6 +40,8 @@ class ImageFeed:
         samples = (sample for one in passes for sample in _samples(batch, one))
         images = {image.key: image for sample in samples for image in sample.images}
         self.is_used = self.is_used or bool(images)
+        for image in images.values():  # transformers' lazy imports are not safe in threads.
+            pixels.saved_processor(image.processor)
         self._decoding = {
             key: self._decoding.get(key) or self._threads.submit(pixels.decode, image, self._dtype)
             for key, image in images.items()
@@ -83,16 +86,17 @@ class ImageFeed:
 
     @cached_property
     def _dtype(self) -> torch.dtype:
-        """That of the tower, if the model is one whose images can be packed."""
-        name, can = type(model_parts(self.model)[0]).__name__, capabilities(self.model)
-        if (tower := vision_tower(self.model)) is None:
+        """That of the weights that get the pixels, if this model's images can be packed."""
+        root, can = model_parts(self.model)[0], capabilities(self.model)
+        name = type(root).__name__
+        if not self.sees_images:
             raise UnsupportedError(
                 f"the data has images, and {name} has no vision tower. Load the model with "
                 "AutoModelForImageTextToText."
             )
         if can.family is None:
             raise UnsupportedError(f"the images of {name} cannot be packed: {can.why_not_unpad}")
-        return tower.dtype
+        return (vision_tower(root) or root).dtype
 
 
 def tower_cost(model: nn.Module, products_per_token: int) -> float:

@@ -176,7 +176,7 @@ class StepSource:
         kept = self.data.reader.keep_columns
         own = [collate_pass(batch, one, self.rules, kept, self._images) for one in passes]
         own = [with_key_exchange(one, batch, self.ranks) for one in with_carries(own)]
-        if self.is_sharded and self.budget.tower:
+        if self.is_sharded and self._images.sees_images:
             own = [
                 replace(one, idle_tower=self._images.idle_tower(batch, one.plan, of_all_ranks))
                 for one, of_all_ranks in zip(own, zip(*plan, strict=True), strict=True)

@@ -114,6 +114,7 @@ def test_inspect_counts_a_shared_image_once(command, tmp_path):
     report = json.loads(command(f"inspect vision --model {checkpoint()} --data {data} --json"))
     first, second = (alone(processor_of(), x).input_ids[0].tolist() for x in (CHATS[0], CHATS[3]))
     assert report["tokens"] == len(first + second) and report["images"] == 1
+    assert "<image>*4" in report["samples"][0]["spans"][0]["text"]
     common = next(n for n, token in enumerate(first) if token != second[n])
     assert report["plan"]["shared_tokens"] == common
 
