@@ -59,7 +59,8 @@ class VisionSetup(Setup):
 def bench_images(setup: Setup) -> Iterator[Table]:
     """With one question about each picture, and with five."""
     given = {field.name: getattr(setup, field.name) for field in fields(setup)}
-    setup = VisionSetup(**given | ({"model": SMOLVLM} if setup.model == SMOLLM else {}))
+    setup = VisionSetup(**given)
+    setup.model = SMOLVLM if setup.model == SMOLLM else setup.model
     for questions in (1, 5):
         with TemporaryDirectory() as folder:
             chats = _chats(Path(folder), setup.samples, questions)

@@ -68,7 +68,9 @@ class LoadOptions:
 
     @cached_property
     def images(self) -> ImageReader | None:
-        return self.processor and ImageReader(self.processor, self.max_pixels, self.variables)
+        if self.processor is None:
+            return None
+        return ImageReader(self.processor, self.max_pixels, self.variables)
 
     @cached_property
     def finder(self) -> TargetFinder | None:

@@ -88,13 +88,13 @@ def decode(image: ImageRef, dtype: torch.dtype = torch.float32) -> Pixels:
 
 def open_picture(content: bytes, name: str) -> "Image":
     """In RGB, turned as its EXIF says, and on white where it is transparent."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     damage = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
     with as_input_error(f"cannot read the image {name}", *damage):
         try:
             stored = Image.open(io.BytesIO(content), formats=FORMATS)
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise ValueError(f"it is damaged, or none of {', '.join(FORMATS)}") from None
         if stored.width * stored.height > MAX_PIXELS:
             size = f"{stored.width:,} x {stored.height:,}"

@@ -64,6 +64,7 @@ class StepSource:
     """
 
     place: Place
+    _upcoming: GlobalBatch | None  # the next step's, if its images are being decoded
 
     def __init__(
         self,
@@ -161,7 +162,7 @@ class StepSource:
         """Go on after so many steps."""
         self._batches = self.data.batches(self.size, self.options.seed, max(steps - 1, 0))
         self.place = Place(steps, next(self._batches).checksum if steps else None)
-        self._upcoming: GlobalBatch | None = None
+        self._upcoming = None
         self._ranks_agree = False
 
     def build(self, batch: GlobalBatch, *, stop_requested: bool = False) -> Step:

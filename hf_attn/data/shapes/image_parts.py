@@ -18,8 +18,18 @@ COLUMN = re.compile(r"(image|img)s?(_(url|path|file)s?)?")
 PLACEHOLDER = "<image>"
 # The keys under which a part or a cell holds its image, with the content before a mere name.
 ENCODED = ("base64", "data")
-HOLDERS = ("bytes", *ENCODED, "image", "image_url", "source", "inline_data", "inlineData")
-HOLDERS += ("url", "path", "value")
+HOLDERS = (
+    "bytes",
+    *ENCODED,
+    "image",
+    "image_url",
+    "source",
+    "inline_data",
+    "inlineData",
+    "url",
+    "path",
+    "value",
+)
 BASE64 = re.compile(r"data:[^,]{0,100};base64,|(?=(/9j/|iVBORw0K|R0lGOD|UklGR)[\w+/=\s]{30,}\Z)")
 
 
