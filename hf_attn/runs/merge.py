@@ -62,6 +62,8 @@ def check_mergeable(model: nn.Module, settings: PeftConfig) -> None:
     layers = [x.get_base_layer() for x in model.modules() if isinstance(x, LoraLayer)]
     if getattr(settings, "lora_bias", False) and any(x.bias is None for x in layers):
         reason = "lora_bias adds biases to layers that have none in this model"
+    elif not getattr(settings, "layer_replication", None) and _share_a_weight(set(layers)):
+        reason = "it adapts layers in different ways that share one weight"
     elif getattr(settings, "alora_invocation_tokens", None):
         reason = "it is active only after its invocation tokens"
     elif (start := getattr(settings, "init_lora_weights", None)) in UNREPEATABLE_STARTS:
@@ -148,6 +150,12 @@ class MergedWeights:
                 wrapper.merge()
                 layer = wrapper.get_base_layer()
         return dict(layer.state_dict())
+
+
+def _share_a_weight(layers: set[nn.Module]) -> bool:
+    """As Zamba's attention blocks do. Embeddings that are tied to the head can be untied."""
+    weights = [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
+    return len(set(weights)) < len(weights)
 
 
 def _predictions(base: BaseModel, options: dict[str, Any]) -> verify.SampleLogits:

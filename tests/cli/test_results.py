@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer,
 from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.cli.main import main
 from hf_attn.runs import base_model, verify, weights
+from hf_attn.runs.merge import check_mergeable
 from tests.cli.support import contents, write
 from tests.helpers import tiny_config
 from tests.short_runs import load
@@ -155,6 +156,14 @@ def test_each_model_is_freed_before_the_next_one_loads(run, monkeypatch):
 
     monkeypatch.setattr(base_model, "load_pretrained", load_pretrained)
     assert run("--max_steps 1 --merge") == 0 and alive == [0] * 4
+
+
+def test_adapters_on_one_shared_weight_cannot_be_merged():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    settings = LoraConfig(target_modules=["0", "1"])
+    with pytest.raises(ValueError, match="share one weight"):
+        check_mergeable(get_peft_model(model, settings), settings)
 
 
 def test_what_cannot_be_merged_is_refused_before_training(run, capsys):
