@@ -45,8 +45,8 @@ BACKWARD_SETTINGS = {
 def is_worth_compiling(model: nn.Module, tokens: float, device: torch.device) -> bool:
     """Whether a run in which this rank trains on so many tokens should compile its layers.
 
-    It gains nothing on a CPU. Experts, recurrent layers, quantised weights and a `device_map` over
-    several devices would break a layer's graph into pieces.
+    It gains nothing on a CPU. Recurrent layers, quantised weights and a `device_map` over several
+    devices would break a layer's graph into pieces. Compiled experts could not log their load.
     """
     if device.type != "cuda" or (major := torch.cuda.get_device_capability(device)[0]) < 7:
         return False
