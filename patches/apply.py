@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 from transformers import (
     ContinuousBatchingConfig,
     GenerationMixin,
@@ -165,7 +166,25 @@ def _tower_forward(
     tensors = (*args, *kwargs.values(), *tower.parameters())
     learns = any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
     with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
-        return original(*args, **kwargs)
+        if not _masks_all_images(tower, args, kwargs):
+            return original(*args, **kwargs)
+        images = zip(args[0].split(1), torch.as_tensor(kwargs["image_sizes"]).tolist(), strict=True)
+        outputs = [
+            original(pixels[..., : size[0], : size[1]], **kwargs | {"image_sizes": [size]})
+            for pixels, size in images
+        ]
+    return tree_map(lambda *x: None if x[0] is None else torch.cat(x, dim=1), *outputs)
+
+
+def _masks_all_images(tower: Any, args: tuple[object, ...], kwargs: dict[str, Any]) -> bool:
+    """Pixtral's tower runs its images as one row under a dense mask, so it gets one at a time.
+
+    Not if FSDP wraps its layers, which must run equally often on all ranks.
+    """
+    if tower.config.model_type != "pixtral" or len(args) != 1 or kwargs.get("output_attentions"):
+        return False
+    is_sharded = any(hasattr(module, "unshard") for module in tower.modules())
+    return kwargs.get("image_sizes") is not None and not is_sharded
 
 
 def _needs_offloading(decoder: Any, tokens: Tensor) -> bool:

@@ -129,7 +129,7 @@ class ImageReader:
 
     def _read(self, image: Any, folder: Path, report: Report) -> ReadImage:
         if hasattr(image, "getexif"):  # one of Pillow's, from a stream or a transform
-            image.save(stored := io.BytesIO(), "TIFF", exif=image.getexif())
+            image.save(stored := io.BytesIO(), "TIFF", exif=image.getexif(), compression="tiff_lzw")
             image = stored.getvalue()
         if isinstance(found := file_or_content(image, folder), Path):
             path, name = found.absolute(), str(found)

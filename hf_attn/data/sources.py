@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from hf_attn.data.readers import docstrings
 from hf_attn.data.readers.csv_file import csv_records
 from hf_attn.data.readers.json_file import json_records
-from hf_attn.data.readers.parquet_file import parquet_records, python_rows
+from hf_attn.data.readers.parquet_file import check_no_unread_files, parquet_records, python_rows
 from hf_attn.data.readers.streams import read_lines
 from hf_attn.data.readers.text_file import text_records
 from hf_attn.data.readers.xlsx_file import xlsx_records
@@ -139,6 +139,7 @@ def _dataset_records(
     is_transformed = getattr(dataset, "format", {}).get("type") == "custom"
     rows = dataset if is_transformed else dataset.with_format(None)
     if from_arrow := not is_transformed and dataset.features is not None:
+        check_no_unread_files(dataset.features.arrow_schema, columns, name)
         if columns.fit(rows.column_names):
             rows = rows.select_columns(list(filter(columns.reads, rows.column_names)))
         rows = chain.from_iterable(map(python_rows, rows.with_format("arrow").iter(256)))

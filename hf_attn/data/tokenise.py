@@ -130,6 +130,8 @@ def _read(record: Record, own: Row, options: LoadOptions, report: Report) -> lis
 
     def samples(conversation: Conversation) -> list[SampleText]:
         if not column and not any("images" in message for message in conversation.messages):
+            if options.images:
+                image_parts.check_none_is_meant(conversation, record.fields, columns)
             return _samples(conversation, options.finder, options.train_on, note)
         if (reader := options.images) is None:
             raise InputError(

@@ -92,10 +92,12 @@ def open_picture(content: bytes, name: str) -> "Image":
 
     damage = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
     with as_input_error(f"cannot read the image {name}", *damage):
+        Image.init()
+        known = [kind for kind in FORMATS if kind in Image.OPEN]  # Not every Pillow has AVIF.
         try:
-            stored = Image.open(io.BytesIO(content), formats=FORMATS)
+            stored = Image.open(io.BytesIO(content), formats=known)
         except UnidentifiedImageError:
-            raise ValueError(f"it is damaged, or none of {', '.join(FORMATS)}") from None
+            raise ValueError(f"it is damaged, or none of {', '.join(known)}") from None
         if stored.width * stored.height > MAX_PIXELS:
             size = f"{stored.width:,} x {stored.height:,}"
             raise ValueError(f"{size} is over the limit of {MAX_PIXELS:,} pixels. Shrink it")

@@ -106,6 +106,14 @@ def test_gemmas_images_need_no_mask_over_the_pack(tmp_path):
     assert max(sizes) < batch["input_ids"].numel() ** 2 / 4
 
 
+def test_mistrals_tower_attends_to_one_image_at_a_time(tmp_path):
+    model, seen = patch(load(checkpoint("mistral3"))).train(), []
+    layers = vision_tower(model).transformer
+    layers.register_forward_pre_hook(lambda _, given: seen.append(given[0].shape[1]))
+    model(**PackingCollator()(list(rows_of(tmp_path, CHATS[4:5], "mistral3"))))
+    assert seen == [48, 32, 16]
+
+
 def test_an_image_passes_a_frozen_tower_once_and_without_gradients(tmp_path):
     chats = [chat(f"{{{name}}}{n}?", f"{n}.") for n in range(5) for name in "ab"]
     model, seen = load(checkpoint("gemma3")), []

@@ -74,6 +74,9 @@ def test_images_inside_tables_and_streams(tmp_path):
     table.to_parquet(tmp_path / "table.parquet")
     decoded = table.with_transform(lambda rows: rows)  # which gives Pillow's images
     for source in (table, decoded, str(tmp_path / "table.parquet")):
+        if source is not decoded:
+            with pytest.raises(ValueError, match="photo holds media"):
+                load_samples(source, processor_of())
         for streaming in (False, True):
             options = {"columns": {"image": "photo"}, "streaming": streaming}
             assert_all_are(rows := list(load_samples(source, processor_of(), **options)), CHATS[0])
@@ -125,6 +128,8 @@ def test_max_pixels_bounds_an_image_that_the_processor_would_enlarge(tmp_path):
         (asking() | {"image": "half.png"}, r"half\.png: .*truncated"),
         (asking() | {"image": "huge.ppm"}, r"huge\.ppm: 9,000 x 9,000 is over the limit"),
         (asking() | {"image": "https://example.invalid/a.png"}, "is not fetched"),
+        (asking() | {"photo": "a.png"}, "photo holds media.*images=photo"),
+        ({"question": "<image>What?", "answer": "No.", "image": ""}, "the row has no image"),
         (asking() | {"image": 7}, "must be a path"),
         (asking() | {"image": "a.png", "images": ["b.png"]}, "both hold images"),
         (asking({"type": "image"}), "1 empty places .* has 0"),
@@ -151,6 +156,13 @@ def test_a_tokenizer_refuses_images_unless_they_are_left_out(tmp_path):
         load_samples(file, tokenizer)
     first, second = load_samples(file, tokenizer, columns={"images": None})
     assert first["input_ids"] == second["input_ids"]
+
+
+def test_a_tools_list_of_search_results_stays_text(tmp_path):
+    found = [{"type": "image", "url": "https://example.invalid/a.png", "title": "cat"}]
+    turns = [CHATS[2][0], {"role": "tool", "content": found}, CHATS[2][1]]
+    (row,) = load_samples(write(tmp_path, [turns]), processor_of())
+    assert json.dumps(found) in processor_of().decode(row["input_ids"])
 
 
 def test_the_cache_follows_the_pictures(tmp_path):

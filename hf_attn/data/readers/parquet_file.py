@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 
 from hf_attn.data.readers.streams import check_expansion, unpacked
 from hf_attn.data.records import MAX_CHARACTERS, TOO_LARGE, JsonObject, Record, WrittenNumber
-from hf_attn.data.shapes.columns import Columns
+from hf_attn.data.shapes.columns import Columns, tidy
+from hf_attn.data.shapes.image_parts import unread_column
 from hf_attn.data.shapes.tools import UnfilledObject
 from hf_attn.errors import InputError, as_input_error
 
@@ -28,6 +29,7 @@ def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
         file = content if content.seekable() else io.BytesIO(content.read())
         table, number = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False), 0
         names = table.schema_arrow.names
+        check_no_unread_files(table.schema_arrow, columns, str(path))
         wanted = list(filter(columns.reads, names)) if columns.fit(names) else names
         for group, size in enumerate(_row_sizes(path, file, table.metadata, wanted)):
             if not (rows := min(256, BATCH_BYTES // size)):
@@ -36,6 +38,14 @@ def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
                 for row in python_rows(batch):
                     number += 1
                     yield Record(f"{path}, row {number}", row, from_arrow=True)
+
+
+def check_no_unread_files(schema: pa.Schema, columns: Columns, source: str) -> None:
+    """Refuse a column in which `datasets` has stored images or audio, unless it is named."""
+    for field in schema:
+        is_media = "struct<bytes: binary, path: string>" in str(field.type).replace("large_", "")
+        if is_media and not columns.reads(field.name) and tidy(field.name) not in columns.left_out:
+            raise InputError(f"{source}: {unread_column(field.name)}")
 
 
 def python_rows(table: pa.Table | pa.RecordBatch) -> list[JsonObject]:

@@ -10,12 +10,14 @@ from typing import Any
 from urllib.parse import unquote, urlparse
 
 from hf_attn.data.records import JsonObject, is_blank, is_null, parsed
+from hf_attn.data.shapes.columns import Columns, tidy
 from hf_attn.data.shapes.conversations import Conversation
 from hf_attn.data.shapes.messages import IMAGE_MARK, Message
 from hf_attn.errors import InputError, as_input_error
 
 COLUMN = re.compile(r"(image|img)s?(_(url|path|file)s?)?")
 PLACEHOLDER = "<image>"
+FILE_NAME = re.compile(r"(?is)data:image/.*|[^\n]{1,300}\.(png|jpe?g|webp|gif|bmp|tiff?|avif)")
 # The keys under which a part or a cell holds its image, with the content before a mere name.
 ENCODED = ("base64", "data")
 HOLDERS = (
@@ -45,6 +47,33 @@ def pop_column(fields: JsonObject) -> tuple[str, list[Any]]:
     if isinstance(cell, str) and cell.startswith("[") and cell.rstrip().endswith("]"):
         cell = parsed(cell, name)
     return name, [x for x in (cell if isinstance(cell, list) else [cell]) if not is_null(x)]
+
+
+def unread_column(name: str) -> str:
+    return (
+        f"{name} holds media, and is not read. If those are images, map it with --columns "
+        f"images={name}. Or do without it: --columns {name}="
+    )
+
+
+def check_none_is_meant(conversation: Conversation, record: JsonObject, columns: Columns) -> None:
+    """Refuse a record without images that looks as if it should have one."""
+    for name, cell in record.items():
+        first = cell[0] if isinstance(cell, list) and cell else cell
+        is_unread = not columns.reads(name) and tidy(name) not in columns.left_out
+        if is_unread and isinstance(first, str) and FILE_NAME.fullmatch(first):
+            raise InputError(unread_column(name))
+    questions = (x["content"] for x in conversation.messages if x["role"] == "user")
+    lines = (
+        line.strip() for text in questions if PLACEHOLDER in text for line in text.splitlines()
+    )
+    if not any(map(COLUMN.fullmatch, columns.left_out)) and any(
+        line.startswith(PLACEHOLDER) or line.endswith(PLACEHOLDER) for line in lines
+    ):
+        raise InputError(
+            f"a question has {PLACEHOLDER}, and the row has no image. Map its column, as in "
+            "--columns images=photo, or take the tag for text: --columns images="
+        )
 
 
 def with_images(conversation: Conversation, column: list[Any]) -> Conversation:

@@ -29,6 +29,7 @@ THOUGHTS = ("reasoning", "thinking", "reasoningcontent")
 CALLS = ("tooluse", "toolcall", "functioncall")
 RESULTS = ("toolresult", "functionresponse", "functioncalloutput")
 PICTURES = ("image", "imageurl", "inputimage", "inlinedata")
+PICTURE_KEYS = {"type", "image", "image_url", "source", "path", "base64", "detail"}  # in a result
 KINDS = (*PICTURES, *TEXTS, *THOUGHTS, *CALLS, *RESULTS)
 IMAGE_MARK = "\ufdd0"  # in a message's content, where an image stands. It is no character.
 TOOL_CALL_TEXT = "tool_call_text"  # what `left_out` calls a reply's text beside its calls
@@ -204,7 +205,7 @@ def _are_parts(content: object) -> bool:
     """Whether a tool's message holds parts, and not a list that the tool returned."""
     return isinstance(content, list) and all(
         kind in RESULTS
-        or (kind in PICTURES and "type" in part)
+        or (kind in PICTURES and "type" in part and part.keys() <= PICTURE_KEYS)
         or (kind in TEXTS and "type" in part and _text_in(body) is not None)
         for part in content
         for kind, body in [_opened(part)]
