@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModel, Cache, PreTrainedModel
 
 from hf_attn.bench.measure import Table, Work, add_memory, race
 from hf_attn.bench.setup import LOSS_TOLERANCES, Setup, count_tokens, padded_batch
+from hf_attn.integration.hooks import attach
 from hf_attn.packing.collator import PackingCollator
 from hf_attn.patches.apply import patch
 
@@ -41,6 +42,7 @@ def bench_decoding(setup: Setup) -> Iterator[Table]:
     """Decoding, and a left-padded prefill of uneven prompts, against stock SDPA."""
     # One model for both: two copies of the weights differ in speed by where they lie in memory.
     model, uneven = setup.base, tuple(map(setup.scaled, UNEVEN_PROMPTS))
+    attach(model)  # The hooks do nothing under SDPA, so switching takes no time.
 
     def using(attention: str, work: Work) -> None:
         before, model.config._attn_implementation = model.config._attn_implementation, attention

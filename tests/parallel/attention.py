@@ -66,8 +66,10 @@ def a_rank_keeps_only_its_own_keys_for_the_backward(rank, ranks, _):
     ((exchange, tokens),) = sliced_forwards([512], ranks, 256)
     q, k, v = (torch.randn(1, 2, len(tokens), 64, requires_grad=True) for _ in range(3))
     exchange.attend(None, q, k, v, AttentionConfig(), AttentionContext()).sum().backward()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        out = exchange.attend(None, q, k, v, AttentionConfig(), AttentionContext())
-    kept = sum(event.self_cpu_memory_usage for event in profile.events())
+    outs, kept = [], []
+    for _ in range(20):  # The profiler misses a buffer's release if gloo's thread is the last user.
+        with torch.profiler.profile(profile_memory=True) as profile:
+            outs.append(exchange.attend(None, q, k, v, AttentionConfig(), AttentionContext()))
+        kept.append(sum(event.self_cpu_memory_usage for event in profile.events()))
     # The keys and values that it sees are three times as many as its own.
-    assert out.nbytes < kept < 3 * out.nbytes + 1.2 * (k.nbytes + v.nbytes)
+    assert q.nbytes < min(kept) < 3 * q.nbytes + 1.2 * (k.nbytes + v.nbytes), kept

@@ -155,7 +155,10 @@ def test_under_dropout_each_sample_keeps_the_distribution_of_its_loss(noise):
 
 
 def test_sharing_is_off_with_a_message_where_it_would_change_the_result():
-    model, samples = patched_pair("qwen4_text")[0], random_tree(3)
+    model, samples = (
+        patched_pair("gemma3_text", use_bidirectional_attention=True)[0],
+        random_tree(3),
+    )
     with pytest.warns(UserWarning, match="prefixes are not shared"):
         loss = model(**SHARED(samples)).loss
     assert_same(loss, model(**PackingCollator()(samples)).loss)

@@ -45,7 +45,12 @@ def test_the_lora_recipe_learns_through_the_varlen_kernels(
         assert main(["train", "lora", *paths.split(), *flags.split()]) == 0
     before, after = re.search(r"(\S+) before, (\S+) after", capsys.readouterr().out).groups()
     assert float(after) < float(before) - 0.1
-    assert attention_launches(recording).keys() == {f"{kernel}_forward", f"{kernel}_backward"}
+    stock = "_scaled_dot_product_flash_attention_for_cpu"  # with which the result is checked
+    assert attention_launches(recording).keys() == {
+        f"{kernel}_forward",
+        f"{kernel}_backward",
+        stock,
+    }
     assert {x.dtype for x in recording.launches if "attention" in x.name} == {dtype}
     assert (tmp_path / "out/adapter_model.safetensors").exists()
 
