@@ -17,9 +17,10 @@ from torch.utils.data import DataLoader, Dataset
 from hf_attn.data.records import Record, Report, checked_size
 from hf_attn.data.shapes.columns import OPTIONAL, tidy
 from hf_attn.data.sources import Source
-from hf_attn.data.tokenise import SKIPPED, SWITCHED_OFF, TURN_GROUP, Chunk, LoadOptions, rows_of
+from hf_attn.data.tokenise import SKIPPED, SWITCHED_OFF, Chunk, LoadOptions, rows_of
 from hf_attn.errors import InputError
 from hf_attn.packing.pixels import IMAGES, ImageRef
+from hf_attn.packing.sample import TURN_GROUP
 
 CHUNK_ROWS, CHUNK_CHARACTERS = 1000, 500_000
 MAX_WORKERS = 16  # One process reads the source, and cannot feed more than these.

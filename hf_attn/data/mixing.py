@@ -18,11 +18,11 @@ from datasets import Dataset, concatenate_datasets
 from torch.utils.data import IterableDataset
 
 from hf_attn.attention.boundaries import Ints
-from hf_attn.data.tokenise import TURN_GROUP, Row
+from hf_attn.data.tokenise import Row
 from hf_attn.errors import InputError
 from hf_attn.packing.pixels import IMAGES
+from hf_attn.packing.sample import SOURCE_NAME, TURN_GROUP
 
-SOURCE_NAME = "source_name"  # the column that rows get when there are several sources
 MAX_REPEATS = 100_000_000  # rows that weights may add to an epoch
 Rows = TypeVar("Rows", bound=Iterable[Row])
 

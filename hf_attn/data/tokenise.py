@@ -27,13 +27,13 @@ from hf_attn.data.shapes.tools import unfilled, was_filled
 from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.pixels import IMAGES, ImageRef
+from hf_attn.packing.sample import TURN_GROUP
 
 Row = dict[str, Any]
 Chunk = list[tuple[int, Record]]  # neighbouring records, with their numbers in the source
 BATCH_CHARACTERS = 1_000_000  # for one call of the tokenizer
 MAX_SAMPLE_CHARACTERS = 16 * MAX_CHARACTERS  # in all the samples of one record
 SKIPPED, SWITCHED_OFF = "Bad rows skipped", "Records that are switched off, skipped"
-TURN_GROUP = "turn_group"  # the column that is the same for all samples of one conversation
 OWN_COLUMNS = ("input_ids", "labels", "is_text", "where", TURN_GROUP, IMAGES)
 SIDES = ("chosen", "rejected")
 

@@ -33,6 +33,9 @@ BOUNDARY_COLUMNS = ("position_ids", *LENGTHS, *OFFSETS, *SAMPLE_NUMBERS)
 
 TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", *TOKEN_TYPES, *TARGET_MASKS)
 SAMPLE_COLUMNS = (*TOKEN_COLUMNS, *BOUNDARY_COLUMNS, "shift_labels", *MEDIA, IMAGES)
+# Two columns that loading may add, and the trainer reads.
+TURN_GROUP = "turn_group"  # the same for the samples of one conversation
+SOURCE_NAME = "source_name"  # where there are several sources
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,9 @@ from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.pixels import IMAGES
 from hf_attn.packing.sample import (
     BOUNDARY_COLUMNS,
+    SOURCE_NAME,
     TOKEN_COLUMNS,
+    TURN_GROUP,
     Columns,
     Row,
     Sample,
@@ -22,9 +24,6 @@ from hf_attn.packing.sample import (
 from hf_attn.planning.passes import Example
 
 ONE_SAMPLE = ("sample",)  # the sides of a row that is no pair
-# Two columns that `load_samples` may add.
-TURN_GROUP = "turn_group"  # the same for the samples of one conversation
-SOURCE_NAME = "source_name"  # where there are several sources
 WHOLE = -1  # in place of its start, for an example whose row was not split
 
 

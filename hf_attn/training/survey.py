@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from hf_attn.attention.boundaries import Ints
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.pixels import TOKEN_TYPES
-from hf_attn.packing.sample import SAMPLE_COLUMNS, Columns, Row
-from hf_attn.training.rows import SOURCE_NAME, RowReader
+from hf_attn.packing.sample import SAMPLE_COLUMNS, SOURCE_NAME, Columns, Row
+from hf_attn.training.rows import RowReader
 
 if TYPE_CHECKING:  # The trainer must also work where these two are not installed.
     import datasets
