@@ -7,10 +7,9 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from hf_attn import _checkout  # noqa: F401  (before the patches are imported)
-from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, run_attention, select_attention_backend
-from hf_attn.attention.mode import ForwardMode
-from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.attention.seq_info import ForwardMode, SeqInfo
 from hf_attn.errors import UnsupportedError
 from hf_attn.integration.attention_function import register as _register
 from hf_attn.integration.observe import ForwardContext, observe

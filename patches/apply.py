@@ -18,8 +18,7 @@ from transformers import (
 )
 
 from hf_attn.errors import UnsupportedError
-from hf_attn.integration import hooks
-from hf_attn.integration.entry import STATE, patch_options, state_of
+from hf_attn.integration.entry import STATE, attach, detach, patch_options, state_of
 from hf_attn.integration.layout import NAME
 from hf_attn.integration.unpadding import PatchOptions
 from hf_attn.layers.offload import HostOffload
@@ -66,7 +65,7 @@ def patch(
 
     # Nothing has changed so far, and nothing below can refuse.
     _switch_attention(model, root, decoder)
-    hooks.attach(model)
+    attach(model)
     state_of(decoder).options = PatchOptions(
         unpad=unpad, fused_loss=fused_loss, share_prefixes=share_prefixes
     )
@@ -103,7 +102,7 @@ def unpatch(model: Model) -> Model:
         if STOCK_ATTENTION in vars(module):
             _set_attention(module, vars(module).pop(STOCK_ATTENTION))
     if not any(backbone.config._attn_implementation == NAME for backbone in text_backbones(model)):
-        hooks.detach(model)
+        detach(model)
     return model
 
 

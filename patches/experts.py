@@ -22,7 +22,7 @@ from hf_attn.errors import UnsupportedError
 from hf_attn.layers.experts import Stack, mix_experts
 from hf_attn.layers.products import compute_dtype, has_hooks
 from hf_attn.layers.projection import Adapter
-from hf_attn.models.experts import PLAIN_DTYPES, uses_experts_interface
+from hf_attn.models.parts import PLAIN_DTYPES, uses_experts_interface
 from hf_attn.patches import forwards
 from hf_attn.patches.forwards import forward_of, is_like, origin
 from hf_attn.patches.projections import is_plain

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hf_attn.attention.boundaries import upload
 from hf_attn.errors import InputError, UnsupportedError
-from hf_attn.integration import hooks, reading
+from hf_attn.integration import entry, reading
 from hf_attn.integration.entry import STATE
 from hf_attn.integration.layout import NAME, Arguments, request_in
 from hf_attn.loss.chunked import IGNORE_INDEX, token_losses
@@ -80,7 +80,7 @@ def _by_position(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     _drop_first_labels(arguments)
     targets = shifted_labels(arguments)
     if STATE not in vars(root):
-        hooks.attach(model)  # Without the flag, they do nothing but hand over the hidden states.
+        entry.attach(model)  # Without the flag, they do nothing but hand over the hidden states.
     by_row = any(map(why_row_wise, model.modules())) or "adapter_names" in arguments
     changed = has_foreign_forward(root) or has_foreign_hooks(root) or has_foreign_hooks(model)
     if by_row or changed or not can_fuse(root):

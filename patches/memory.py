@@ -17,8 +17,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_attn.layers.experts import ALIGNMENT
-from hf_attn.models.experts import spread_over
-from hf_attn.models.parts import model_parts
+from hf_attn.models.parts import model_parts, spread_over
 from hf_attn.models.widths import layer_widths
 from hf_attn.patches import lean_layers
 from hf_attn.patches.experts import routable, stack_names

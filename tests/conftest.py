@@ -27,18 +27,18 @@ def clean_state(monkeypatch):
 def gpu(monkeypatch):
     """`gpu((8, 0))` makes the CPU pass for such a GPU, with stand-ins for its CUDA kernels."""
     from hf_attn.attention import selection
-    from hf_attn.attention.backends import libraries
+    from hf_attn.attention.backends import common
     from tests import stand_ins
 
     def pretend(capability=(9, 0)):
         stand_ins.install(monkeypatch, capability)
         selection.choose.cache_clear()
-        libraries.load.cache_clear()
+        common.load.cache_clear()
         return stand_ins.CALLS
 
     yield pretend
     selection.choose.cache_clear()
-    libraries.load.cache_clear()
+    common.load.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from hf_attn import PackingCollator, patch
-from hf_attn.checks.reference import relative_error
+from hf_attn.checks.conformance import relative_error
 from hf_attn.checks.tiny import random_model, shrink
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

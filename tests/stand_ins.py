@@ -19,8 +19,7 @@ from unittest import mock
 import torch
 from torch.nn.attention import flex_attention
 
-from hf_attn.attention import call
-from hf_attn.attention.backends import flex
+from hf_attn.attention.backends import common, flex
 
 SIDE = Path(sys.prefix) / "side"
 HALF = (torch.float16, torch.bfloat16)
@@ -289,7 +288,7 @@ def install(monkeypatch, capability):
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(sys, "path", [*sys.path, str(SIDE / "kernels"), str(SIDE / "flash-attn-4")])
     monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # No test may download a kernel.
-    monkeypatch.setattr(call, "capability", lambda device: capability)
+    monkeypatch.setattr(common, "capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from hf_attn.attention import eager, opaque, sparse
+from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.boundaries import BUILD_BEFOREHAND
-from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.selection import select
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices, check_totals, seq_info_of

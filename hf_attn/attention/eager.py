@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from hf_attn.attention import boundaries, lse_merge, sparse, tree_parts
+from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.backends.sdpa_blocks import attend_masked, chosen_mask
-from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.selection import on_best_kernel, select
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices, check_totals, seq_info_of

@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_attn.attention.config import AttentionConfig, seeded
+from hf_attn.attention.attention_config import AttentionConfig, seeded
 from hf_attn.attention.first_order import first_order_only
 from hf_attn.attention.seq_info import SeqInfo
 

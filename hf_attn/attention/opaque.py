@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_attn.attention import call, eager, lse_merge
-from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention import eager, lse_merge
+from hf_attn.attention.attention_config import AttentionConfig
+from hf_attn.attention.backends import common
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.errors import UnsupportedError
 
@@ -95,7 +96,7 @@ class _OpArguments(NamedTuple):
 
     @property
     def keeps_lse(self) -> bool:
-        fused = self.q.is_cpu or call.capability(self.q.device) is not None
+        fused = self.q.is_cpu or common.capability(self.q.device) is not None
         return fused and self.mask is None and self.indices is None and not self.dropout
 
     def plan(self) -> tuple[lse_merge.Passes, list[lse_merge.Part], AttentionConfig]:

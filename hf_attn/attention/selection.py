@@ -10,10 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hf_attn.attention import call as calls
-from hf_attn.attention.backends import flash, flex, sdpa, torch_varlen, xformers
-from hf_attn.attention.call import Call, Kernel
-from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.attention_config import AttentionConfig
+from hf_attn.attention.backends import common, flash, flex, sdpa, torch_varlen, xformers
+from hf_attn.attention.backends.common import Call, Kernel
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.errors import InputError, UnsupportedError
 
@@ -99,7 +98,7 @@ def agree_on_kernels(device: torch.device) -> None:
 
     All ranks must call it together, before their first forward.
     """
-    capability = calls.capability(device)
+    capability = common.capability(device)
     if capability is not None and dist.is_initialized() and dist.get_world_size() > 1:
         flash.agree_on_builds(capability)
         choose.cache_clear()
@@ -120,7 +119,7 @@ def choose(requested: str, **facts: Any) -> tuple[str, int]:
     """The backend and the index of its kernel, for the `Call` that has these facts."""
     if requested != "auto" and requested not in BACKENDS:
         raise InputError(f"HF_ATTN_BACKEND is {requested!r}: use auto or one of {tuple(BACKENDS)}")
-    call = Call(capability=calls.capability(facts["device"]), **facts)
+    call = Call(capability=common.capability(facts["device"]), **facts)
     reasons: list[str] = []
     for backend in BACKENDS if requested == "auto" else [requested]:
         for index, kernel in enumerate(BACKENDS[backend]):

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_attn.attention.attention_config import AttentionConfig, visible
 from hf_attn.attention.boundaries import Bools, Ints, positions_within, upload, varying
-from hf_attn.attention.config import AttentionConfig, visible
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.errors import InputError
 

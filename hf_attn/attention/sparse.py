@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_attn.attention.attention_config import AttentionConfig, visible
 from hf_attn.attention.backends.sdpa_blocks import attend_in_blocks, chosen_mask
 from hf_attn.attention.boundaries import Bools, positions_within, to_host, upload
-from hf_attn.attention.config import AttentionConfig, visible
 from hf_attn.attention.selection import on_best_kernel, select
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices

@@ -21,8 +21,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.boundaries import positions_within, upload
-from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.lse_merge import Index, Part
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.errors import UnsupportedError

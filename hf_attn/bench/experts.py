@@ -13,7 +13,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 from hf_attn.bench.measure import Table, race
 from hf_attn.bench.setup import LOSS_TOLERANCES, Setup
-from hf_attn.checks.reference import relative_error
+from hf_attn.checks.conformance import relative_error
 from hf_attn.errors import InputError
 from hf_attn.patches import experts
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel, Cache, PreTrainedModel
 
 from hf_attn.bench.measure import Table, Work, add_memory, race
 from hf_attn.bench.setup import LOSS_TOLERANCES, Setup, count_tokens, padded_batch
-from hf_attn.integration.hooks import attach
+from hf_attn.integration.entry import attach
 from hf_attn.packing.collator import PackingCollator
 from hf_attn.patches.apply import patch
 

@@ -13,16 +13,20 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from hf_attn.attention.call import repeat_heads, varlen_arguments
-from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.attention_config import AttentionConfig
+from hf_attn.attention.backends.common import repeat_heads, varlen_arguments
 from hf_attn.attention.dispatch import AttentionContext, run_attention, select_attention_backend
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.bench.measure import Table, Work, add_memory, race
 from hf_attn.bench.setup import Setup
-from hf_attn.checks.conformance import TOLERANCES
-from hf_attn.checks.grids import GridPack, dense_masks, masked_sdpa
-from hf_attn.checks.reference import relative_error
-from hf_attn.grids import flex_tiles, tiles
+from hf_attn.checks.conformance import (
+    TOLERANCES,
+    GridPack,
+    dense_masks,
+    masked_sdpa,
+    relative_error,
+)
+from hf_attn.grids import tiles
 from hf_attn.grids.info import GridInfo
 from hf_attn.grids.neighborhood import neighborhood_attention
 from hf_attn.loss.chunked import Logits, summed_loss
@@ -194,9 +198,12 @@ def _grid_contenders(setup: Setup) -> dict[str, Callable[[], list[Tensor]]]:
             q, k, v, GridInfo.from_shapes(*pack)
         ),
     }
-    if flex_tiles.supports(q, v):  # to show whether it is the right choice
-        groups, config = tiles.plan(info.layout.grids, q.device), AttentionConfig(causal=False)
-        ways["hf_attn's SDPA tiles"] = lambda: tiles.attend(
+    if tiles.flex_supports(q, v):  # to show whether it is the right choice
+        groups, config = (
+            tiles.plan_groups(info.layout.grids, q.device),
+            AttentionConfig(causal=False),
+        )
+        ways["hf_attn's SDPA tiles"] = lambda: tiles.attend_on_sdpa(
             q[0].transpose(0, 1), k[0].transpose(0, 1), v[0].transpose(0, 1), groups, config
         )[None]
     return {name: partial(_grid_step, way, inputs) for name, way in ways.items()}

@@ -18,8 +18,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, TrainingArguments
 
-from hf_attn.attention import call as calls
-from hf_attn.attention.backends import flash
+from hf_attn.attention.backends import common, flash
 from hf_attn.bench.measure import OwnTiming, Table, Work, add_memory, device_time, race
 from hf_attn.bench.setup import LOSS_TOLERANCES, Row, Setup, count_tokens, make_row, padded_batch
 from hf_attn.errors import InputError
@@ -82,7 +81,7 @@ def bench_training(setup: Setup) -> Iterator[Table]:
 
 def best_stock_flash(device: torch.device) -> str | None:
     """The `attn_implementation` that gives transformers the flash kernel that hf_attn would use."""
-    if (card := calls.capability(device)) is not None:
+    if (card := common.capability(device)) is not None:
         for build in flash.BUILDS:
             if flash.why_unusable(build, card) is None:
                 return build.repository or f"flash_attention_{build.version}"

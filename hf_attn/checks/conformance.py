@@ -1,21 +1,28 @@
-"""The one suite that every kernel goes through: outputs and gradients against float64."""
+"""The one suite that every kernel goes through, and the references that it is held to.
 
-from collections.abc import Iterator
+The references are written out a sample at a time, and share no code with what they check.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from hf_attn.attention import selection
-from hf_attn.attention.call import Kernel
-from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.attention_config import AttentionConfig
+from hf_attn.attention.backends.common import Kernel
 from hf_attn.attention.dispatch import AttentionContext, run_attention, select_attention_backend
 from hf_attn.attention.seq_info import SeqInfo
-from hf_attn.checks.reference import reference_attention, relative_error
 from hf_attn.errors import UnsupportedError
 
 # A few units in the last place, as a share of the largest value.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+Numbers = tuple[int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,3 +165,98 @@ def _spread(tokens: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
     """[B, H, length, D], with junk where there is padding."""
     rows = tokens.new_full((*real.shape, *tokens.shape[1:]), 7.0)
     return rows.index_put((real,), tokens).transpose(1, 2)
+
+
+def reference_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Sequence[int],
+    kv_lengths: Sequence[int],
+    config: AttentionConfig,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """q [T, H, D], k [S, Hkv, D] and v [S, Hkv, Dv] give [T, H, Dv]."""
+    group = q.shape[1] // k.shape[1]
+    k, v = (x.cpu().double().repeat_interleave(group, dim=1) for x in (k, v))
+    scale = q.shape[-1] ** -0.5 if config.scale is None else config.scale
+    outputs = []
+    samples = q.cpu().double().split(lengths), k.split(kv_lengths), v.split(kv_lengths)
+    for queries, keys, values in zip(*samples, strict=True):
+        scores = torch.einsum("ihd,jhd->hij", queries, keys) * scale
+        if config.softcap is not None:
+            scores = config.softcap * (scores / config.softcap).tanh()
+        i = torch.arange(len(keys) - len(queries), len(keys))[:, None]
+        j = torch.arange(len(keys))
+        weights = scores.exp()
+        if config.causal:
+            weights = weights * (j <= i)
+        if config.sliding_window is not None:
+            weights = weights * ((i - j).abs() < config.sliding_window)
+        if config.chunk_size is not None:
+            weights = weights * (i // config.chunk_size == j // config.chunk_size)
+        total = weights.sum(dim=-1, keepdim=True)
+        if sinks is not None:
+            total = total + sinks.cpu().double().exp()[:, None, None]
+        outputs.append(torch.einsum("hij,jhd->ihd", weights / (total + (total == 0)), values))
+    return torch.cat(outputs)
+
+
+def relative_error(result: Tensor, expected: Tensor) -> float:
+    """The largest error, as a share of the largest expected value. NaN counts as infinite."""
+    if not expected.numel():
+        return 0.0
+    result, expected = (x.detach().cpu().double() for x in (result, expected))
+    error = (result - expected).abs()
+    size = expected.abs().max().item()
+    return error.nan_to_num(nan=torch.inf).max().item() / (
+        size if size > 1e-12 else 1.0
+    )  # below that, 0 was expected
+
+
+class GridPack(NamedTuple):
+    """`GridInfo.from_shapes`' arguments, with nothing left to a default."""
+
+    shapes: list[Numbers]
+    window: list[Numbers]
+    stride: list[Numbers]
+    dilation: list[Numbers]
+    causal: tuple[bool, ...]
+
+
+def masked_sdpa(
+    q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Tensor], scale: float | None = None
+) -> Tensor:
+    """One call for each sample of a pack, in `neighborhood_attention`'s layouts."""
+    samples = (x.split([len(mask) for mask in masks], dim=2) for x in (q, k, v))
+    grouped = q.shape[1] > k.shape[1]
+    outputs = [
+        F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=grouped)
+        for queries, keys, values, mask in zip(*samples, masks, strict=True)
+    ]
+    return torch.cat(outputs, dim=2).transpose(1, 2)
+
+
+def dense_masks(pack: GridPack, device: torch.device) -> list[Tensor]:
+    """For each sample, [tokens, tokens]: whether a query sees a key."""
+    return [
+        reduce(torch.kron, map(_axis_mask, *sample, pack.causal)).to(device)
+        for sample in zip(*pack[:4], strict=True)
+    ]
+
+
+def _axis_mask(length: int, window: int, stride: int, dilation: int, causal: bool) -> Tensor:
+    mask = torch.zeros(length, length, dtype=torch.bool)
+    for offset in range(dilation):
+        line = list(range(offset, length, dilation))
+        for start in range(0, len(line), stride):
+            sharing = line[start : start + stride]
+            if causal:
+                keys = line[: start + len(sharing)][-window:]
+            else:
+                middle = start + min(stride // 2, len(sharing) - 1)
+                keys = line[max(0, middle - window // 2) :][:window]
+                keys = keys if len(keys) == window else line[-window:]
+            for query in sharing:
+                mask[query, keys] = True
+    return mask.tril() if causal else mask

@@ -10,16 +10,17 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from hf_attn.attention.dispatch import select_attention_backend
-from hf_attn.checks.loading import load_for_comparison
-from hf_attn.checks.model import (
+from hf_attn.checks.oracle import (
     FLAG_CASES,
     PATCH_CASES,
     SHARING_CASES,
     TOLERANCE,
     CaseResult,
+    Expected,
     compare,
+    load_for_comparison,
+    run_alone,
 )
-from hf_attn.checks.oracle import Expected, run_alone
 from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.errors import UnsupportedError, as_input_error
 from hf_attn.patches.apply import patch

@@ -10,8 +10,8 @@ from typing import TypedDict
 import torch
 
 from hf_attn import __version__
-from hf_attn.attention import call as calls
-from hf_attn.attention.call import Call, Kernel
+from hf_attn.attention.backends import common
+from hf_attn.attention.backends.common import Call, Kernel
 from hf_attn.attention.selection import BACKENDS
 from hf_attn.checks.conformance import CASES, TOLERANCES, only_kernel, run_case
 
@@ -65,7 +65,7 @@ def _examine(backend: str, kernel: Kernel, device: torch.device) -> dict[str, st
         return kernel.unsupported(
             Call(
                 device=device,
-                capability=calls.capability(device),
+                capability=common.capability(device),
                 dtype=dtype,
                 head_dim=64,
                 v_head_dim=64,

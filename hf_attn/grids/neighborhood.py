@@ -9,15 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.backends.flex import or_on_sdpa
 from hf_attn.attention.boundaries import upload
-from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, checked_inputs, run_attention
 from hf_attn.attention.selection import requested_backend
 from hf_attn.attention.seq_info import SeqInfo
-from hf_attn.grids import flex_tiles, tiles
-from hf_attn.grids._layout import Axis, Grid, GridLayout, size
-from hf_attn.grids.info import GridInfo
+from hf_attn.grids import tiles
+from hf_attn.grids.info import Axis, Grid, GridInfo, GridLayout, size
 
 Kind = Literal["whole", "causal", "local"]
 
@@ -109,14 +108,14 @@ def _attend_part(
         ).squeeze(0)
 
     def on_flex() -> Tensor:
-        plan = layout.cached(("flex", device), lambda: flex_tiles.plan(grids, device))
-        return flex_tiles.attend(q, k, v, plan, config)
+        plan = layout.cached(("flex", device), lambda: tiles.plan_blocks(grids, device))
+        return tiles.attend_on_flex(q, k, v, plan, config)
 
     def on_sdpa() -> Tensor:
-        groups = layout.cached(("tiles", device), lambda: tiles.plan(grids, device))
-        return tiles.attend(q, k, v, groups, config)
+        groups = layout.cached(("tiles", device), lambda: tiles.plan_groups(grids, device))
+        return tiles.attend_on_sdpa(q, k, v, groups, config)
 
-    if flex_tiles.supports(q, v) and requested_backend("auto") != "sdpa":
+    if tiles.flex_supports(q, v) and requested_backend("auto") != "sdpa":
         return or_on_sdpa(on_flex, on_sdpa)()
     return on_sdpa()
 

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.backends.sdpa_blocks import attend_one_query, chosen_mask
 from hf_attn.attention.boundaries import preview, restrict, to_host
-from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import SlicedContext, run_attention
 from hf_attn.attention.selection import requested_backend
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices
 from hf_attn.errors import InputError, UnsupportedError
-from hf_attn.integration import absolute_positions, guards, hooks, indexers, reading, towers
+from hf_attn.integration import entry, guards, indexers, per_sample, reading, vision
 from hf_attn.integration.layout import NAME, Arguments, BatchLayout, layout_in, once
 from hf_attn.integration.mask_function import LazyMask, Rule, make_mask
 from hf_attn.models.capabilities import has_cross_attention, reads_its_mask
@@ -38,7 +38,7 @@ class Visibility(NamedTuple):
 def register() -> None:
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, make_mask)
-    hooks.attach_to_new_models()
+    entry.attach_to_new_models()
 
 
 def attention_forward(
@@ -60,7 +60,7 @@ def attention_forward(
     elif kwargs.get("block_table") is not None:
         key, value = _append_to_blocks(key, value, kwargs)
     if isinstance(attention_mask, LazyMask):
-        query = absolute_positions.rescale_queries(module, query, attention_mask)
+        query = per_sample.rescale_queries(module, query, attention_mask)
     layout = layout_in(kwargs)
     q, k = query.transpose(1, 2), key.transpose(1, 2)
 
@@ -68,8 +68,8 @@ def attention_forward(
     if layout is not None and indexers.is_folded(kwargs.get("indices"), layout):
         indices = indexers.unfolded(kwargs["indices"], q.shape[1])
         seen = Visibility(Rule(causal=True), layout.slices, layout.unread_mask)
-    elif attention_mask is None and towers.is_tower_attention(module):
-        seen = Visibility(Rule(), towers.receive_slices(kwargs))
+    elif attention_mask is None and vision.is_tower_attention(module):
+        seen = Visibility(Rule(), vision.receive_slices(kwargs))
     elif not isinstance(attention_mask, LazyMask):
         if attention_mask is not None:
             attention_mask = _over_keys(attention_mask, key.shape[2], kwargs.get("indices"))
@@ -103,8 +103,8 @@ def attention_forward(
         out = layout.request.remote.attend(module, query, key, value, config, context)
     else:
         out = run_attention(query, key, value, config=config, context=context)
-    if layout is not None and layout.image_blocks and config.sliding_window in layout.image_blocks:
-        out = layout.image_blocks[config.sliding_window].attend(out, query, key, value, config)
+    if layout is not None and (redo := (layout.image_attention or {}).get(config.sliding_window)):
+        out = redo(out, query, key, value, config)
     return out.contiguous(), None  # Models `view` the result, as they can eager's.
 
 

@@ -9,20 +9,28 @@ what cannot be exact, and passes a `BatchLayout` on. `leave` gives the outputs b
 shape.
 """
 
+import inspect
 from dataclasses import dataclass, replace
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, GenerationMixin, PreTrainedModel
 from transformers.utils.generic import ModelOutput
 
 from hf_attn.attention.boundaries import BUILD_BEFOREHAND
 from hf_attn.errors import UnsupportedError
-from hf_attn.integration import absolute_positions, guards, neftune, reading, unpadding
+from hf_attn.integration import (
+    guards,
+    indexers,
+    per_sample,
+    reading,
+    unpadding,
+    vision,
+)
 from hf_attn.integration.guards import Unavailable
-from hf_attn.integration.image_blocks import ImageBlocks
 from hf_attn.integration.layout import (
     CONTEXT,
     NAME,
@@ -33,7 +41,7 @@ from hf_attn.integration.layout import (
     layout_in,
     request_in,
 )
-from hf_attn.integration.mask_function import LayoutCarrier, LazyMask, lazy_masks_in
+from hf_attn.integration.mask_function import LayoutCarrier, lazy_masks_in
 from hf_attn.integration.unpadding import PatchOptions
 from hf_attn.models.capabilities import (
     neftune_embedding,
@@ -42,6 +50,7 @@ from hf_attn.models.capabilities import (
     why_row_wise,
 )
 from hf_attn.models.families import family_of
+from hf_attn.models.parts import text_backbones, why_never_called
 from hf_attn.packing.prefix_tree import PrefixTree
 
 STATE = "_hf_attn_hooks"
@@ -172,7 +181,7 @@ def _note_composite_inputs(
             arguments["use_cache"] = False  # SmolVLM would make one, and a cache prevents packing.
     noisy = backbone.training and neftune_embedding(backbone) is not None
     if noisy and (tokens := reading.tokens_of(arguments)) is not None:
-        neftune.scale_by_sample(backbone, _read(arguments, tokens))
+        per_sample.scale_noise(backbone, _read(arguments, tokens))
 
 
 def _read(arguments: Arguments, tokens: Tensor) -> BatchLayout:
@@ -234,13 +243,13 @@ def _prepare(
     _check_adapters(backbone, arguments)
     layout = layout.replace(router_filler=_router_filler(backbone, arguments))
     if "position_ids" in state.parameters:
-        absolute_positions.fill_in(can, layout, arguments)
+        per_sample.fill_in_positions(can, layout, arguments)
     if can.rope in ("dynamic", "longrope"):
-        absolute_positions.prepare_rope(backbone, can, layout, arguments)
+        per_sample.prepare_rope(backbone, can, layout, arguments)
     masks = lazy_masks_in(arguments.get("attention_mask"))
     arguments, layout = unpadding.repack(backbone, can, state.options, layout, arguments, tokens)
-    if layout.request.outer.has_media and (blocks := _image_blocks(masks, layout)):
-        arguments["attention_mask"], layout = None, layout.replace(image_blocks=blocks)
+    if layout.request.outer.has_media and (redo := vision.image_attention(masks, layout)):
+        arguments["attention_mask"], layout = None, layout.replace(image_attention=redo)
     if layout.repacking is None and can.family is not None and can.family.recurrent:
         can = of_backbone(config, cls, patched=False)  # Only a repacked row is kept apart.
     if can.may_pack_by_cu_seq_lens and arguments.get("cu_seq_lens_q") is not None:
@@ -249,31 +258,10 @@ def _prepare(
     if not getattr(config, "is_encoder_decoder", False) or layout.is_packed:
         guards.check_call(can, layout, arguments)
     if arguments.get("input_ids") is not None:
-        neftune.scale_by_sample(backbone, layout)
+        per_sample.scale_noise(backbone, layout)
     if "logits_to_keep" in state.parameters:
         arguments["logits_to_keep"] = None  # or Gemma 4's last layers would run on a few tokens
     return arguments, layout
-
-
-def _image_blocks(masks: list[LazyMask], layout: BatchLayout) -> dict[int | None, ImageBlocks]:
-    """What stands in for the masks of a pack's images. Empty if the masks are to stay."""
-    general = [mask for mask in masks if mask.rule(has_media=True) is None]
-    overlays = [x for mask in general if mask.padding is None and (x := mask.image_overlay())]
-    if len(overlays) < len(general) and layout.request.tree is not None:
-        raise UnsupportedError("this model's mask cannot follow shared prefixes: switch them off")
-    slices, repacking = layout.slices, layout.repacking
-    if slices is None or layout.has_past or len(overlays) < len(general):
-        return {}
-    return {
-        window: ImageBlocks.of(
-            repacking.gather(numbers) if repacking else numbers,
-            slices.seq_info,
-            window,
-            whole_images=whole_images,
-        )
-        for numbers, window, whole_images in overlays
-        if len(numbers) == 1
-    }
 
 
 _prepare_on_host = torch.compiler.disable(_prepare, reason=BUILD_BEFOREHAND)
@@ -316,3 +304,104 @@ def _router_filler(backbone: PreTrainedModel, arguments: Arguments) -> int:
         return 0
     is_idle = info.cu_seqlens_q.shape[0] <= 2  # Its router loss must stay finite.
     return 0 if is_idle else int(info.segments.filler)
+
+
+def attach_to_new_models() -> None:
+    """From now on, every model that takes the flag gets the hooks."""
+    nn.modules.module.register_module_module_registration_hook(_on_registration)
+    switch = PreTrainedModel.set_attn_implementation
+
+    @wraps(switch)
+    def set_attn_implementation(model: PreTrainedModel, *args: object, **kwargs: object) -> None:
+        switch(model, *args, **kwargs)  # type: ignore[arg-type]
+        if _has_flag(model):
+            attach(model)
+
+    PreTrainedModel.set_attn_implementation = set_attn_implementation  # type: ignore[method-assign,assignment]
+
+
+def attach(model: nn.Module) -> None:
+    """Hook the text backbones in `model`, and the models around them. Twice is as once."""
+    for module in model.modules():
+        if _is_model(module):
+            _hook(module, text_backbones(module))
+    for backbone in text_backbones(model):
+        state_of(backbone).handles += indexers.hook(backbone.config, backbone)
+
+
+def detach(model: nn.Module) -> None:
+    for module in model.modules():
+        if STATE in vars(module):
+            for handle in vars(module).pop(STATE).handles:
+                handle.remove()
+
+
+def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """torch calls this for each submodule of any module, just before the parent holds it."""
+    if child is None or not _is_model(parent):
+        return
+    if isinstance(parent, PreTrainedModel):
+        if not _has_flag(parent):
+            return
+        _refuse_if_never_called(parent)
+        vision.hook_if_tower(parent, name, child)
+        backbones = text_backbones(parent)
+        if inner := text_backbones(child):
+            backbones = [x for x in backbones if x is not parent] + inner
+        _hook(parent, backbones)
+        if backbones == [parent]:
+            state_of(parent).handles += indexers.hook(parent.config, child)
+    elif name == "base_model":
+        _hook(parent, [x for x in text_backbones(child) if STATE in vars(x)])
+
+
+def _hook(module: nn.Module, backbones: list[PreTrainedModel]) -> None:
+    """A model that is being built looks like a backbone until it gets one, so this may change."""
+    inner = [backbone for backbone in backbones if backbone is not module]
+    state: HookState | None = vars(module).get(STATE)
+    if state is not None and bool(state.backbones) == bool(inner) and backbones:
+        state.backbones = inner
+        return
+    for handle in vars(module).pop(STATE).handles if state else ():
+        handle.remove()
+    if not backbones:
+        return
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    if inner:
+        handles = [module.register_forward_pre_hook(enter_outer, with_kwargs=True)]
+    else:
+        handles = [
+            module.register_forward_pre_hook(enter, with_kwargs=True),
+            module.register_forward_hook(leave, with_kwargs=True, prepend=True),
+        ]
+    vars(module)[STATE] = HookState(
+        parameters=tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD),
+        takes_keywords=any(x.kind is x.VAR_KEYWORD for x in parameters),
+        backbones=inner,
+        handles=handles,
+    )
+
+
+def _is_model(module: nn.Module) -> bool:
+    """Whether it is a transformers model or a `PeftModel`."""
+    return isinstance(module, PreTrainedModel) or hasattr(type(module), "active_peft_config")
+
+
+def _has_flag(model: PreTrainedModel) -> bool:
+    if (config := vars(model).get("config")) is None:
+        return False
+    configs = [config, *(getattr(config, name, None) for name in config.sub_configs)]
+    return any(getattr(each, "_attn_implementation", None) == NAME for each in configs)
+
+
+def _refuse_if_never_called(model: PreTrainedModel) -> None:
+    """Such a language model would accept a packed batch, and mix the samples."""
+    config, cls = model.config, type(model)
+    if not isinstance(model, GenerationMixin) or not cls.__module__.startswith("transformers"):
+        return
+    # A composite's text model comes from another file.
+    if config.get_text_config() is config and (problem := why_never_called(model)):
+        raise UnsupportedError(
+            f'{cls.__name__} {problem}, so attn_implementation="hf_attn" would do nothing and '
+            "packed samples would see each other. Load it without the flag, and do not pack."
+        )

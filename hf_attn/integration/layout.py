@@ -14,7 +14,6 @@ from typing_extensions import Self, dataclass_transform
 
 from hf_attn.attention.boundaries import BUILD_BEFOREHAND
 from hf_attn.attention.slices import Slices
-from hf_attn.integration.image_blocks import ImageBlocks
 from hf_attn.packing.prefix_tree import PrefixTree
 from hf_attn.packing.repacking import Repacking
 from hf_attn.parallel.carry import Carry
@@ -109,7 +108,7 @@ class BatchLayout(Frozen):
         repacking: The way between the caller's batch and these tokens, if the patch has packed it.
         returns_tuple: Whether the caller of a repacked batch wants a tuple back.
         router_filler: The tokens at the row's end that the router's logits must leave out.
-        image_blocks: Images whose tokens see each other, by the window of the layers where they do.
+        image_attention: By a layer's window, what lets the tokens of an image see each other there.
     """
 
     request: ForwardRequest
@@ -121,7 +120,7 @@ class BatchLayout(Frozen):
     repacking: Repacking | None = None
     returns_tuple: bool = False
     router_filler: int = 0
-    image_blocks: dict[int | None, ImageBlocks] | None = None
+    image_attention: dict[int | None, Callable[..., Tensor]] | None = None
 
     @property
     def is_packed(self) -> bool:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from hf_attn.attention.boundaries import Ints, preview, to_host
-from hf_attn.attention.mode import ForwardMode
+from hf_attn.attention.seq_info import ForwardMode
 from hf_attn.errors import InputError
-from hf_attn.integration import hooks, reading
-from hf_attn.integration.entry import state_of
+from hf_attn.integration import reading
+from hf_attn.integration.entry import attach, state_of
 from hf_attn.integration.layout import NAME, Arguments, BatchLayout, Memo, layout_in
 from hf_attn.integration.mask_function import LayoutCarrier
 from hf_attn.models.parts import text_backbones
@@ -100,7 +100,7 @@ def observe(model: nn.Module) -> Iterator[list[ForwardContext]]:
         raise InputError(
             'nothing to observe: patch the model, or load it with attn_implementation="hf_attn"'
         )
-    hooks.attach(model)
+    attach(model)
     forwards: list[ForwardContext] = []
 
     def collect(backbone: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> None:

@@ -10,12 +10,22 @@ from typing import TypeGuard
 import torch
 import transformers
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from hf_attn.errors import UnsupportedError
 
 TEXT_INPUTS = {"input_ids", "inputs_embeds"}
 WITHOUT_ATTENTION = {"linear_attention", "mamba", "recurrent", "conv", "mlp", "moe"}
+ROUTERS = ("gate", "router", "shared_expert_gate")  # their names, beside the experts
+PLAIN_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+AutoClass = type[AutoModelForCausalLM] | type[AutoModelForImageTextToText]
 
 
 def model_parts(model: nn.Module) -> tuple[PreTrainedModel, PreTrainedModel]:
@@ -86,3 +96,38 @@ def _is_stock(function: Callable[..., object]) -> bool:
         return code is None or not Path(code.co_filename).is_relative_to(folder)
 
     return not is_foreign(inspect.unwrap(function, stop=is_foreign))
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether it holds one layer's experts."""
+    return type(module).__name__.endswith("Experts") or uses_experts_interface(module)
+
+
+def uses_experts_interface(module: nn.Module) -> bool:
+    """Whether transformers calls it with each token's chosen experts and their weights."""
+    return "has_gate" in vars(module) and "config" in vars(module)
+
+
+def in_routers(model: nn.Module) -> set[nn.Module]:
+    """The modules that choose among experts or weigh them, and their parts."""
+    return {
+        part
+        for block in model.modules()
+        for name, child in block.named_children()
+        if name in ROUTERS and any(map(is_experts, block.modules()))
+        for part in child.modules()
+    }
+
+
+def spread_over(model: nn.Module) -> int:
+    """Over how many processes the model's experts are spread."""
+    layout = getattr(model_parts(model)[0].config, "distributed_config", None)
+    return int(getattr(layout, "ep_size", 1))
+
+
+def auto_class(config: PreTrainedConfig) -> AutoClass:
+    """Some text decoders, such as Mistral 4's, are listed only with the multimodal models."""
+    multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if multimodal and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM

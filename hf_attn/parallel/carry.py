@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.boundaries import Ints
-from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext
 from hf_attn.attention.first_order import first_order_only
 from hf_attn.attention.seq_info import SeqInfo, tree_seq_info

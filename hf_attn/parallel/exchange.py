@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.boundaries import Ints, positions_within, upload
-from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext
 from hf_attn.attention.first_order import first_order_only
 from hf_attn.attention.seq_info import SeqInfo

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hf_attn.attention.mode import ForwardMode
+from hf_attn.attention.seq_info import ForwardMode
 from hf_attn.errors import InputError
 from hf_attn.parallel.collectives import AllGather, Counts, Group, ReduceScatter
 from hf_attn.parallel.ranks import Ranks

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.dispatch import AttentionContext, run_attention
 from hf_attn.errors import UnsupportedError
 

@@ -26,7 +26,7 @@ from transformers import (
 from hf_attn.data.chat.generation import end_of_turn, stop_tokens
 from hf_attn.data.images import LazyProcessor
 from hf_attn.errors import InputError, as_input_error
-from hf_attn.models.auto import AutoClass, auto_class
+from hf_attn.models.parts import AutoClass, auto_class
 from hf_attn.patches.four_bit_experts import with_experts
 from hf_attn.runs import weights
 from hf_attn.runs.adapters import ADAPTER_CONFIG, SavedAdapter, has_random_start

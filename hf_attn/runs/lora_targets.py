@@ -15,8 +15,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_attn.errors import InputError
-from hf_attn.models.experts import PLAIN_DTYPES, in_routers, is_experts
-from hf_attn.models.parts import model_parts
+from hf_attn.models.parts import PLAIN_DTYPES, in_routers, is_experts, model_parts
 from hf_attn.models.widths import layer_widths
 from hf_attn.patches.experts import FOUR_BITS
 from hf_attn.patches.forwards import origin

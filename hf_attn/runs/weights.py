@@ -28,7 +28,7 @@ from transformers.core_model_loading import (
 from transformers.utils.hub import cached_file
 
 from hf_attn.errors import ResultError, as_input_error
-from hf_attn.models.experts import PLAIN_DTYPES
+from hf_attn.models.parts import PLAIN_DTYPES
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ROUNDED_AT_ONCE, READ_BACK = 2**22, 2**14  # elements of a tensor

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_attn.errors import InputError
-from hf_attn.models.experts import spread_over, uses_experts_interface
-from hf_attn.models.parts import model_parts
+from hf_attn.models.parts import model_parts, spread_over, uses_experts_interface
 from hf_attn.parallel.metadata import DPMetadata
 from hf_attn.patches.experts import keep_routed
 from hf_attn.planning.passes import Purpose

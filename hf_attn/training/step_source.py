@@ -10,13 +10,12 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig
 
-from hf_attn.attention.mode import ForwardMode
+from hf_attn.attention.seq_info import ForwardMode
 from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.integration.entry import patch_options
 from hf_attn.integration.layout import NAME
 from hf_attn.models.capabilities import capabilities
-from hf_attn.models.experts import spread_over
-from hf_attn.models.parts import model_parts
+from hf_attn.models.parts import model_parts, spread_over
 from hf_attn.models.widths import layer_widths
 from hf_attn.parallel.metadata import DPMetadata, Work, gather_work
 from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size

@@ -20,8 +20,7 @@ from transformers.trainer_utils import EvalLoopOutput, SaveStrategy, TrainOutput
 
 from hf_attn.attention.selection import agree_on_kernels
 from hf_attn.errors import InputError
-from hf_attn.models.experts import uses_experts_interface
-from hf_attn.models.parts import model_parts
+from hf_attn.models.parts import model_parts, uses_experts_interface
 from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
 from hf_attn.patches.apply import patched
 from hf_attn.patches.fused_loss import has_known_forward

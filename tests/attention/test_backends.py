@@ -22,8 +22,8 @@ from hf_attn import (
     select_attention_backend,
 )
 from hf_attn.attention import selection
-from hf_attn.attention.backends import flash, flex, memory_efficient, torch_varlen
-from hf_attn.attention.config import BACKEND_NAMES
+from hf_attn.attention.attention_config import BACKEND_NAMES
+from hf_attn.attention.backends import common, flash, flex, torch_varlen
 from hf_attn.checks.conformance import CASES, TOLERANCES, Case, only_kernel, run_case
 from hf_attn.cli.main import main
 from tests import stand_ins
@@ -125,7 +125,7 @@ def test_the_memory_efficient_kernel_pads_no_pack_to_its_longest_sample(
         return stock(q, k, v, cu_q, cu_k, max_q, max_k, *rest)
 
     monkeypatch.setattr(stand_ins, "efficient_arguments", spy)
-    monkeypatch.setattr(memory_efficient, "SMALL_CALL", 0)
+    monkeypatch.setattr(torch_varlen, "SMALL_CALL", 0)
     lengths = [rng.randint(1, 4) for _ in range(24)]
     lengths.insert(rng.randint(0, 24), 200)
     kv_lengths = [n + rng.randint(0, 3) * (seed % 2) for n in lengths]
@@ -425,9 +425,7 @@ def doctor(capsys):
 
 
 def test_doctor_reports_a_broken_install_even_without_a_gpu(broken_flash, capsys):
-    from hf_attn.attention.backends import libraries
-
-    libraries.load.cache_clear()
+    common.load.cache_clear()
     status, rows = doctor(capsys)
     assert status == 0 and rows["sdpa: scaled_dot_product_attention"]["status"] == "usable"
     assert broken_flash in rows["flash_varlen: flash-attn 2"]["detail"]

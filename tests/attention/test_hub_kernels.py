@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from hf_attn import AttentionConfig, run_attention
 from hf_attn.attention import selection
-from hf_attn.attention.backends import flash, libraries
+from hf_attn.attention.backends import flash
 from hf_attn.bench.training_speed import best_stock_flash
 from hf_attn.checks.conformance import CASES, TOLERANCES, run_case
 from tests.attention.test_backends import CPU, PACK, doctor, kernel_used, qkv
@@ -64,9 +64,9 @@ def hub(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELS_CACHE", str(tmp_path / "empty cache"))
     monkeypatch.setattr(kernels, "get_kernel", spy)
     monkeypatch.setattr(flash, "_ruled_out", {})
-    libraries.load_from_hub.cache_clear()
+    flash.load_from_hub.cache_clear()
     yield use
-    libraries.load_from_hub.cache_clear()
+    flash.load_from_hub.cache_clear()
 
 
 @pytest.mark.parametrize(("capability", "version"), [((8, 6), 2), ((9, 0), 3), ((10, 0), 4)])

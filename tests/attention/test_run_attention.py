@@ -7,8 +7,7 @@ import torch.nn.functional as F
 
 from hf_attn import AttentionConfig, AttentionContext, SeqInfo, run_attention
 from hf_attn.attention.backends import sdpa, sdpa_blocks
-from hf_attn.checks.conformance import Case, run_case
-from hf_attn.checks.reference import reference_attention
+from hf_attn.checks.conformance import Case, reference_attention, run_case
 from tests.helpers import assert_same, tensor_sizes
 
 CPU = torch.device("cpu")

@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoConfig
 
 import hf_attn
-from hf_attn.checks.model import FLAG_CASES, PATCH_CASES, SHARING_CASES
+from hf_attn.checks.oracle import FLAG_CASES, PATCH_CASES, SHARING_CASES
 from hf_attn.checks.tiny import random_model
 from hf_attn.cli import check
 from hf_attn.cli.main import main

@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from hf_attn import GridInfo, neighborhood_attention
 from hf_attn.bench import operators
 from hf_attn.bench.setup import Setup
-from hf_attn.checks.grids import GridPack, dense_masks, masked_sdpa
+from hf_attn.checks.conformance import GridPack, dense_masks, masked_sdpa
 from hf_attn.grids import neighborhood, tiles
-from hf_attn.grids._layout import Axis
+from hf_attn.grids.info import Axis
 from tests.helpers import assert_same, tensor_sizes
 from tests.stand_ins import SIDE
 from tools.gpu_check import kernel_checks as checks
@@ -138,8 +138,8 @@ def test_grids_run_over_the_rows_of_a_batch():
 
 
 def test_one_plan_serves_inference_later_layers_and_checkpointed_backward(monkeypatch):
-    pack, plans, plan = GRID_PACKS["images"], [], tiles.plan
-    monkeypatch.setattr(tiles, "plan", lambda *args: plans.append(args) or plan(*args))
+    pack, plans, plan = GRID_PACKS["images"], [], tiles.plan_groups
+    monkeypatch.setattr(tiles, "plan_groups", lambda *args: plans.append(args) or plan(*args))
     inputs, info = tensors(pack), pickle.loads(pickle.dumps(GridInfo.from_shapes(*pack)))
     with torch.inference_mode():
         neighborhood_attention(*inputs, info)
@@ -195,7 +195,7 @@ def test_work_and_memory_grow_with_the_tokens(small, large, window):
 def test_planning_a_wide_window_lists_no_keys_for_each_query():
     info = GridInfo.from_shapes([(20_000,)], 4096)
     tracemalloc.start()
-    tiles.plan(info.layout.grids, CPU)
+    tiles.plan_groups(info.layout.grids, CPU)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20_000 * 4096 / 4  # bytes, where such a list would take 8 an entry

@@ -14,9 +14,8 @@ from torch.nn.attention import flex_attention
 from hf_attn import GridInfo, neighborhood_attention
 from hf_attn.attention.backends import flex
 from hf_attn.attention.backends.flex import BLOCK
-from hf_attn.checks.conformance import TOLERANCES
-from hf_attn.checks.grids import dense_masks
-from hf_attn.grids import flex_tiles
+from hf_attn.checks.conformance import TOLERANCES, dense_masks
+from hf_attn.grids import tiles
 from tests.grids.test_grids import CPU, random_pack
 from tools.gpu_check.kernel_checks import GRID_PACKS, worst_grid_error
 
@@ -34,8 +33,8 @@ def graphs(monkeypatch):
 
     real = torch.compile
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(flex_tiles, "_has_kernels", lambda device: True)
-    monkeypatch.setattr(flex_tiles, "_compiled", cache(flex_tiles._compiled.__wrapped__))
+    monkeypatch.setattr(tiles, "_has_flex", lambda device: True)
+    monkeypatch.setattr(tiles, "_compiled", cache(tiles._compiled.__wrapped__))
     monkeypatch.setattr(torch, "compile", lambda f, **kw: real(f, **{"backend": backend, **kw}))
     torch._dynamo.reset()
     # The unfused form uses vmap, which fails inside an op while this check watches.
@@ -55,7 +54,7 @@ def listed(counts, columns):
     "pack", [*GRID_PACKS.values(), *(random_pack(n, longest=(500, 26, 9)) for n in range(30))]
 )
 def test_the_rule_is_the_mask_and_the_lists_hold_just_the_blocks_that_it_touches(pack):
-    tokens, slots, mask = flex_tiles.plan(GridInfo.from_shapes(*pack).layout.grids, CPU)
+    tokens, slots, mask = tiles.plan_blocks(GridInfo.from_shapes(*pack).layout.grids, CPU)
     assert torch.equal(tokens[slots], torch.arange(len(slots)))
     every = torch.arange(len(tokens))
     rule = mask.mask_mod(0, 0, every[:, None], every)
@@ -68,7 +67,7 @@ def test_the_rule_is_the_mask_and_the_lists_hold_just_the_blocks_that_it_touches
 
 
 def test_the_lists_stay_narrow_on_a_large_grid():
-    mask = flex_tiles.plan(GridInfo.from_shapes([(256, 512)], 7).layout.grids, CPU).block_mask
+    mask = tiles.plan_blocks(GridInfo.from_shapes([(256, 512)], 7).layout.grids, CPU).block_mask
     assert mask.kv_num_blocks.max() == 9
     assert mask.kv_indices.shape == mask.q_indices.shape == (1, 1, 1024, 32)
 
@@ -89,7 +88,7 @@ def test_packs_of_a_similar_size_share_a_kernel_and_keep_their_own_windows(graph
         info = GridInfo.from_shapes(shapes, window)
         out = neighborhood_attention(q, q, q, info, 0.1)
         with monkeypatch.context() as tiled:
-            tiled.setattr(flex_tiles, "_has_kernels", lambda device: False)
+            tiled.setattr(tiles, "_has_flex", lambda device: False)
             torch.testing.assert_close(out, neighborhood_attention(q, q, q, info, 0.1))
     assert len(graphs) == 1
 
@@ -109,9 +108,7 @@ def test_tiles_take_over_with_a_warning_if_flex_fails_to_compile(graphs, monkeyp
         raise OSError("no C compiler")
 
     monkeypatch.setattr(flex, "_failures", [])
-    monkeypatch.setattr(
-        flex_tiles, "_compiled", lambda: torch.compile(flex_tiles._kernel, backend=fail)
-    )
+    monkeypatch.setattr(tiles, "_compiled", lambda: torch.compile(tiles._kernel, backend=fail))
     with pytest.warns(UserWarning, match="(?s)runs on sdpa.*no C compiler"):
         error = worst_grid_error(
             GRID_PACKS["clips"], neighborhood_attention, CPU, torch.float32, 16

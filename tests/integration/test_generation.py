@@ -6,7 +6,7 @@ from transformers import AttentionInterface, DynamicCache, StaticCache
 from transformers.masking_utils import create_chunked_causal_mask
 
 from hf_attn import AttentionConfig, ForwardMode, SeqInfo
-from hf_attn.checks.reference import reference_attention
+from hf_attn.checks.conformance import reference_attention
 from hf_attn.checks.tiny import random_model
 from hf_attn.integration.layout import BatchLayout, ForwardRequest
 from hf_attn.integration.observe import context_of

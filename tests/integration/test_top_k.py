@@ -9,7 +9,7 @@ from transformers import masking_utils
 from hf_attn import PackedTrainer, PackingCollator, UnsupportedError, observe, patch
 from hf_attn.checks.tiny import random_model
 from hf_attn.integration import indexers
-from hf_attn.models.auto import auto_class
+from hf_attn.models.parts import auto_class
 from tests.helpers import (
     assert_equals_alone,
     assert_same,

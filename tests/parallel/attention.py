@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from hf_attn import AttentionConfig, AttentionContext
-from hf_attn.checks.reference import reference_attention
+from hf_attn.checks.conformance import reference_attention
 from hf_attn.packing.sample import read_sample
 from hf_attn.parallel.ranks import Ranks
 from hf_attn.planning.cost import Budget

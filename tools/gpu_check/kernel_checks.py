@@ -16,9 +16,14 @@ from hf_attn import (
     run_attention,
 )
 from hf_attn.attention.selection import BACKENDS
-from hf_attn.checks.conformance import TOLERANCES, only_kernel
-from hf_attn.checks.grids import GridPack, dense_masks, masked_sdpa
-from hf_attn.checks.reference import relative_error
+from hf_attn.checks.conformance import (
+    TOLERANCES,
+    GridPack,
+    dense_masks,
+    masked_sdpa,
+    only_kernel,
+    relative_error,
+)
 from hf_attn.cli import doctor
 from tools.gpu_check.small_model import half_precision
 

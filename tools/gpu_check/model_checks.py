@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hf_attn import patch
 from hf_attn.bench.measure import device_time
-from hf_attn.checks.reference import relative_error
+from hf_attn.checks.conformance import relative_error
 from hf_attn.models.parts import model_parts
 from hf_attn.patches.lean_layers import offload_above
 from tools.gpu_check import Figures

@@ -13,8 +13,8 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from hf_attn.checks.tiny import random_model, shrink
-from hf_attn.models.auto import auto_class
 from hf_attn.models.families import FAMILIES
+from hf_attn.models.parts import auto_class
 
 # A composite that `AutoModelForCausalLM` loads without its vision tower is also swept with it.
 WITH_VISION = "+vision"

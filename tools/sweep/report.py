@@ -15,9 +15,13 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_attn import UnsupportedError
-from hf_attn.checks.loading import load_for_comparison
-from hf_attn.checks.model import CaseResult, RelativeErrors
-from hf_attn.checks.oracle import Expected, run_alone
+from hf_attn.checks.oracle import (
+    CaseResult,
+    Expected,
+    RelativeErrors,
+    load_for_comparison,
+    run_alone,
+)
 from hf_attn.models.capabilities import capabilities
 from tools.sweep.model_types import save_tiny_model
 from tools.sweep.ways import WAYS, Load

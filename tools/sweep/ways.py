@@ -12,12 +12,14 @@ from transformers import Cache, PreTrainedModel, PrinterCallback
 
 from hf_attn import PackedTrainer, PackedTrainingArguments, PackingCollator, UnsupportedError, patch
 from hf_attn.checks import oracle
-from hf_attn.checks.model import (
+from hf_attn.checks.conformance import relative_error
+from hf_attn.checks.oracle import (
     FLAG_CASES,
     PACK,
     PATCH_CASES,
     SHARING_CASES,
     CaseResult,
+    Expected,
     ModelCase,
     RelativeErrors,
     compare,
@@ -26,8 +28,6 @@ from hf_attn.checks.model import (
     packed,
     padded,
 )
-from hf_attn.checks.oracle import Expected
-from hf_attn.checks.reference import relative_error
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.models.capabilities import capabilities
 from hf_attn.models.families import family_of

@@ -1,8 +1,11 @@
 """`flash_varlen` and `flash_dense`, over flash-attn 4, 3 and 2, installed or from the Hub."""
 
 import importlib.metadata
+import importlib.util
 import inspect
+import os
 import sys
+import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
@@ -13,17 +16,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hf_attn.attention.backends import libraries
-from hf_attn.attention.call import (
+from hf_attn.attention.attention_config import AttentionConfig
+from hf_attn.attention.backends.common import (
     HALF,
     Call,
     Kernel,
     flash_window,
     has_small_shared_memory,
+    load,
     needs_gpu,
+    one_line,
     varlen_arguments,
 )
-from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.first_order import without_second_order
 from hf_attn.attention.lse_merge import Gradients, Passes, scale_of
 from hf_attn.attention.seq_info import SeqInfo
@@ -97,7 +101,7 @@ def _card_problem(build: Build, capability: tuple[int, int]) -> str | None:
 
 def _import_problem(build: Build) -> str | None:
     """What can be told on any machine, and without a download."""
-    return libraries.why_hub_is_off() if build.repository else _load_problem(build)
+    return why_hub_is_off() if build.repository else _load_problem(build)
 
 
 def _load_problem(build: Build) -> str | None:
@@ -107,7 +111,7 @@ def _load_problem(build: Build) -> str | None:
     if build.repository is None:
         library = _installed_library(build.version)
     else:
-        library = libraries.why_hub_is_off() or libraries.load_from_hub(build.repository)
+        library = why_hub_is_off() or load_from_hub(build.repository)
     if isinstance(library, str):
         return library
     for name, needed in (("flash_attn_func", ()), ("flash_attn_varlen_func", BOUNDS)):
@@ -125,11 +129,36 @@ def _installed_library(version: int) -> ModuleType | str:
         return f"is not installed ({fix})"
     if version == 2 and _is_installed("flash-attn-4") and not _is_installed("flash-attn"):
         return f"is not installed ({fix})"
-    return libraries.load(module, fix)
+    return load(module, fix)
 
 
 def _is_installed(distribution: str) -> bool:
     return any(True for _ in importlib.metadata.distributions(name=distribution))
+
+
+def why_hub_is_off() -> str | None:
+    """Why no kernel can come from the Hugging Face Hub. It asks nothing of the network."""
+    switch = os.environ.get("USE_HUB_KERNELS", "YES")
+    if switch.upper() not in ("1", "ON", "Y", "YES", "TRUE"):  # as transformers reads it
+        return f"is switched off by USE_HUB_KERNELS={switch}"
+    if importlib.util.find_spec("kernels") is None:
+        return "needs the kernels package (pip install kernels)"
+    return None
+
+
+@cache
+def load_from_hub(repository: str) -> ModuleType | str:
+    """A kernel from the Hub, in the version that transformers uses. This may download it."""
+    from transformers.integrations.hub_kernels import get_attn_kernel_version
+
+    version = get_attn_kernel_version(repository)
+    try:
+        kernels = importlib.import_module("kernels")
+        module: ModuleType = kernels.get_kernel(repository, version=version)
+    except Exception as error:  # The network and a downloaded binary can raise anything, too.
+        cause = textwrap.shorten(one_line(error), 300)  # It may list every build there is.
+        return f"cannot be loaded from {repository}, version {version}: {cause}"
+    return module
 
 
 def _unsupported(build: Build, dense: bool, call: Call) -> str | None:

@@ -19,11 +19,10 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.utils._triton import has_triton
 
-from hf_attn.attention import call as calls
-from hf_attn.attention.backends import sdpa
+from hf_attn.attention.attention_config import AttentionConfig
+from hf_attn.attention.backends import common, sdpa
+from hf_attn.attention.backends.common import HALF, Call, Kernel, needs_gpu
 from hf_attn.attention.boundaries import Ints, positions_within, upload
-from hf_attn.attention.call import HALF, Call, Kernel, needs_gpu
-from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.lse_merge import Gradients, Passes, whole_rows
 from hf_attn.attention.seq_info import SeqInfo
 
@@ -75,7 +74,7 @@ def _forward(
         F.pad(x, (0, 0, 0, 0, 0, length - len(x)))[None].transpose(1, 2)
         for x, length in ((q, queries), (k, keys), (v, keys))
     )
-    is_tight = q.shape[-1] > 128 and calls.has_small_shared_memory(calls.capability(q.device))
+    is_tight = q.shape[-1] > 128 and common.has_small_shared_memory(common.capability(q.device))
     options = SMALL_BACKWARD_BLOCKS if is_tight else None
     with compiler_settings():
         out, lse = _compiled()(*padded, block_mask, config.scale, config.softcap, options)

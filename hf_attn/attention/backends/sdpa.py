@@ -18,7 +18,9 @@ import torch
 from torch import Tensor
 
 from hf_attn.attention import lse_merge
+from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.backends import sdpa_blocks
+from hf_attn.attention.backends.common import Kernel
 from hf_attn.attention.backends.sdpa_blocks import (
     dropout_generator,
     from_groups,
@@ -27,8 +29,6 @@ from hf_attn.attention.backends.sdpa_blocks import (
     to_groups,
 )
 from hf_attn.attention.boundaries import upload
-from hf_attn.attention.call import Kernel
-from hf_attn.attention.config import AttentionConfig
 from hf_attn.attention.seq_info import SeqInfo
 
 # Batching costs a copy of q, k, v and the output. Above this mean length, that outweighs the calls

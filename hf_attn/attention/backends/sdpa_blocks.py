@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hf_attn.attention.attention_config import AttentionConfig, SeededConfig, seeded, visible
+from hf_attn.attention.backends.common import HALF
 from hf_attn.attention.boundaries import restrict
-from hf_attn.attention.call import HALF
-from hf_attn.attention.config import AttentionConfig, SeededConfig, seeded, visible
 from hf_attn.attention.first_order import first_order_only
 from hf_attn.attention.lse_merge import pad_heads, scale_of
 

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_attn.attention.backends.libraries import load
-from hf_attn.attention.backends.memory_efficient import pad_lse, unpad_lse, with_bounded_padding
-from hf_attn.attention.call import Call, Kernel, needs_gpu, repeat_heads, sum_heads
-from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.attention_config import AttentionConfig
+from hf_attn.attention.backends.common import Call, Kernel, load, needs_gpu, repeat_heads, sum_heads
+from hf_attn.attention.backends.torch_varlen import pad_lse, unpad_lse, with_bounded_padding
 from hf_attn.attention.first_order import without_second_order
 from hf_attn.attention.lse_merge import Gradients, Passes
 from hf_attn.attention.seq_info import SeqInfo

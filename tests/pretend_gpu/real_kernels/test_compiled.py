@@ -15,8 +15,7 @@ from torch.amp import GradScaler
 
 from hf_attn import AttentionConfig, neighborhood_attention
 from hf_attn.attention.backends import flex
-from hf_attn.checks.conformance import TOLERANCES, Case, run_case
-from hf_attn.checks.reference import relative_error
+from hf_attn.checks.conformance import TOLERANCES, Case, relative_error, run_case
 from hf_attn.loss.chunked import Logits, summed_loss
 from tests.pretend_gpu import triton_driver
 from tests.pretend_gpu.device import GPU

@@ -1,13 +1,17 @@
-"""What a backend is told about a call, and what it offers."""
+"""What a backend is told about a call, what it offers, and what the backends share."""
 
+import importlib
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from hf_attn.attention import lse_merge
-from hf_attn.attention.config import AttentionConfig
+from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.seq_info import SeqInfo
 
 HALF = (torch.float16, torch.bfloat16)
@@ -120,3 +124,19 @@ def repeat_heads(states: Tensor, heads: int) -> Tensor:
 def sum_heads(grad: Tensor, kv_heads: int) -> Tensor:
     """The gradient [S, Hkv, D] of what `repeat_heads` was given, from that of its result."""
     return grad.view(len(grad), kv_heads, -1, grad.shape[-1]).sum(dim=2)
+
+
+@cache
+def load(module: str, fix: str) -> ModuleType | str:
+    """An optional library, or why it cannot be used. `fix` is the way to install it."""
+    try:
+        return importlib.import_module(module)
+    except Exception as error:  # A mismatched binary can raise anything; the reason is passed on.
+        missing = isinstance(error, ModuleNotFoundError) and error.name == module.split(".")[0]
+        if missing:
+            return f"is not installed ({fix})"
+        return f"is installed but fails to import: {one_line(error)} (reinstall: {fix})"
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())

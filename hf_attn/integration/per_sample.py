@@ -1,25 +1,29 @@
-"""Models whose result for a token depends on more than its distance from the others.
+"""What transformers works out for a whole row or batch, made what each sample would get alone.
 
-Their samples must not feel the padding before them, nor the longest sample beside them.
+That is: default positions, the frequencies of dynamic RoPE and LongRoPE, Llama 4's scale on the
+queries, and the scale of NEFTune's noise.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hf_attn.attention import boundaries
-from hf_attn.attention.boundaries import Ints
+from hf_attn.attention.boundaries import Ints, upload
 from hf_attn.errors import UnsupportedError
 from hf_attn.integration import reading
 from hf_attn.integration.layout import Arguments, BatchLayout
 from hf_attn.integration.mask_function import LazyMask
-from hf_attn.models.capabilities import Capabilities
+from hf_attn.models.capabilities import Capabilities, neftune_embedding
 from hf_attn.models.families import family_of
 
 LONGEST_INPUT = "max_seq_len_cached"  # on a rotary embedding, after a layer type's name if any
+NoiseHook = Callable[[nn.Module, object, Tensor], Tensor]
 
 
-def fill_in(can: Capabilities, layout: BatchLayout, arguments: Arguments) -> None:
+def fill_in_positions(can: Capabilities, layout: BatchLayout, arguments: Arguments) -> None:
     """Set `position_ids`, where those that the model would use are not the samples' own."""
     source = family_of(can.model_type).positions
     if source == "own" and arguments.get("seq_info") is not None and not layout.is_packed:
@@ -122,3 +126,40 @@ def rescale_queries(layer: nn.Module, query: Tensor, mask: LazyMask) -> Tensor:
 def _places_in_sample(mask: Tensor) -> Tensor:
     """For each column of a padding mask, the number of real tokens before it."""
     return ((mask != 0).cumsum(dim=1) - 1).clamp(min=0)
+
+
+class ScaledNoise:
+    """Stands in for the trainer's hook, under its handle, and scales the next call's noise."""
+
+    def __init__(self, hook: NoiseHook) -> None:
+        self.hook = hook
+        self.scale: Tensor | None = None  # [B, T, 1]
+
+    def __call__(self, embedding: nn.Module, args: object, output: Tensor) -> Tensor:
+        scale, self.scale = self.scale, None
+        if scale is None or scale.shape[:2] != output.shape[:2]:
+            return self.hook(embedding, args, output)
+        noise = self.hook(embedding, args, torch.zeros_like(output))
+        return output + noise * scale.to(noise)
+
+
+def scale_noise(backbone: nn.Module, layout: BatchLayout) -> None:
+    """Scale NEFTune's noise by each sample's length. Call it before the tokens are embedded."""
+    if backbone.training and (embedding := neftune_embedding(backbone)) is not None:
+        _set_scale(embedding, layout)
+
+
+@torch.compiler.disable
+def _set_scale(embedding: nn.Module, layout: BatchLayout) -> None:
+    scale = None
+    if (slices := layout.slices) is not None and layout.shape is not None:
+        lengths, width = np.array(slices.seq_info.lengths), layout.shape[1]
+        of_sample = np.full((*layout.shape, 1), width, np.float32)
+        of_sample.flat[slices.places()[0]] = lengths.repeat(lengths)
+        scale = upload(np.sqrt(width / of_sample), slices.seq_info.cu_seqlens_q.device)
+    hooks = embedding._forward_hooks
+    for key, hook in hooks.items():
+        if getattr(hook, "__name__", None) == "neftune_post_forward_hook":
+            hook = hooks[key] = ScaledNoise(hook)
+        if isinstance(hook, ScaledNoise):
+            hook.scale = scale
