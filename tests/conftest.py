@@ -3,11 +3,11 @@ import os
 import pytest
 import torch
 
-collect_ignore = ["training/ranks.py", "patches/two_ranks.py"]  # scripts for torchrun
+collect_ignore = ["training/ranks.py", "patches/two_ranks.py"]  # scripts for several ranks
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
-    torch.set_num_threads(1)
-    os.environ["OMP_NUM_THREADS"] = "1"
+# Workers fill the cores already, and a product's rounding would depend on how threads divide it.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 # Each of these takes minutes. Begun last, it would leave the other worker idle for that long.
 SLOW_FILES = ("test_cases.py", "test_ranks.py")

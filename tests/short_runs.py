@@ -86,10 +86,20 @@ def mean_loss(eager, rows):
     return total / count
 
 
-def torchrun(ranks, *command):
+def on_ranks(ranks, module, *arguments):
+    """Run a module on several processes, which have joined a group on gloo."""
+    return run_module("tests.launcher", ranks, module, *arguments)
+
+
+def torchrun(ranks, module, *arguments):
+    """The same as users do it, which takes far longer to start."""
     launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return run_module(*launcher, f"--nproc_per_node={ranks}", "-m", module, *arguments)
+
+
+def run_module(*command):
     return subprocess.run(
-        [sys.executable, "-m", *launcher, f"--nproc_per_node={ranks}", "-m", *map(str, command)],
+        [sys.executable, "-m", *map(str, command)],
         cwd=Path(__file__).parents[1],
         capture_output=True,
         text=True,

@@ -1,4 +1,4 @@
-"""Run by torchrun on two ranks: one step on data in which only some forwards have an image."""
+"""One step of two ranks, on data in which only some forwards have an image."""
 
 import sys
 
@@ -10,6 +10,7 @@ from transformers.distributed import DistributedConfig
 
 import hf_attn
 from tests.helpers import assert_same
+from tests.launcher import launch
 from tests.models.support import load, loss_alone, processed
 from tests.short_runs import arguments, weights
 
@@ -65,10 +66,14 @@ def check(family, train, contents, **layout):
         assert error < 1e-3 * weight.grad.abs().max() + 1e-6, name
 
 
-if __name__ == "__main__":
-    for family in ("qwen2_5_vl", "qwen3_vl", "qwen3_5"):
-        load(family)  # Once the ranks have met, only the first would save its checkpoint.
+def check_all():
     check("qwen3_vl", with_the_trainer, CONTENTS)
     check("qwen3_5", with_the_trainer, CONTENTS, distributed_config=DistributedConfig(fsdp_size=2))
     check("qwen3_vl", with_each_block_sharded, CONTENTS)
     check("qwen2_5_vl", with_each_block_sharded, CONTENTS[:1])  # The other rank is idle.
+
+
+if __name__ == "__main__":
+    for family in ("qwen2_5_vl", "qwen3_vl", "qwen3_5"):
+        load(family)  # Once the ranks have met, only the first would save its checkpoint.
+    sys.exit(not launch(2, check_all))

@@ -23,7 +23,7 @@ from tests.models.support import (
     with_labels,
 )
 from tests.patches.test_prefixes import distinct, random_tree
-from tests.short_runs import arguments, torchrun, weights
+from tests.short_runs import arguments, run_module, weights
 
 COMPOSITES = [*QWEN_TOWERS, *OTHER_TOWERS]
 SHARING = [family for family in COMPOSITES if not FAMILIES[family].top_k]
@@ -181,5 +181,5 @@ def test_reused_keys_get_their_gradients_under_checkpointing_or_refuse_it(reentr
 
 def test_ranks_train_together_when_only_some_have_an_image(tmp_path):
     """Under DDP, and under FSDP2 as transformers and as accelerate lay it out."""
-    ended = torchrun(2, "tests.models.ranks", tmp_path)
+    ended = run_module("tests.models.ranks", tmp_path)
     assert ended.returncode == 0, ended.stderr[-4000:]

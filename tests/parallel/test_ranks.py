@@ -1,20 +1,15 @@
 """Real processes on gloo. A case that hangs ends its launch after a minute."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from tests.parallel.cases import CASES
+from tests.short_runs import run_module
 
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sliced")
-    command = [sys.executable, "-m", "tests.parallel.launch", folder]
-    root = Path(__file__).parents[2]
-    return folder, subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=600)
+    return folder, run_module("tests.parallel.launch", folder)
 
 
 @pytest.mark.parametrize(

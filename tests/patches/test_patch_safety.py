@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -26,6 +24,7 @@ from tests.helpers import (
     random_samples,
     tiny_config,
 )
+from tests.short_runs import on_ranks
 
 SAMPLES = random_samples([7, 2, 12])
 BATCH = labelled(SAMPLES, "left")
@@ -199,15 +198,6 @@ def test_a_stock_trainer_logs_the_same_losses(bf16, tokenizer, tmp_path):
 
 
 def test_ddp_fsdp2_and_tensor_parallelism_on_two_processes(model_folder):
-    launch = [
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc_per_node",
-        "2",
-    ]
-    command = [sys.executable, "-m", *launch, "-m", "tests.patches.two_ranks", model_folder]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    result = on_ranks(2, "tests.patches.two_ranks", model_folder)
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stdout.count("agrees") == 10

@@ -1,4 +1,4 @@
-"""Run by torchrun: a patched model's gradients on two ranks equal the stock model's on one."""
+"""For two ranks: a patched model's gradients equal the stock model's on one."""
 
 import sys
 
@@ -14,7 +14,6 @@ from hf_attn import patch
 from hf_attn.loss import chunked
 from tests.helpers import assert_same, labelled, random_samples
 
-dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (2,))
 chunked.CHUNK_BYTES = 5 * 4 * 128  # so that the ranks differ in their number of chunks
 batches = [labelled(random_samples(lengths)) for lengths in ([3, 2], [12, 7, 9])]
@@ -61,4 +60,3 @@ for name, wrap in WAYS.items():
             ours.grad.full_tensor() if hasattr(ours.grad, "full_tensor") else ours.grad, theirs.grad
         )
     print(name, "agrees", flush=True)
-dist.destroy_process_group()

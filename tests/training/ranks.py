@@ -1,4 +1,4 @@
-"""Run by torchrun, or in one process: `ranks.py MODEL FOLDER CASE...` saves each case's result."""
+"""For several ranks, or one process: `ranks.py MODEL FOLDER CASE...` saves each case's result."""
 
 import os
 import signal

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import assert_same
-from tests.short_runs import assert_same_weights, torchrun
+from tests.short_runs import assert_same_weights, on_ranks
 from tests.training.ranks import run
 
 KILLED = "2-fsdp+save+kill"
@@ -55,7 +55,7 @@ CASES = [
 def launched(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     ended = {
-        n: torchrun(n, "tests.training.ranks", model_folder, folder, *x)
+        n: on_ranks(n, "tests.training.ranks", model_folder, folder, *x)
         for n, x in LAUNCHES.items()
     }
     return folder, ended
