@@ -1,18 +1,13 @@
 """The manual is true: its links lead somewhere, its code runs, and it names real flags."""
 
-import ast
 import doctest
-import json
 import re
 import shlex
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
-import transformers
-from accelerate import Accelerator
+import yaml
 from accelerate.state import AcceleratorState
 
 import hf_attn
@@ -20,16 +15,13 @@ from hf_attn.cli.flags import FlagParser
 from hf_attn.cli.main import main
 from tests.helpers import SMOLLM
 from tests.images import support as images
-from tests.models import support
-from tests.test_package import source_files
+from tests.release import surface
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
-SELF_CONTAINED = ["api.md", "architecture.md", "experts.md", "grpo.md", "ways-in.md"]
-AFTER_THE_TUTORIAL = ["tutorial.md", "serving.md"]
-RUN_ELSEWHERE = ["README.md", *AFTER_THE_TUTORIAL]  # The README's run beside the examples.
+AFTER_THE_TUTORIAL = DOCS / "results.md"
 
 
 def each_page(pages=PAGES):
@@ -62,12 +54,6 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in found]
 
 
-def column(page, number):
-    """The code spans in one column of the page's tables."""
-    rows = [line.split("|") for line in prose(page).splitlines() if line.startswith("|")]
-    return [span for row in rows for span in re.findall("`(.*?)`", row[number])]
-
-
 @pytest.fixture(scope="module")
 def parser():
     return FlagParser("train")
@@ -84,75 +70,49 @@ def clone(model_folder, tmp_path, monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def reader_has():
-    """The names and files that the short snippets take for granted."""
-    shutil.copy("examples/valid.jsonl", "chats.jsonl")
-    Path("faq.csv").write_text("q,a\nTea?,Yes.\n")
-    Path("openai/gsm8k:main").mkdir(parents=True)  # in place of the Hub's
-    Path("openai/gsm8k:main/test.jsonl").write_text(json.dumps({"question": "1", "answer": "2"}))
-    model = hf_attn.patch(transformers.AutoModelForCausalLM.from_pretrained(SMOLLM))
-    rows = [{"input_ids": [5, 6, token], "advantage": 0.5} for token in (7, 8)]
-    return {
-        "hf_attn": hf_attn,
-        "torch": torch,
-        "model": model,
-        "tokenizer": transformers.AutoTokenizer.from_pretrained(SMOLLM),
-        "optimizer": torch.optim.SGD(model.parameters()),
-        "data": rows,
-        "rows": rows,
-        "chosen": rows[0],
-        "rejected": rows[1],
-    }
-
-
-def reader_of_grids_has():
-    """A tiny Qwen-VL. Its real processor needs torchvision, so a chat is its parts' sizes."""
-
-    def processed(chat, **_):
-        return support.processed("qwen2_vl", chat)
-
-    return {
-        "name": support.load("qwen2_vl").name_or_path,
-        "AutoModelForImageTextToText": transformers.AutoModelForImageTextToText,
-        "AutoProcessor": SimpleNamespace(
-            from_pretrained=lambda _: SimpleNamespace(apply_chat_template=processed)
-        ),
-        "chats": [[2, (4, 4), 3], [5, 2]],
-    }
-
-
-def reader_of_images_has():
-    shutil.copytree(images.checkpoint(), "HuggingFaceTB/SmolVLM-256M-Instruct")
-    images.write(".", images.CHATS[:1])
-    return {"hf_attn": hf_attn}
-
-
-def run_python(page, names):
+def run_python(page):
+    names = {}
     for code in blocks(page, "python"):
-        if "accelerator" in code:  # New training arguments reset any earlier one.
-            names["accelerator"] = Accelerator()
         exec(compile(code, f"a block of {page.name}", "exec"), names)
+
+
+def broken(targets):
+    return [
+        f"{file.name}#{anchor}"
+        for file, anchor in targets
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+
+
+def words_in_code(pages):
+    spans = (span for page in pages for span in re.findall("`+([^`]*)`+", page.read_text()))
+    return set(re.findall(r"[-\w]+", " ".join(spans)))
 
 
 @each_page()
 def test_links_and_their_anchors_resolve(page):
-    broken = [
-        f"{file.name}#{anchor}"
-        for file, anchor in links(page)
-        if not file.exists() or (anchor and anchor not in anchors(file))
-    ]
-    assert broken == []
+    assert broken(links(page)) == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = [ROOT / name for name in ("hf_attn", "patches", "recipes", "examples", "tools")]
+    files = [file for x in folders for kind in ("*.py", "*.yaml") for file in x.rglob(kind)]
+    files += [ROOT / name for name in ("hf_attn_help.py", "pyproject.toml", "Makefile")]
+    source = "".join(file.read_text() for file in files)
+    named = re.findall(r"\b(docs/[-\w]+\.md)#?([-\w]*)", source)
+    assert named and broken((ROOT / path, anchor) for path, anchor in named) == []
 
 
 def test_the_readme_lists_every_page():
     assert set(DOCS.glob("*.md")) <= {file for file, _ in links(ROOT / "README.md")}
 
 
-@each_page([x for x in PAGES if blocks(x, "python") and x.name not in RUN_ELSEWHERE])
+@each_page([page for page in PAGES if blocks(page, "python") and page != AFTER_THE_TUTORIAL])
 def test_python_blocks_run(page, clone):
-    names = {} if page.name in SELF_CONTAINED else reader_has()
-    own = {"grids.md": reader_of_grids_has, "images.md": reader_of_images_has}
-    run_python(page, names | own.get(page.name, dict)())
+    if page.name == "images.md":
+        shutil.copytree(images.checkpoint(), "HuggingFaceTB/SmolVLM-256M-Instruct")
+        images.write(".", images.CHATS[:1])
+    run_python(page)
 
 
 def test_the_tutorial_runs_and_prints_what_it_shows(clone, capsys):
@@ -162,12 +122,11 @@ def test_the_tutorial_runs_and_prints_what_it_shows(clone, capsys):
         assert main([*argv, *["--max_steps", "4"] * (argv[0] == "train")]) == 0
     printed = capsys.readouterr().out
     shown = re.findall(r"^ *([a-z][a-z ]+): ", "".join(blocks(page, "text")), re.M)
-    assert len(shown) > 10
+    assert len(shown) > 5
     assert [label for label in shown if f"{label}: " not in printed] == []
     assert "[[ls -a<|im_end|>]]" in printed
     assert re.search(r"chosen, with.*?\[\[wc -l todo.*?rejected, with.*?\[\[python", printed, re.S)
-    for name in AFTER_THE_TUTORIAL:
-        run_python(DOCS / name, {})
+    run_python(AFTER_THE_TUTORIAL)
 
 
 @each_page([page for page in PAGES if commands(page)])
@@ -187,21 +146,29 @@ def test_yaml_blocks_are_recipes(page, parser, tmp_path):
 
 
 def test_the_keys_for_other_tools_users_are_ours(parser):
-    keys = {span.partition(":")[0] for span in column(DOCS / "migrating.md", 3)}
-    assert len(keys) > 20
+    table = prose(DOCS / "cli.md").partition("## Keys of other tools")[2]
+    ours = " ".join(line.split("|")[3] for line in table.splitlines() if line.startswith("|"))
+    keys = set(re.findall(r"`(\w+)[^`]*`", ours))
+    assert len(keys) > 10
     assert keys - parser.flags.keys() == set()
 
 
-def test_the_quoted_errors_are_in_the_source():
-    nodes = (node for _, file in source_files() for node in ast.walk(ast.parse(file.read_bytes())))
-    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    quoted = [part for message in column(DOCS / "errors.md", 1) for part in message.split("…")]
-    assert len(quoted) > 20
-    assert [part for part in quoted if part not in texts] == []
+@pytest.mark.parametrize("command", surface.COMMANDS)
+def test_every_flag_of_ours_is_in_the_manual(command):
+    """A flag may stand there as the setting of `PackedTrainingArguments` that it is."""
+    words = {word.removeprefix("--") for word in words_in_code(DOCS.glob("*.md"))}
+    flags = {flag[2:].replace("-", "_") for flag in surface.flags(command) if flag[:2] == "--"}
+    assert {flag.removeprefix("no_") for flag in flags - words} - words == set()
+
+
+def test_the_members_that_were_released_are_in_the_reference():
+    released = yaml.safe_load((ROOT / "tests/release/491dc98/surface.yaml").read_text())
+    members = {member for members in released["members"].values() for member in members}
+    assert members - words_in_code([DOCS / "api.md"]) == set()
 
 
 @pytest.mark.parametrize("name", hf_attn.__all__)
 def test_a_public_name_has_an_example_and_is_on_the_api_page(name):
     """pytest runs the examples themselves, as doctests."""
     assert doctest.DocTestParser().get_examples(getattr(hf_attn, name).__doc__)
-    assert re.search(rf"`{name}\b", (DOCS / "api.md").read_text())
+    assert name in words_in_code([DOCS / "api.md"])

@@ -1,6 +1,5 @@
-"""The examples, and the README's snippets, run as they are written."""
+"""The examples run as they are written."""
 
-import json
 import re
 import runpy
 import shutil
@@ -9,7 +8,6 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig
 
-from tests.helpers import SMOLLM
 from tests.images.support import checkpoint
 
 ROOT = Path(__file__).parents[1]
@@ -35,12 +33,3 @@ def test_an_example_runs(example, model, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", [str(example), *given])
     runpy.run_path(str(example), run_name="__main__")
     assert re.search(PRINTS.get(example.stem, "EXTEND: 4 prefills"), capsys.readouterr().out)
-
-
-def test_the_readme_snippets_run(model, tmp_path):
-    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
-    names = {}
-    for snippet in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S):
-        exec(snippet.replace(SMOLLM, model), names)
-    assert names["loss"].isfinite() and list(tmp_path.glob("out/checkpoint-*"))

@@ -24,7 +24,7 @@ from hf_attn.errors import InputError, as_input_error
 
 FORMAT = 1  # of saved settings
 HEADER = "# The settings of this run. `hf-attn train` takes this file.\n"
-ALL_FLAGS = "--help_all lists every flag, and docs/migrating.md has other tools' names for them."
+ALL_FLAGS = "--help_all lists every flag. See also docs/cli.md#keys-of-other-tools."
 SOURCES = ("data", "eval_data")
 PATHS = ("model", "adapter", "chat_template", "output_dir", *SOURCES)
 # These belong to one launch, and the token is a secret.
