@@ -26,7 +26,7 @@ from hf_attn.layers.products import compute_dtype
 from hf_attn.layers.recompute import TILE_TOKENS
 from hf_attn.models.capabilities import capabilities
 from hf_attn.models.parts import model_parts, text_backbones, vision_tower
-from hf_attn.patches import experts, forwards, lean_layers, memory, recurrent
+from hf_attn.patches import experts, forwards, lean_layers, memory_estimate, recurrent
 from hf_attn.patches.fused_loss import causal_lm_forward
 
 STOCK_ATTENTION = "_hf_attn_stock_attention"
@@ -189,11 +189,15 @@ def _masks_all_images(tower: Any, args: tuple[object, ...], kwargs: dict[str, An
 def _needs_offloading(decoder: Any, tokens: Tensor) -> bool:
     """The first large forward on a GPU sets the limit, as only then are the weights in place."""
     unset = lean_layers.LIMIT not in vars(decoder)
-    if unset and tokens.shape[:2].numel() > TILE_TOKENS and memory.checkpointed_layers(decoder):
+    if (
+        unset
+        and tokens.shape[:2].numel() > TILE_TOKENS
+        and memory_estimate.checkpointed_layers(decoder)
+    ):
         weight = decoder.get_input_embeddings().weight
         if weight.is_cuda:
-            estimate = memory.Estimate(decoder, compute_dtype(weight), weight.device)
-            fitting = estimate.tokens_that_fit(memory.checkpointed_layers(decoder))
+            estimate = memory_estimate.Estimate(decoder, compute_dtype(weight), weight.device)
+            fitting = estimate.tokens_that_fit(memory_estimate.checkpointed_layers(decoder))
             lean_layers.offload_above(decoder, max(fitting, TILE_TOKENS))
     return lean_layers.is_long(decoder, tokens)
 

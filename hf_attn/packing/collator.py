@@ -1,7 +1,9 @@
 """`PackingCollator`: samples in, one row without padding out."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, wraps
 from typing import Any
 
 import numpy as np
@@ -18,13 +20,14 @@ from hf_attn.packing import pixels
 from hf_attn.packing.pixels import Decode, ImageRef
 from hf_attn.packing.prefix_tree import PrefixTree
 from hf_attn.packing.sample import (
+    BOUNDARY_COLUMNS,
     SAMPLE_COLUMNS,
+    TARGET_MASKS,
     Row,
     Sample,
     checked_keep_columns,
     read_sample,
 )
-from hf_attn.packing.trainer_columns import keep_columns_of_collators
 
 ModelInputs = dict[str, Any]  # the keywords of one forward
 
@@ -61,7 +64,7 @@ class PackingCollator:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "keep_columns", checked_keep_columns(self.keep_columns))
-        keep_columns_of_collators()
+        _make_trainer_keep_columns()
         multiple = self.pad_to_multiple_of
         if multiple is not None and (not isinstance(multiple, int) or multiple < 1):
             raise InputError(f"pad_to_multiple_of must be a positive integer, got {multiple!r}")
@@ -85,6 +88,36 @@ class PackingCollator:
             read.append(filler_sample(filler, self.pad_token_id, IGNORE_INDEX, self.keep_columns))
         inputs = collate(read, filler=filler, share_prefixes=self.share_prefixes)
         return inputs | media_inputs(read, inputs, pixels.decode)
+
+
+@cache
+def _make_trainer_keep_columns() -> None:
+    """Trainer drops each column that the model's forward does not name, and has no hook for this.
+
+    Training would go on without a row's boundaries or masks, and nothing could notice. A collator
+    that is not ours may wrap one, so it gets a warning.
+    """
+    from transformers import Trainer  # This takes a second, so it waits until a collator is built.
+
+    stock = Trainer._set_signature_columns_if_needed
+
+    @wraps(stock)
+    def set_signature_columns(trainer: Trainer) -> None:
+        stock(trainer)
+        kept = trainer._signature_columns or ()
+        if ours := getattr(trainer.data_collator, "packed_columns", ()):
+            vars(trainer)["_signature_columns"] = list({*kept, *ours})
+            return
+        present = getattr(trainer.train_dataset, "column_names", None) or ()
+        telling = (*BOUNDARY_COLUMNS, *TARGET_MASKS)
+        if lost := [name for name in telling if name in present and name not in kept]:
+            warnings.warn(
+                f"hf_attn: Trainer drops {' and '.join(lost)} before its collator sees the rows. "
+                "If that calls a PackingCollator, set remove_unused_columns=False.",
+                stacklevel=1,
+            )
+
+    setattr(Trainer, stock.__name__, set_signature_columns)
 
 
 def filler_sample(length: int, token: int, label: int, keep_columns: Sequence[str]) -> Sample:

@@ -18,7 +18,7 @@ from hf_attn.attention.boundaries import Ints, positions_within, upload
 from hf_attn.attention.dispatch import AttentionContext
 from hf_attn.attention.first_order import first_order_only
 from hf_attn.attention.seq_info import SeqInfo
-from hf_attn.parallel.collectives import Counts, Group, ReduceScatter
+from hf_attn.parallel.metadata import Counts, Group, ReduceScatter
 from hf_attn.parallel.remote import RemoteKeys, attend_to, summing_dtype
 
 Ranges = tuple[Ints, Ints]  # starts and stops

@@ -9,17 +9,17 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_attn.attention.boundaries import upload
+from hf_attn.parallel.ranks import fsdp_units, is_sharded
 
 
 @contextmanager
 def synchronising(model: nn.Module, accelerator: Accelerator, *, is_last: bool) -> Iterator[None]:
     """Around a forward and its backward. After the last, all ranks have the same gradients."""
-    sharded = next((module for module in model.modules() if isinstance(module, FSDPModule)), None)
+    sharded = next(iter(fsdp_units(model)), None)
     inner = getattr(model, "_orig_mod", model)  # `torch.compile` may have wrapped it.
     with ExitStack() as stack:
         # Trainer would average a sharded model's adapters one by one, as their gradients arrive.
@@ -36,7 +36,7 @@ def synchronising(model: nn.Module, accelerator: Accelerator, *, is_last: bool) 
         elif isinstance(inner, DistributedDataParallel):
             stack.enter_context(_reaching_every_weight(inner))
         yield
-    if is_last and any(isinstance(weight, DTensor) for weight in model.parameters()):
+    if is_last and is_sharded(model):
         _average_unsharded(model)
 
 

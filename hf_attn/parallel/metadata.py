@@ -1,8 +1,8 @@
-"""`DPMetadata`: what every data-parallel rank holds in one step."""
+"""`DPMetadata`: what every data-parallel rank holds in one step, and collectives of that size."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,9 +10,11 @@ from torch import Tensor
 
 from hf_attn.attention.seq_info import ForwardMode
 from hf_attn.errors import InputError
-from hf_attn.parallel.collectives import AllGather, Counts, Group, ReduceScatter
 from hf_attn.parallel.ranks import Ranks
 
+Counts = tuple[int, ...]
+Group = dist.ProcessGroup | None  # None is all processes
+Gradients = tuple[Tensor, None, None, None]
 MODES = list(ForwardMode)
 
 
@@ -136,7 +138,7 @@ class DPMetadata:
         return self._run(ReduceScatter, rows, sum(self._counts))
 
     def _run(
-        self, collective: type[AllGather | ReduceScatter], rows: Tensor, expected: int
+        self, collective: type[torch.autograd.Function], rows: Tensor, expected: int
     ) -> Tensor:
         if len(rows) != expected:
             raise InputError(
@@ -155,6 +157,12 @@ class DPMetadata:
         )
 
 
+def gather_one_each(own: Tensor, metadata: DPMetadata) -> Tensor:
+    """Every rank's tensor, stacked."""
+    with metadata.sized([1] * len(metadata.tokens)):
+        return metadata.all_gather(own[None])
+
+
 def gather_work(own: Work, capacity: int, ranks: Ranks, device: torch.device) -> list[Work]:
     """Every rank's work, in one collective. No rank has more than `capacity` lengths."""
     if ranks.count * ranks.tp_size == 1:
@@ -170,3 +178,41 @@ def gather_work(own: Work, capacity: int, ranks: Ranks, device: torch.device) ->
         Work(lengths[:count], samples, targets, MODES[mode], computed, cost, memory, stop)
         for _, samples, targets, mode, computed, cost, memory, count, *lengths in rows
     ]
+
+
+class AllGather(torch.autograd.Function):
+    """Along dimension 0, for unequal counts. It and `ReduceScatter` are each other's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, counts: Counts, width: int, group: Group) -> Tensor:
+        """`width` is the count that every rank pads to."""
+        ctx.arguments = counts, width, group
+        gathered = rows.new_empty(len(counts) * width, *rows.shape[1:])
+        dist.all_gather(list(gathered.chunk(len(counts))), _padded(rows, width), group)
+        if min(counts) == width:
+            return gathered
+        parts = zip(gathered.chunk(len(counts)), counts, strict=True)
+        return torch.cat([part[:count] for part, count in parts])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        return ReduceScatter.apply(grad, *ctx.arguments), None, None, None
+
+
+class ReduceScatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, counts: Counts, width: int, group: Group) -> Tensor:
+        ctx.arguments = counts, width, group
+        own = rows.new_empty(width, *rows.shape[1:])
+        dist.reduce_scatter(own, [_padded(x, width) for x in rows.split(counts)], group=group)
+        return own[: counts[dist.get_rank(group)]].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        return AllGather.apply(grad, *ctx.arguments), None, None, None
+
+
+def _padded(rows: Tensor, width: int) -> Tensor:
+    if len(rows) == width:
+        return rows.contiguous()
+    return torch.cat([rows, rows.new_zeros(width - len(rows), *rows.shape[1:])])

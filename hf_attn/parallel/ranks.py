@@ -1,4 +1,4 @@
-"""This process's place among the data-parallel ranks."""
+"""This process's place among the ranks, and how a model is laid out over them."""
 
 import os
 from functools import cache
@@ -6,6 +6,8 @@ from typing import TypeVar, cast
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from hf_attn.errors import InputError
 
@@ -38,6 +40,16 @@ class Ranks:
         might not pair up with the other ranks'.
         """
         return _new_group(dist.group.WORLD, self.tp_size, "exchange")
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether a rank holds only part of some weight: by FSDP, tensor or expert parallelism."""
+    return any(isinstance(weight, DTensor) for weight in model.parameters())
+
+
+def fsdp_units(model: nn.Module) -> list[FSDPModule]:
+    """The modules whose weights FSDP gathers for each forward, the outermost first."""
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
 def tensor_parallel_size(model: nn.Module, accelerator: object) -> int:

@@ -21,6 +21,10 @@ class GlobalBatch:
     ends_epoch: bool = False
     source: str | None = None  # in evaluation, the source that all its examples come from
 
+    def samples_in(self, passes: Iterable["Pass"]) -> list[Sample]:
+        """The whole sample that each of their pieces is a part of."""
+        return [self.fetch(piece.example)[piece.side] for one in passes for piece in one.pieces]
+
 
 class Piece(NamedTuple):
     """The tokens from `start` to `stop` of one side of an example. A `stop` of None is its end."""

@@ -9,7 +9,7 @@ from torch import nn
 from hf_attn.models.parts import model_parts
 from hf_attn.patches.apply import patched
 from hf_attn.patches.experts import FOUR_BITS, routable
-from hf_attn.patches.memory import Estimate, Machine
+from hf_attn.patches.memory_estimate import Estimate, Machine
 from hf_attn.runs.base_model import BaseModel
 from hf_attn.runs.config import DEFAULTS, RunConfig
 from hf_attn.runs.trainable import trainable_skeleton

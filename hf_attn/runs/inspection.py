@@ -17,7 +17,7 @@ from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.models.capabilities import capabilities
 from hf_attn.packing.sample import Sample
-from hf_attn.patches.memory import Machine
+from hf_attn.patches.memory_estimate import Machine
 from hf_attn.planning.epoch import StepSize
 from hf_attn.planning.passes import Purpose
 from hf_attn.planning.step import plan_step

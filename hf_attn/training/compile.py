@@ -18,7 +18,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from hf_attn.integration.layout import request_in
 from hf_attn.models.parts import layer_kinds, model_parts
 from hf_attn.patches.lean_layers import is_long
-from hf_attn.patches.memory import decoder_layers
+from hf_attn.patches.memory_estimate import decoder_layers
 
 # Compiling takes about a minute, and saves about a sixth of the time after it.
 SECONDS_TO_REPAY = 400

@@ -70,7 +70,7 @@ class IndexedData(Dataset[Row]):
     def __init__(self, dataset: Any, reader: RowReader) -> None:
         self.dataset = _as_arrays(dataset) if _is_arrow(dataset) else dataset
         self.reader, self.counts, self.checksum = reader, RowCounts(), 0
-        self._held: dict[tuple[int, int], Example] = {}  # pieces that cannot be read by themselves
+        self._held: dict[tuple[int, int], Example] = {}  # of split rows that must be read whole
         table, groups, sources = self._survey()
         _report(self.counts, empty=not table)
         self.rows, self.starts, self.lengths, self.targets = np.array(table).reshape(-1, 4).T
@@ -97,13 +97,13 @@ class IndexedData(Dataset[Row]):
                 self.checksum, number = row.checksum(self.checksum), number + len(rows)
                 continue
             try:
-                pieces = reader.pieces(row, number, self.counts)
+                examples = reader.examples(row, number, self.counts)
             except OverlongError as error:
-                pieces = {}
+                examples = {}
                 too_long += error.rows
-            if pieces and WHOLE not in pieces and not reader.can_read_pieces(row):
-                self._held |= {(number, start): piece for start, piece in pieces.items()}
-            for start, example in pieces.items():
+            if examples and WHOLE not in examples and not reader.can_read_windows(row):
+                self._held |= {(number, start): x for start, x in examples.items()}
+            for start, example in examples.items():
                 table.extend((number, start, count_tokens(example), count_targets(example)))
                 groups.append(reader.group(row, number) or _group_by_image(example, asked))
                 sources.append(source_of(row))
@@ -155,13 +155,13 @@ class IndexedData(Dataset[Row]):
             names = [*SAMPLE_COLUMNS, *self.reader.keep_columns, "where"]
             quick = _is_arrow(self.dataset)
             row = survey.uncopied_row(self.dataset, number, names) if quick else self[number]
-            return self.reader.read_piece(row, number, start)
-        if WHOLE not in (pieces := self.reader.pieces(self[number], number, RowCounts())):
+            return self.reader.read_window(row, number, start)
+        if WHOLE not in (examples := self.reader.examples(self[number], number, RowCounts())):
             raise InputError(
                 f"row {number} has changed since it was first read, and has no target or is too "
                 "long now. Transform the data beforehand, or pass it as an IterableDataset."
             )
-        return pieces[WHOLE]
+        return examples[WHOLE]
 
     def _batch(self, step: Ints, *, ends_epoch: bool) -> GlobalBatch:
         return GlobalBatch(
@@ -227,7 +227,7 @@ class StreamedData:
             examples = self.reader.examples(row, number, counts)
             if clean:  # A stream may never end, so the first loss is reported at once.
                 _report(counts, empty=False)
-            for example in examples:
+            for example in examples.values():
                 self._tokens[source_of(row)] += count_tokens(example)
                 self._targets[source_of(row)] += count_targets(example)
                 yield self.reader.group(row, number) or object(), example

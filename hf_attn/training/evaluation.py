@@ -16,6 +16,7 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.prefix_tree import PrefixTree
+from hf_attn.parallel.metadata import gather_one_each
 from hf_attn.patches.apply import patched
 from hf_attn.training.dataset import IndexedData
 from hf_attn.training.memory import MemoryFitter
@@ -55,8 +56,7 @@ def evaluate(
     with _evaluating(trainer), MemoryFitter(steps) as fitter:
         for planned in steps:
             step, sums = fitter.retrying(run_passes, planned)
-            with step.metadata.sized([1] * len(step.work)):
-                summed = step.metadata.all_gather(torch.stack(list(sums.values()))[None]).sum(dim=0)
+            summed = gather_one_each(torch.stack(list(sums.values())), step.metadata).sum(dim=0)
             found = dict(zip(sums, summed.tolist(), strict=True), count=step.loss_count)
             totals[step.batch.source].update(found)
             samples += sum(step.metadata.samples)
@@ -110,9 +110,11 @@ def _evaluating(trainer: Trainer) -> Iterator[None]:
         model.to(args.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
     model.eval()
     getattr(trainer.optimizer, "eval", lambda: None)()  # Schedule-free optimizers have modes.
-    with patched(model), trainer.accelerator.autocast(), torch.no_grad():
-        yield
-    model.train(was_training)
+    try:
+        with patched(model), trainer.accelerator.autocast(), torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
 
 
 def _means(totals: Mapping[str, float], objective: Objective) -> dict[str, float]:

@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 
 from hf_attn.errors import InputError
 from hf_attn.models.parts import model_parts, spread_over, uses_experts_interface
-from hf_attn.parallel.metadata import DPMetadata
+from hf_attn.parallel.metadata import DPMetadata, gather_one_each
+from hf_attn.parallel.ranks import is_sharded
 from hf_attn.patches.experts import keep_routed
 from hf_attn.planning.passes import Purpose
 from hf_attn.training.arguments import PackedTrainingArguments
@@ -54,7 +55,7 @@ def distribute(model: nn.Module, args: PackedTrainingArguments) -> None:
     keep_routed(model)
     if spread_over(model) == args.expert_parallel:
         return
-    if getattr(root, "_device_mesh", None) is not None:
+    if is_sharded(root):
         raise InputError(f"the model is sharded already, in another way. {AT_LOADING}.")
     if getattr(root, "is_quantized", False):
         raise InputError("quantised weights cannot be sharded: leave expert_parallel out")
@@ -96,7 +97,7 @@ class ExpertLoad:
     @contextmanager
     def counting(self, batch: MicroBatch) -> Iterator[None]:
         """Around a pass. Previews and filler count for nothing, and a checkpointed layer once."""
-        counts, seen = bool(batch.pieces) and batch.plan.purpose is Purpose.LOSS, set()
+        counts, seen = bool(batch.samples) and batch.plan.purpose is Purpose.LOSS, set()
 
         def count(experts: Any, given: tuple[Tensor, ...]) -> None:
             if experts not in seen:
@@ -115,9 +116,8 @@ class ExpertLoad:
         if not self._sent:
             return
         own = torch.stack([sent[:-1].to(device) for sent in self._sent.values()])
-        ranks = len(metadata.tokens)
-        with metadata.sized([1] * ranks):
-            sent = metadata.all_gather(own[None])  # [ranks, layers, experts]
+        sent = gather_one_each(own, metadata)  # [ranks, layers, experts]
+        ranks = len(sent)
         processes = torch.distributed.get_world_size() if self._spread > 1 else ranks
         group = self._spread * ranks // processes  # A tensor-parallel group is one rank.
         by_owner = sent.sum(dim=1).view(ranks // group, group, group, -1)

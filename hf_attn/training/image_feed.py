@@ -1,6 +1,6 @@
 """`ImageFeed`: what a step's images need of the model, and their decoding ahead of the step."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
@@ -37,8 +37,7 @@ class ImageFeed:
 
     def start(self, batch: GlobalBatch, passes: Iterable[Pass]) -> None:
         """Begin on the images of these passes, and let go of all others."""
-        samples = (sample for one in passes for sample in _samples(batch, one))
-        images = {image.key: image for sample in samples for image in sample.images}
+        images = {x.key: x for sample in batch.samples_in(passes) for x in sample.images}
         self.is_used = self.is_used or bool(images)
         for image in images.values():  # transformers' lazy imports are not safe in threads.
             pixels.saved_processor(image.processor)
@@ -66,11 +65,10 @@ class ImageFeed:
         FSDP gathers the tower's weights and reduces its gradients on all ranks at once. So a rank
         with nothing to show it borrows an image, whose features add 0 to the text's embeddings.
         """
-        everyone = [sample for one in of_all_ranks for sample in _samples(batch, one)]
-        calls = {}
+        everyone, calls = batch.samples_in(of_all_ranks), {}
         for method, names in TOWER_CALLS.items():
             lender = next((x for x in everyone if _has(x, names[0])), None)
-            if lender and not any(_has(x, names[0]) for x in _samples(batch, own)):
+            if lender and not any(_has(x, names[0]) for x in batch.samples_in([own])):
                 given = self.decode(lender.images[0]).tensors if lender.images else lender.media
                 calls[method] = {name: given[name] for name in names if name in given}
         return partial(self._run_tower, calls) if calls else None
@@ -110,10 +108,6 @@ def tower_cost(model: nn.Module, products_per_token: int) -> float:
     # Without a backward pass, it does about half of what the decoder does for each weight.
     share = 1 if any(weight.requires_grad for weight in weights) else 1 / 2
     return float(share * sum(map(torch.numel, weights)) / (patch * products_per_token))
-
-
-def _samples(batch: GlobalBatch, one: Pass) -> Iterator[Sample]:
-    return (batch.fetch(piece.example)[piece.side] for piece in one.pieces)
 
 
 def _has(sample: Sample, name: str) -> bool:

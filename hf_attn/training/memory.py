@@ -15,7 +15,7 @@ from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from hf_attn.models.parts import model_parts
 from hf_attn.parallel.ranks import from_all
 from hf_attn.patches.lean_layers import offload_above
-from hf_attn.patches.memory import (
+from hf_attn.patches.memory_estimate import (
     FEWEST_TOKENS,
     MOST_TOKENS,
     Estimate,
@@ -140,7 +140,7 @@ class MemoryFitter(ExitStack[None]):
             step_tokens=self._tokens_per_rank(),
             max_tokens=source.options.max_tokens,
             checkpointed=checkpointed_layers(self.model),
-            is_sharded=source.is_sharded,
+            is_sharded=source.has_fsdp,
         )
         fit, reason = choose_fit(estimate, source.rules, demand), ""
         if source.longest > fit.longest_whole and not fit.rules.chunk_samples:
@@ -152,7 +152,7 @@ class MemoryFitter(ExitStack[None]):
 
         # Between a step's forwards, FSDP would keep all gradients whole on each GPU.
         settings = self.accelerator.gradient_state.plugin_kwargs
-        if source.is_sharded and estimate.has_large_gradients():
+        if source.has_fsdp and estimate.has_large_gradients():
             self.callback(settings.update, sync_each_batch=settings.get("sync_each_batch"))
             settings["sync_each_batch"] = True
         return reason
@@ -168,9 +168,9 @@ class MemoryFitter(ExitStack[None]):
         else:
             divisible = len(batch.plan.examples) > 1
         what = f"a forward of {batch.tokens:,} tokens"
-        if batch.pieces and not divisible:
+        if batch.samples and not divisible:
             longest = int(step.batch.lengths[batch.plan.pieces[-1].example])
-            what = f"{batch.pieces[-1].where} ({longest:,} tokens)"
+            what = f"{batch.samples[-1].where} ({longest:,} tokens)"
         training, checkpointed = source.rules.backward, checkpointed_layers(self.model)
 
         # The other ranks are in the middle of the step's collectives, and cannot be called back.

@@ -51,7 +51,7 @@ class MicroBatch:
     Attributes:
         plan: The pass.
         inputs: The model's arguments.
-        pieces: The tokens of each of the pass's pieces.
+        samples: Each of the pass's pieces, as a sample. Empty if the pass is idle.
         previous: In a pass that continues earlier ones, the token before each of the row's.
         remote: Its attention, if that involves other ranks or passes.
         frees: The chunks that no later pass needs.
@@ -60,7 +60,7 @@ class MicroBatch:
 
     plan: Pass
     inputs: ModelInputs
-    pieces: list[Sample]
+    samples: list[Sample]
     previous: Ints | None = None
     remote: RemoteKeys | None = None
     frees: Sequence[Chunk] = ()
@@ -73,7 +73,7 @@ class MicroBatch:
 
     @property
     def targets(self) -> int:
-        return sum(piece.targets for piece in self.pieces)
+        return sum(sample.targets for sample in self.samples)
 
     def cost(self, budget: Budget) -> float:
         """As the planner reckons it. Each token attends to those before it in its sample."""
@@ -82,7 +82,7 @@ class MicroBatch:
             positions = given.positions[given.source]
         else:
             positions = given[0].flatten().numpy()
-        images = budget.cost_of_images(images_in_row(self.pieces, self.inputs).values())
+        images = budget.cost_of_images(images_in_row(self.samples, self.inputs).values())
         return float((budget.cost(positions + 1) - budget.cost(positions)).sum()) + images
 
     def on_device(self, device: torch.device, metadata: DPMetadata) -> "MicroBatch":
@@ -109,24 +109,24 @@ def collate_pass(
     images: ImageFeed | None = None,
 ) -> MicroBatch:
     """The pass's tensors, on the host. Without `images` it has no pixels, and is only counted."""
-    samples = [batch.fetch(piece.example)[piece.side] for piece in plan.pieces]
+    samples = batch.samples_in([plan])
     if not samples:  # The filler has a target, so that its loss is finite, and it counts for 0.
         filler = filler_sample(IDLE_TOKENS, 0, 0, keep_columns)
-        return MicroBatch(plan=plan, inputs=collate([filler], filler=IDLE_TOKENS), pieces=[])
+        return MicroBatch(plan=plan, inputs=collate([filler], filler=IDLE_TOKENS), samples=[])
     if plan.past is None:
         shares = rules.share_prefixes and all(sample.can_share for sample in samples)
         samples = list(map(images.positioned, samples)) if images else samples
         inputs = collate(samples, share_prefixes=shares)
         inputs |= media_inputs(samples, inputs, images.decode) if images else {}
-        return MicroBatch(plan=plan, inputs=inputs, pieces=samples)
+        return MicroBatch(plan=plan, inputs=inputs, samples=samples)
     pairs = list(zip(samples, plan.pieces, strict=True))
     pieces = [sample.piece(piece.start, piece.stop or len(sample)) for sample, piece in pairs]
     if isinstance(plan.past, OtherRanks):
-        return MicroBatch(plan=plan, inputs=collate_pieces(pieces), pieces=pieces)
+        return MicroBatch(plan=plan, inputs=collate_pieces(pieces), samples=pieces)
     # In a row that came packed, a piece that begins with the second sample continues nothing.
     depths = [piece.start * (piece.start < sample.segment_lengths[0]) for sample, piece in pairs]
     inputs, previous = (collate_branches if plan.chunk is None else collate_chunk)(pieces, depths)
-    return MicroBatch(plan=plan, inputs=inputs, pieces=pieces, previous=previous)
+    return MicroBatch(plan=plan, inputs=inputs, samples=pieces, previous=previous)
 
 
 def with_carries(micro_batches: list[MicroBatch]) -> list[MicroBatch]:

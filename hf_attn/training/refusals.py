@@ -13,6 +13,7 @@ from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.integration.layout import Arguments, layout_in, request_in
 from hf_attn.models.parts import model_parts
 from hf_attn.packing.collator import ModelInputs, PackingCollator
+from hf_attn.parallel.ranks import is_sharded
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.objectives.base import Objective
 from hf_attn.training.objectives.tokens import NextToken
@@ -28,10 +29,10 @@ def check_arguments(args: TrainingArguments, model: nn.Module | None, collator: 
             "PackedTrainer packs the samples itself: leave out data_collator. Put labels in the "
             "data set, and share_prefixes in the arguments."
         )
-    is_sharded = getattr(model, "_device_mesh", None) is not None
-    if is_sharded and not hasattr(model, "is_distributed_loading_by_transformers"):
+    has_layout = getattr(model, "_device_mesh", None) is not None
+    if has_layout and not hasattr(model, "is_distributed_loading_by_transformers"):
         raise InputError("this Trainer cannot train with a DistributedConfig: upgrade transformers")
-    is_sharded |= args.expert_parallel > 1
+    has_shards = args.expert_parallel > 1 or (model is not None and is_sharded(model))
     layout, optimizer = args.parallelism_config, OptimizerNames(args.optim).value
     shard = "load the model with distributed_config=DistributedConfig(fsdp_size=N), or use --shard"
     refused = {
@@ -41,7 +42,7 @@ def check_arguments(args: TrainingArguments, model: nn.Module | None, collator: 
         "context or sequence parallelism in parallelism_config: use context_parallel": layout
         and (layout.cp_enabled or layout.sp_enabled),
         "auto_find_batch_size: lower max_tokens to save memory": args.auto_find_batch_size,
-        "Adafactor on a sharded model": is_sharded and optimizer == "adafactor",
+        "Adafactor on a sharded model": has_shards and optimizer == "adafactor",
         "dataloader_drop_last: every sample counts": args.dataloader_drop_last,
         f"optim={optimizer}, which updates weights in each backward": any(
             word in optimizer for word in ("lomo", "layerwise")
@@ -60,9 +61,8 @@ def check_arguments(args: TrainingArguments, model: nn.Module | None, collator: 
 
 def shardable(model: nn.Module | None, named: dict[str, Any]) -> nn.Module:
     """The model, if its weights may be replaced by shards. `named` holds Trainer's keywords."""
-    is_sharded = getattr(model, "_device_mesh", None) is not None
-    has_optimizer = any(named.get("optimizers", ())) and not is_sharded
-    if model is None or named.get("model_init") or has_optimizer:
+    has_optimizer = any(named.get("optimizers", ()))
+    if model is None or named.get("model_init") or (has_optimizer and not is_sharded(model)):
         raise InputError(
             "expert_parallel shards the model that it is given, so it takes neither model_init nor "
             "an optimizer that is already made. Leave them out, or use optimizer_cls_and_kwargs."

@@ -24,10 +24,10 @@ from hf_attn.errors import UnsupportedError
 from hf_attn.integration.layout import Arguments, Call
 from hf_attn.models.parts import model_parts
 from hf_attn.packing.prefix_tree import PrefixTree
-from hf_attn.parallel.metadata import DPMetadata
+from hf_attn.parallel.metadata import DPMetadata, gather_one_each
 from hf_attn.patches.forwards import is_like
 from hf_attn.patches.fused_loss import router_weight
-from hf_attn.patches.memory import decoder_layers
+from hf_attn.patches.memory_estimate import decoder_layers
 from hf_attn.planning.passes import EarlierPasses, Pass, Piece, Purpose
 from hf_attn.training.micro_batch import MicroBatch
 from hf_attn.training.objectives.base import targets_or_one
@@ -131,8 +131,7 @@ class RouterLoss:
         if self._choices is None:
             is_counted = self._batch.plan.pieces in self._seeds
             own = self._own_choices + choices * (not is_counted)
-            with self._metadata.sized([1] * len(self._metadata.tokens)):
-                self._choices = self._metadata.all_gather(own[None]).sum(dim=0)
+            self._choices = gather_one_each(own, self._metadata).sum(dim=0)
         rows = self._choices.sum() / self._top_k
         return len(choices) * (self._choices / rows * probabilities).sum() / rows
 
@@ -144,12 +143,12 @@ class RouterLoss:
     def _copies(self) -> Ints:
         """For each token that the pass computes, the number of samples that hold it."""
         batch, tree = self._batch, self._batch.inputs["position_ids"]
-        if not batch.pieces or not isinstance(tree, PrefixTree):
-            return np.full(batch.tokens, bool(batch.pieces), np.int64)
+        if not batch.samples or not isinstance(tree, PrefixTree):
+            return np.full(batch.tokens, bool(batch.samples), np.int64)
         if batch.plan.chunk is None:
             return np.bincount(tree.path)
         # A chunk's longest piece is all of it. Other samples have pieces only at their targets.
-        lengths = np.array([len(piece) for piece in batch.pieces])
+        lengths = np.array([len(sample) for sample in batch.samples])
         whole = tree.path[lengths[: lengths.argmax()].sum() :][: lengths.max()]
         places = batch.plan.pieces[lengths.argmax()].start + np.arange(len(whole))
         reach = np.sort(list(self._reach[batch.plan.chunk].values()))

@@ -22,6 +22,7 @@ from hf_attn.packing.sample import (
     read_sample,
 )
 from hf_attn.planning.passes import Example
+from hf_attn.training.arguments import PackingOptions
 
 ONE_SAMPLE = ("sample",)  # the sides of a row that is no pair
 WHOLE = -1  # in place of its start, for an example whose row was not split
@@ -73,6 +74,26 @@ class RowReader:
     evaluating: bool = False  # The rows keep their order, whatever their groups.
     keep_all: bool = False  # for predictions: one example a row, with a target or without
 
+    @classmethod
+    def of(
+        cls,
+        config: PreTrainedConfig,
+        options: PackingOptions,
+        sides: tuple[str, ...],
+        *,
+        evaluating: bool = False,
+    ) -> "RowReader":
+        """For a text decoder's config."""
+        return cls(
+            max_length=options.max_length or context_length(config),
+            overlong=options.overlong,
+            vocabulary=config.vocab_size,
+            group_column=None if evaluating else options.group_column,
+            keep_columns=tuple(options.keep_columns or ()),
+            sides=sides,
+            evaluating=evaluating,
+        )
+
     def split_row(self, row: Row, where: str) -> list[Columns]:
         """The columns of each side. A pair's are `chosen_input_ids`, `chosen_labels` and so on."""
         if self.sides == ONE_SAMPLE:
@@ -105,12 +126,8 @@ class RowReader:
                 )
         return example
 
-    def examples(self, row: Row, number: int, counts: RowCounts) -> list[Example]:
-        """What is trained on: none if the row is dropped, and several if it is split."""
-        return list(self.pieces(row, number, counts).values())
-
-    def pieces(self, row: Row, number: int, counts: RowCounts) -> dict[int, Example]:
-        """The row's examples, by the token at which each starts."""
+    def examples(self, row: Row, number: int, counts: RowCounts) -> dict[int, Example]:
+        """What is trained on, by the token at which it starts. A row that is split has several."""
         kept = {}
         for start, example in self._within_limit(row, row_name(row, number), counts).items():
             if self.keep_all or all(sample.targets for sample in example):
@@ -120,8 +137,8 @@ class RowReader:
                 counts.lost_tokens += count_tokens(example)
         return kept
 
-    def can_read_pieces(self, row: Row) -> bool:
-        """Whether `read_piece` suits this row: it is neither padded, packed nor nested."""
+    def can_read_windows(self, row: Row) -> bool:
+        """Whether `read_window` suits this row: it is neither padded, packed nor nested."""
         columns = as_columns(row)
         return (
             all(columns.get(name) is None for name in BOUNDARY_COLUMNS)
@@ -129,14 +146,14 @@ class RowReader:
             and bool(np.all(np.asarray(self._per_token(columns).get("attention_mask", 1)) == 1))
         )
 
-    def read_piece(self, row: Row, number: int, start: int) -> Example:
-        """One piece of a split row, in a time that does not grow with the row."""
+    def read_window(self, row: Row, number: int, start: int) -> Example:
+        """One example of a split row, in a time that does not grow with the row."""
         window = slice(start, start + (self.max_length or 0))
-        piece = {
+        columns = {
             name: values[window] if _is_sequence(values) and len(values) > 1 else values
             for name, values in self._per_token(as_columns(row)).items()
         }
-        return self.read(piece, row_name(row, number))
+        return self.read(columns, row_name(row, number))
 
     def _per_token(self, columns: Columns) -> Columns:
         names = (*TOKEN_COLUMNS, *self.keep_columns)
@@ -164,7 +181,7 @@ class RowReader:
                     'would lose their prompts. Use overlong="truncate" or "drop".'
                 )
             counts.split_samples += 1
-            # Pieces overlap by a token, since the first of each is no target.
+            # Windows overlap by a token, since the first of each is no target.
             return {x: (example[0].cut(x, x + limit),) for x in range(0, longest - 1, limit - 1)}
         truncated = tuple(sample.truncated(limit) for sample in example)
         counts.truncated_samples += 1

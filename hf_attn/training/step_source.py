@@ -7,7 +7,6 @@ from functools import cached_property
 
 from accelerate import Accelerator
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig
 
 from hf_attn.attention.seq_info import ForwardMode
@@ -18,8 +17,8 @@ from hf_attn.models.capabilities import capabilities
 from hf_attn.models.parts import model_parts, spread_over
 from hf_attn.models.widths import layer_widths
 from hf_attn.parallel.metadata import DPMetadata, Work, gather_work
-from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
-from hf_attn.patches import memory
+from hf_attn.parallel.ranks import Ranks, from_all, fsdp_units, tensor_parallel_size
+from hf_attn.patches.memory_estimate import Estimate, decoder_layers
 from hf_attn.planning.cost import Budget
 from hf_attn.planning.epoch import StepSize
 from hf_attn.planning.passes import GlobalBatch, OtherRanks, Pass, Purpose, Rules, StepPlan
@@ -38,7 +37,7 @@ from hf_attn.training.micro_batch import (
 )
 from hf_attn.training.objectives.base import Objective
 from hf_attn.training.router_loss import RouterLoss, has_router_loss
-from hf_attn.training.rows import RowReader, context_length
+from hf_attn.training.rows import RowReader
 from hf_attn.training.step import Step
 
 CPU_TOKENS = 1024  # Larger forwards are no faster on a CPU, and need more memory.
@@ -83,7 +82,7 @@ class StepSource:
         self.objective = objective
         self.options = replace(options, seed=None) if evaluating else options
         self.ranks = Ranks(accelerator.num_processes, tensor_parallel_size(root, accelerator))
-        self.is_sharded = any(isinstance(module, FSDPModule) for module in model.modules())
+        self.has_fsdp = bool(fsdp_units(model))
         self.rules = rules_for(model, options, objective, self.ranks.count, evaluating=evaluating)
         if options.share_prefixes and can.why_not_share:
             warnings.warn(f"hf_attn: share_prefixes is off, as {can.why_not_share}.", stacklevel=3)
@@ -94,15 +93,9 @@ class StepSource:
             )
         if self.rules.context_parallel:
             self.ranks.exchange_group()  # which all ranks must make at once
-        reader = RowReader(
-            max_length=options.max_length or context_length(decoder.config),
-            overlong=options.overlong,
-            vocabulary=decoder.config.vocab_size,
-            group_column=None if evaluating else options.group_column,
-            keep_columns=tuple(options.keep_columns or ()),
-            sides=objective.sides,
+        reader = replace(
+            RowReader.of(decoder.config, options, objective.sides, evaluating=evaluating),
             text_only=self.rules.context_parallel and root.config is not decoder.config,
-            evaluating=evaluating,
             keep_all=predicting,
         )
         self.data = open_data(dataset, reader)
@@ -168,7 +161,7 @@ class StepSource:
         """Plan a step, collate this rank's passes, and tell the other ranks what they hold."""
         plan = plan_step(batch, self.budget, self.rules)
         passes, device = plan[self.ranks.index], self.accelerator.device
-        if isinstance(passes[-1].past, OtherRanks) and self.rules.backward and not self.is_sharded:
+        if isinstance(passes[-1].past, OtherRanks) and self.rules.backward and not self.has_fsdp:
             # DDP's reductions and the exchange of keys could overtake each other, and NCCL would
             # hang. So an idle pass carries the reduction.
             passes = [*passes, Pass()]
@@ -176,7 +169,7 @@ class StepSource:
         kept = self.data.reader.keep_columns
         own = [collate_pass(batch, one, self.rules, kept, self._images) for one in passes]
         own = [with_key_exchange(one, batch, self.ranks) for one in with_carries(own)]
-        if self.is_sharded and self._images.sees_images:
+        if self.has_fsdp and self._images.sees_images:
             own = [
                 replace(one, idle_tower=self._images.idle_tower(batch, one.plan, of_all_ranks))
                 for one, of_all_ranks in zip(own, zip(*plan, strict=True), strict=True)
@@ -236,7 +229,7 @@ class StepSource:
     def _default_max_tokens(self, longest: int) -> int:
         if self.accelerator.device.type != "cuda":
             return cpu_max_tokens(longest, self.rules)
-        estimate = memory.Estimate.of(self.model, self.accelerator)
+        estimate = Estimate.of(self.model, self.accelerator)
         return min(from_all(estimate.default_max_tokens()))
 
     def _evaluation_size(self) -> StepSize:
@@ -246,11 +239,11 @@ class StepSource:
         return StepSize(tokens=tokens * self.ranks.count, samples=0)
 
     def _work(self, batch: GlobalBatch, micro_batches: list[MicroBatch]) -> Work:
-        busy = [x for x in micro_batches if x.pieces and x.plan.purpose is Purpose.LOSS]
+        busy = [x for x in micro_batches if x.samples and x.plan.purpose is Purpose.LOSS]
         lengths: list[int] = []
         for one in busy:
             whole = [sample for index in one.plan.examples for sample in batch.fetch(index)]
-            lengths += map(len, one.pieces if isinstance(one.plan.past, OtherRanks) else whole)
+            lengths += map(len, one.samples if isinstance(one.plan.past, OtherRanks) else whole)
         return Work(
             lengths=lengths,
             samples=self.rules.sides * sum(len(one.plan.examples) for one in busy),
@@ -263,7 +256,7 @@ class StepSource:
 
     def _check_agreement(self, batch: GlobalBatch) -> None:
         own = (batch.checksum, self.options.seed, self.size, self.budget, self.rules, self.place)
-        layers = [x.gradient_checkpointing for x in memory.decoder_layers(self.model)]
+        layers = [x.gradient_checkpointing for x in decoder_layers(self.model)]
         settings, checkpointed = zip(*from_all((own, layers)), strict=True)
         if any(other != own for other in settings):
             raise InputError(

@@ -21,10 +21,10 @@ from transformers.trainer_utils import EvalLoopOutput, SaveStrategy, TrainOutput
 from hf_attn.attention.selection import agree_on_kernels
 from hf_attn.errors import InputError
 from hf_attn.models.parts import model_parts, uses_experts_interface
-from hf_attn.parallel.ranks import Ranks, from_all, tensor_parallel_size
+from hf_attn.parallel.ranks import Ranks, from_all, is_sharded, tensor_parallel_size
 from hf_attn.patches.apply import patched
 from hf_attn.patches.fused_loss import has_known_forward
-from hf_attn.training import checkpoints, evaluation, expert_parallel, finite, refusals, sharded
+from hf_attn.training import checkpoints, evaluation, expert_parallel, finite, refusals
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.compile import compiles_by_layer, compiling_if_asked
 from hf_attn.training.dataset import IndexedData, Rows
@@ -239,7 +239,7 @@ class PackedTrainer(Trainer):
         if step.expert_load is not None and (load := step.expert_load.busiest) is not None:
             self.meter.add_metrics([{"busiest_expert": load / step.loss_scale}], loss_count=0)
         self._pass_losses = [
-            finite.PassLoss([piece.where for piece in batch.pieces], loss.total)
+            finite.PassLoss([sample.where for sample in batch.samples], loss.total)
             for batch, loss in losses
         ]
         return torch.stack([loss.total for _, loss in losses]).sum()
@@ -253,7 +253,7 @@ class PackedTrainer(Trainer):
             if is_own or not has_known_forward(model_parts(self.model)[0]):
                 hooks.enter_context(refusals.requiring_boundaries(self.model, batch.inputs))
             loss = self._objective.loss(model, batch)
-        if batch.pieces or batch.plan.examples:
+        if batch.samples or batch.plan.examples:
             return loss
         # An idle pass counts for nothing, but other ranks wait for its backward.
         sums = {name: 0 * value for name, value in loss.metric_sums.items()}
@@ -448,8 +448,8 @@ class PackedTrainer(Trainer):
             state = self._steps.state_dict() | {
                 "samples_per_rank": self.args.samples_per_rank,
                 "run_started": self._started,
-                "sharded": sharded.is_sharded(self.model),
-                "optimized": sharded.optimized_names(self.model, self.optimizer),
+                "sharded": is_sharded(self.model),
+                "optimized": checkpoints.optimized_names(self.model, self.optimizer),
             }
             checkpoints.begin(folder, state, only_model=self.args.save_only_model)
             if self._objective.reference is not None:
@@ -459,20 +459,22 @@ class PackedTrainer(Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         folder = Path(output_dir) if self.args.should_save else None
-        sharded.save_optimizer_and_scheduler(self.optimizer, self.lr_scheduler, folder)
+        checkpoints.save_optimizer_and_scheduler(self.optimizer, self.lr_scheduler, folder)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         folder = Path(str(checkpoint))
-        sharded.load_optimizer_and_scheduler(self.model, self.optimizer, self.lr_scheduler, folder)
+        checkpoints.load_optimizer_and_scheduler(
+            self.model, self.optimizer, self.lr_scheduler, folder
+        )
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not sharded.load_converted_weights(self.model, Path(resume_from_checkpoint)):
+        if not checkpoints.load_converted_weights(self.model, Path(resume_from_checkpoint)):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
         self.accelerator.wait_for_everyone()
         best = Path(str(self.state.best_model_checkpoint))
-        if not sharded.load_converted_weights(self.model, best):
+        if not checkpoints.load_converted_weights(self.model, best):
             super()._load_best_model()
 
     def _build_accelerator_args(self, **kwargs: object) -> dict[str, Any]:

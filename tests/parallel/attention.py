@@ -33,7 +33,7 @@ def sliced_forwards(lengths, ranks, max_tokens):
     for one in plan_step(batch, Budget(ranks=ranks, max_tokens=max_tokens), rules)[place.index]:
         own = with_key_exchange(collate_pass(batch, one, rules), batch, place)
         if own.remote is not None:
-            yield own.remote, own.inputs["input_ids"][0] if own.pieces else torch.full((2,), -1)
+            yield own.remote, own.inputs["input_ids"][0] if own.samples else torch.full((2,), -1)
 
 
 def as_row(tokens):

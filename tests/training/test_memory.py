@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_attn import PackedTrainer
-from hf_attn.patches.memory import checkpointed_layers
+from hf_attn.patches.memory_estimate import checkpointed_layers
 from hf_attn.training.memory import is_out_of_memory
 from hf_attn.training.objectives.preference import DPO
 from tests.short_runs import arguments, assert_same_weights, dataset, load, pairs, weights

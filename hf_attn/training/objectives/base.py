@@ -26,7 +26,7 @@ class Loss(NamedTuple):
 
 def targets_or_one(batch: MicroBatch) -> int:
     """The weight of a pass's mean loss. Tokens without a target may still have a router loss."""
-    return max(batch.targets, 1) if batch.pieces else 0
+    return max(batch.targets, 1) if batch.samples else 0
 
 
 class Objective:

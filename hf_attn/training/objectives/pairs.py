@@ -139,7 +139,7 @@ class PairObjective(Objective, ABC):
         if isinstance(batch.plan.past, EarlierPasses):
             by_token = token_logprobs(model, batch.inputs)[0, 1:]
             places = [2 * piece.example + piece.side for piece in batch.plan.pieces]
-            values, samples = by_token, np.repeat(places, [len(piece) for piece in batch.pieces])
+            values, samples = by_token, np.repeat(places, list(map(len, batch.samples)))
         else:  # Of a sample that is cut over the ranks, this gives one rank the whole sum.
             values = sequence_logprobs(model, batch.inputs)
             samples = (2 * np.array(batch.plan.examples, np.int64)[:, None] + (0, 1)).ravel()

@@ -13,7 +13,7 @@ from transformers import Qwen3MoeForCausalLM
 import hf_attn
 from hf_attn.layers.four_bits import BLOCK, SCALES_BLOCK, FourBitStack
 from hf_attn.patches import experts
-from hf_attn.patches.memory import Estimate
+from hf_attn.patches.memory_estimate import Estimate
 from hf_attn.runs.lora_targets import set_default_targets, set_dropout
 from hf_attn.training import finite
 from tests.pretend_gpu.device import GPU, H100

@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import hf_attn
-from hf_attn.patches.memory import MOST_TOKENS, Estimate
+from hf_attn.patches.memory_estimate import MOST_TOKENS, Estimate
 from hf_attn.training import finite
 from tests.pretend_gpu.device import GPU, H100, T4
 from tests.short_runs import arguments, assert_same_weights, dataset, load, weights

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hf_attn import PackingCollator, patch
 from hf_attn.layers import offload
 from hf_attn.patches.lean_layers import offload_above
-from hf_attn.patches.memory import Estimate, decoder_layers
+from hf_attn.patches.memory_estimate import Estimate, decoder_layers
 from tests.helpers import assert_same, assert_same_gradients, random_samples
 from tests.layers.common import loaded, saved, with_lora
 from tests.pretend_gpu.device import GPU, H100

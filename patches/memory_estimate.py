@@ -19,6 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from hf_attn.layers.experts import ALIGNMENT
 from hf_attn.models.parts import model_parts, spread_over
 from hf_attn.models.widths import layer_widths
+from hf_attn.parallel.ranks import is_sharded
 from hf_attn.patches import lean_layers
 from hf_attn.patches.experts import routable, stack_names
 
@@ -170,7 +171,7 @@ class Estimate:
         """For each GPU: the bytes that do not grow with the forward, and its parameters."""
         own, ranks = self.device.index or 0, dist.get_world_size() if dist.is_initialized() else 1
         weights = list(self.model.parameters())
-        sharded = any(isinstance(weight, DTensor) for weight in weights)
+        sharded = is_sharded(self.model)
         share = 1.0  # of each weight that it sees, which this GPU would hold
         if self.supposed:
             ranks, sharded = self.supposed.ranks, self.supposed.is_sharded
