@@ -16,8 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_attn.bench.measure import Table, Work, in_fresh_process, race
 from hf_attn.bench.setup import Setup
-from hf_attn.data.batches import CHUNK_ROWS, worker_count
-from hf_attn.data.load import load_samples
+from hf_attn.data.load import CHUNK_ROWS, load_samples, worker_count
 from hf_attn.data.shapes.messages import Message
 from hf_attn.planning.epoch import StepSize
 from hf_attn.training.dataset import open_data

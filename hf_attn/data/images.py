@@ -1,8 +1,13 @@
-"""Checking a conversation's images, and giving each the tokens that the model's processor does."""
+"""A record's images: where they stand, whether they can be read, and the tokens that each gets.
 
+A message with images has an `IMAGE_MARK` in its content for each, and lists them under `images`.
+"""
+
+import base64
 import hashlib
 import io
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
@@ -12,20 +17,29 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
+from urllib.parse import unquote, urlparse
 
 import transformers
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from hf_attn.data.chat.targets import SampleText, TargetFinder
-from hf_attn.data.records import Report
-from hf_attn.data.shapes.image_parts import file_or_content
-from hf_attn.data.shapes.messages import Message
+from hf_attn.data.chat.targets import Note, SampleText, TargetFinder
+from hf_attn.data.records import JsonObject, Report, cache_folder, is_blank, is_null, parsed
+from hf_attn.data.shapes.columns import Columns
+from hf_attn.data.shapes.conversations import Conversation
+from hf_attn.data.shapes.messages import IMAGE_MARK, Message
 from hf_attn.errors import InputError, UnsupportedError, as_input_error
 from hf_attn.packing import pixels
 from hf_attn.packing.pixels import ImageRef
 
 MAX_BYTES = 2**28  # of an image's file
 NEEDS_EXTRA = "Images need Pillow, and most processors torchvision: pip install 'hf-attn[vision]'"
+COLUMN = re.compile(r"(image|img)s?(_(url|path|file)s?)?")
+PLACEHOLDER = "<image>"
+FILE_NAME = re.compile(r"(?is)data:image/.*|[^\n]{1,300}\.(png|jpe?g|webp|gif|bmp|tiff?|avif)")
+# The keys under which a part or a cell holds its image, with the content before a mere name.
+ENCODED = ("base64", "data")
+HOLDERS = "bytes base64 data image image_url source inline_data inlineData url path value".split()
+BASE64 = re.compile(r"data:[^,]{0,100};base64,|(?=(/9j/|iVBORw0K|R0lGOD|UklGR)[\w+/=\s]{30,}\Z)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +107,13 @@ class ImageReader:
             raise UnsupportedError("images need a chat template. Give one with --chat_template.")
         return TargetFinder(tokenizer, self.variables)
 
+    def samples(
+        self, record: Conversation, folder: Path, train_on: str, report: Report, note: Note
+    ) -> list[SampleText]:
+        messages, images = self.read(record.messages, folder, report)
+        texts = self.finder.samples(record._replace(messages=messages), train_on, note)
+        return [self.expanded(text, images) for text in texts]
+
     def read(
         self, messages: list[Message], folder: Path, report: Report
     ) -> tuple[list[Message], list[ReadImage]]:
@@ -131,7 +152,7 @@ class ImageReader:
         if hasattr(image, "getexif"):  # one of Pillow's, from a stream or a transform
             image.save(stored := io.BytesIO(), "TIFF", exif=image.getexif(), compression="tiff_lzw")
             image = stored.getvalue()
-        if isinstance(found := file_or_content(image, folder), Path):
+        if isinstance(found := _file_or_content(image, folder), Path):
             path, name = found.absolute(), str(found)
             with as_input_error(f"cannot read the image {name:.300}", OSError, ValueError):
                 report.rest_on(path)
@@ -148,7 +169,7 @@ class ImageReader:
         if checksum not in self._by_checksum:
             self._by_checksum[checksum] = self._measure(content, checksum, name)
         if not isinstance(found, Path):  # It needs a file of its own, to be read when it is due.
-            path = _cache_folder("images") / checksum
+            path = cache_folder("images") / checksum
             if not (path.is_file() and path.read_bytes() == content):
                 _write_whole(path, lambda unfinished: unfinished.write_bytes(content))
             report.rest_on(path)
@@ -180,7 +201,7 @@ class ImageReader:
     @cached_property
     def _folder(self) -> Path:
         """Where the processor is saved, so that whoever gets a row can make its pixels."""
-        processor, folder = self.processor, _cache_folder("processors") / self.key
+        processor, folder = self.processor, cache_folder("processors") / self.key
 
         def save(unfinished: Path) -> None:
             processor.save_pretrained(unfinished)
@@ -195,17 +216,127 @@ class ImageReader:
         return UnsupportedError(f"this model's processor is not supported, as {reason}.")
 
 
-def _cache_folder(name: str) -> Path:
-    import datasets  # slow to import
-
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "hf_attn", name).absolute()
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
 def _write_whole(path: Path, write: Callable[[Path], object]) -> None:
     """Other processes may write the same file or folder at the same time."""
     with TemporaryDirectory(dir=path.parent) as scratch:
         write(unfinished := Path(scratch, path.name))
         with suppress(*[OSError] * unfinished.is_dir()):  # A folder that is there stays.
             unfinished.replace(path)
+
+
+def pop_column(fields: JsonObject) -> tuple[str, list[Any]]:
+    """The name of the record's column of images, and those. It is removed from `fields`."""
+    cells = {name: fields.pop(name) for name in list(filter(COLUMN.fullmatch, fields))}
+    names = [name for name, cell in cells.items() if not is_blank(cell)]
+    if len(names) > 1:
+        raise InputError(
+            f"{names[0]} and {names[1]} both hold images. Leave one out: --columns {names[1]}="
+        )
+    name, cell = (names[0], cells[names[0]]) if names else ("images", [])
+    if isinstance(cell, str) and cell.startswith("[") and cell.rstrip().endswith("]"):
+        cell = parsed(cell, name)
+    return name, [x for x in (cell if isinstance(cell, list) else [cell]) if not is_null(x)]
+
+
+def check_none_is_meant(conversation: Conversation, record: JsonObject, columns: Columns) -> None:
+    """Refuse a record without images that looks as if it should have one."""
+    for name, cell in record.items():
+        first = cell[0] if isinstance(cell, list) and cell else cell
+        if isinstance(first, str) and FILE_NAME.fullmatch(first):
+            columns.check_media_is_read(name)
+    asked = (x["content"] for x in conversation.messages if x["role"] == "user")
+    lines = (line.strip() for text in asked if PLACEHOLDER in text for line in text.splitlines())
+    if not any(map(COLUMN.fullmatch, columns.left_out)) and any(
+        line.startswith(PLACEHOLDER) or line.endswith(PLACEHOLDER) for line in lines
+    ):
+        raise InputError(
+            f"a question has {PLACEHOLDER}, and the row has no image. Map its column, as in "
+            "--columns images=photo, or take the tag for text: --columns images="
+        )
+
+
+def with_images(
+    conversation: Conversation, named_column: tuple[str, list[Any]], *, can_see: bool
+) -> Conversation | None:
+    """The column's images go into the empty parts, or to each `<image>`, or else at the start.
+
+    None if the conversation has no image at all.
+    """
+    messages, (name, column) = conversation.messages, named_column
+    if not (has_parts := any("images" in message for message in messages)) and not column:
+        return None
+    if not can_see:
+        raise InputError(
+            "images need a model that sees, and this one reads only text. Use another (in "
+            f"Python, pass its processor), or do without them: --columns {name}="
+        )
+    if not has_parts:
+        messages = _with_empty_parts(messages, len(column))
+    empty = [x for message in messages for x in message.get("images", ()) if _held(x) is None]
+    numbers = [part.get("index", n) for n, part in enumerate(empty)]
+    if any(n not in range(len(column)) for n in numbers) or len(set(numbers)) < len(column):
+        raise InputError(
+            f"the messages have {len(empty)} empty places for images, and the images column has "
+            f"{len(column)}. Give each image one empty image part, or one {PLACEHOLDER}."
+        )
+    remaining, filled = (column[int(n)] for n in numbers), []
+    for number, message in enumerate(messages, start=1):
+        if parts := message.get("images"):
+            if message["role"] == "assistant":
+                raise InputError(
+                    "images cannot be in a reply. Move them to a question, or do without all: "
+                    "--columns images="
+                )
+            if message["content"].count(IMAGE_MARK) != len(parts):
+                raise InputError(
+                    f"message {number} has the noncharacter {IMAGE_MARK!a}. Remove it."
+                )
+            images = [next(remaining) if _held(part) is None else part for part in parts]
+            message = message | {"images": images}
+        filled.append(message)
+    return conversation._replace(messages=filled, as_text=None)
+
+
+def _with_empty_parts(messages: list[Message], count: int) -> list[Message]:
+    """A part for each `<image>` in a question. Without any, the first question gets `count`."""
+    asking = [n for n, message in enumerate(messages) if message["role"] != "assistant"]
+    texts = {n: text for n in asking if PLACEHOLDER in (text := messages[n]["content"])}
+    first = next((n for n in asking if messages[n]["role"] == "user"), None)
+    if not texts and first is not None:
+        texts[first] = PLACEHOLDER * count + messages[first]["content"]
+    messages = list(messages)
+    for n, text in texts.items():
+        parts: list[JsonObject] = [{}] * text.count(PLACEHOLDER)
+        marked = text.replace(PLACEHOLDER, IMAGE_MARK)
+        messages[n] = messages[n] | {"content": marked, "images": parts}
+    return messages
+
+
+def _held(value: Any) -> Any:
+    """What a part or a cell holds, however it is wrapped. None for an empty part."""
+    while isinstance(value, dict):
+        key = next((key for key in HOLDERS if not is_blank(value.get(key))), None)
+        value = value.get(key)
+        if key in ENCODED and isinstance(value, str) and not value.startswith("data:"):
+            return f"data:;base64,{value}"
+    return value
+
+
+def _file_or_content(image: object, folder: Path) -> Path | bytes:
+    """A relative path starts from `folder`. Nothing is fetched."""
+    value = _held(image)
+    if isinstance(value, bytes):
+        return value
+    if not isinstance(value, str) or not value.strip():
+        raise InputError(
+            f"an image must be a path, a data URL or a file's bytes, but is {image!r:.60}. If it "
+            "is none, leave its column out, as in --columns image="
+        )
+    if encoded := BASE64.match(value):
+        with as_input_error("an image's base64 is damaged", ValueError):
+            return base64.b64decode(unquote(value[encoded.end() :]) + "==")
+    if re.match(r"(?i)file://", value):
+        return Path(unquote(urlparse(value).path))
+    if re.match(r"\w\w+://", value):
+        raise InputError(f"{value:.200} is not fetched. Download the image, and give its path.")
+    return folder / Path(value.strip().replace("\\", "/")).expanduser()

@@ -1,7 +1,7 @@
 """Several sources as one: rows to hold out, and then any number of passes over the rest.
 
 Both are drawn in units, which are never divided: a group, the samples of one conversation, or else
-a single row. Units that have a row in common are held out together.
+a single row. Units that have a row or a picture in common are held out together.
 """
 
 import heapq
@@ -102,27 +102,44 @@ def _set_aside(
     wanted = int(sampling.holdout) or math.ceil(round(sampling.holdout * len(drawn), 6))
     if wanted and sampling.keep_copies_together:
         tokens = np.concatenate([fingerprints(source.rows) for source in sources])
-        records = _units(sources, "where")
-        turns = _turns_with_copies(turns, records[drawn], tokens[drawn], wanted)
+        keys = (turns, _units(sources, "where")[drawn], tokens[drawn])
+        links = [(np.arange(len(drawn)), each) for each in keys]
+        turns = _turns_with_copies(turns, [*links, _pictures(sources, drawn)], wanted)
     is_held = turns <= np.sort(turns)[:wanted].max(initial=-1)
     if is_held.all():
         raise InputError(
             f"nothing to train on: the data gives {len(drawn)} samples, and --holdout is "
-            f"{sampling.holdout:g}"
+            f"{sampling.holdout:g}. Samples with the same tokens or the same picture are held out "
+            "together, unless --keep_copies_together is false."
         )
     return np.sort(drawn[~is_held]), np.sort(drawn[is_held])
 
 
-def _turns_with_copies(turns: Ints, records: Ints, tokens: Ints, wanted: int) -> Ints:
-    """Rows that share a turn, a record or their tokens, directly or not, get their first turn."""
-    links = [np.unique(keys, return_inverse=True)[1] for keys in (turns, records, tokens)]
-    joined, before = turns, turns - 1
+def _pictures(sources: list[Weighted[Dataset]], drawn: Ints) -> tuple[Ints, Ints]:
+    """For each image of the drawn rows: the row's place among those, and a number for the image."""
+    name = next((x for x in sources[0].rows.column_names if x.endswith(IMAGES)), None)
+    listed = (
+        [images for source in sources for images in source.rows.data[name].to_pylist()]
+        if name
+        else []
+    )
+    found = [
+        (n, hash(x)) for n, row in enumerate(drawn if name else ()) for x in _checksums(listed[row])
+    ]
+    places, keys = np.array(found, np.int64).reshape(-1, 2).T
+    return places, keys
+
+
+def _turns_with_copies(turns: Ints, links: list[tuple[Ints, Ints]], wanted: int) -> Ints:
+    """Rows that share a key, directly or not, get their first turn. A link is rows and keys."""
+    links = [(rows, np.unique(keys, return_inverse=True)[1]) for rows, keys in links]
+    joined, before = turns.copy(), turns - 1
     while not np.array_equal(joined, before):
-        before = joined
-        for groups in links:
+        before = joined.copy()
+        for rows, groups in links:
             earliest = np.full(len(groups), turns.max())
-            np.minimum.at(earliest, groups, joined)
-            joined = earliest[groups]
+            np.minimum.at(earliest, groups, joined[rows])
+            np.minimum.at(joined, rows, earliest[groups])
     # Copies that alone outnumber the hold-out come last, so that it stays varied.
     has_copies = np.isin(joined, joined[joined != turns])
     is_crowd = has_copies & (np.bincount(joined)[joined] > wanted)
@@ -145,8 +162,9 @@ def _checksums(images: list[Row] | None) -> tuple[str, ...]:
     return tuple(image["checksum"] for image in images or ())
 
 
-def _content(row: Row) -> tuple[object, ...]:
-    return (*row["input_ids"], *_checksums(row.get(IMAGES)))
+def _contents(unit: list[Row]) -> set[object]:
+    """What no training row may share with a held-out one: its pictures, or else its tokens."""
+    return {x for row in unit for x in _checksums(row.get(IMAGES)) or [tuple(row["input_ids"])]}
 
 
 def _passes(
@@ -167,15 +185,14 @@ class MixedStream(IterableDataset[Row]):
     """Streams that take turns, in proportion to their weights, until each has made its passes.
 
     Their lengths are unknown, so each gives an equal share of `holdout` and of `max_samples`, from
-    its start. Later copies of a held-out row are skipped.
+    its start. Later copies of a held-out row, and rows with its pictures, are skipped.
     """
 
     def __init__(self, sources: list[Weighted[Iterable[Row]]], sampling: Sampling) -> None:
         self.sources, self.sampling = sources, sampling
         units = (unit for n in range(len(sources)) for unit in self._units(n, held=True))
         self.held_out = [row for n, unit in enumerate(units) for row in _numbered(unit, n)]
-        kept_out = self.held_out if sampling.keep_copies_together else []
-        self._kept_out = set(map(_content, kept_out))
+        self._kept_out = _contents(self.held_out if sampling.keep_copies_together else [])
 
     def __iter__(self) -> Iterator[Row]:
         def timed(number: int) -> Iterator[tuple[float, list[Row]]]:
@@ -190,7 +207,7 @@ class MixedStream(IterableDataset[Row]):
         generator = random.Random(f"{self.sampling.seed} {number}")
         for lap in range(math.ceil(weight)):
             for unit in self._units(number, held=False):
-                is_copy = not self._kept_out.isdisjoint(map(_content, unit))
+                is_copy = not self._kept_out.isdisjoint(_contents(unit))
                 if generator.random() < weight - lap and not is_copy:
                     yield unit
 
@@ -205,7 +222,8 @@ class MixedStream(IterableDataset[Row]):
         column = sampling.group_column or TURN_GROUP
 
         def unit_of(row: Row) -> object:
-            return row.get(column, row["where"] if sampling.keep_copies_together else object())
+            together = _checksums(row.get(IMAGES)) or row["where"]
+            return row.get(column, together if sampling.keep_copies_together else object())
 
         for _, rows in groupby(islice(source.rows, limit), unit_of):
             unit = [row | name for row in rows]

@@ -15,18 +15,18 @@ MAX_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
 TOO_LARGE = f"the record is over the limit of {MAX_CHARACTERS:,} characters. Split it."
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
-SURROGATE = re.compile("[\ud800-\udfff]")  # also what surrogateescape makes of a bad byte
-NAME_THE_ENCODING = (
-    "Save it as UTF-8, or name its encoding: --encoding cp1252 for Excel's CSV. That flag holds "
-    "for all files, so beside others in UTF-8 give this one an encoding in a recipe."
-)
+FREE_BYTES = 2**27  # to which any compressed file may expand
+SURROGATE = re.compile("[\ud800-\udfff]")
+BAD_BYTE = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of one
+NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding: --encoding cp1252 for Excel's CSV."
 JsonObject = dict[str, Any]
 
 
 class Record(NamedTuple):
+    """One row of a source, as it was stored."""
+
     where: str  # for messages: the file and line
     fields: Any
-    problem: str | None = None  # why it cannot be read, where the rows after it still can
     from_arrow: bool = False  # Each of its objects has the keys of all the others, as nulls.
     folder: Path = Path()  # from which the paths of its images start
 
@@ -49,10 +49,12 @@ class Report:
         self.counts[what] = self.counts.get(what, 0) + count
         self.firsts.setdefault(what, where)
 
+    def findings(self) -> list[str]:
+        return [f"{what}: {n:,} (first: {self.firsts[what]})" for what, n in self.counts.items()]
+
     def warn(self, stacklevel: int) -> None:
-        for what, count in self.counts.items():
-            message = f"{what}: {count:,} (first: {self.firsts[what]})"
-            warnings.warn(message, stacklevel=stacklevel + 1)
+        for finding in self.findings():
+            warnings.warn(finding, stacklevel=stacklevel + 1)
 
 
 def stamp(path: Path) -> list[int]:
@@ -74,7 +76,7 @@ class WrittenNumber(float):
 
 
 class Unreadable(NamedTuple):
-    """Stands for a value that cannot be read, so that reading can go on past it."""
+    """Stands for a record or a value that cannot be read, so that reading can go on past it."""
 
     problem: str
 
@@ -123,11 +125,22 @@ def parsed(value: object, name: str) -> Any:
 
 
 def broken_text(text: str) -> str | None:
-    """What is wrong with a text that was read in the wrong encoding, or None."""
+    """What is wrong with a text that has something else than characters in it, or None."""
     if not (bad := SURROGATE.search(text)):
         return None
     near = text[max(bad.start() - 20, 0) : bad.end() + 5]
-    return f"there is a broken character in {near!a}. {NAME_THE_ENCODING}"
+    half = "It is half of a surrogate pair, as where an emoji was cut in two. Remove it."
+    fix = NAME_THE_ENCODING if BAD_BYTE.match(bad[0]) else half
+    return f"there is a broken character in {near!a}. {fix}"
+
+
+def check_expansion(path: Path, size: int, stored: int, limit: int = 100) -> None:
+    """Refuse a file of which `stored` bytes have expanded to a `size` that no real data does."""
+    if size > max(FREE_BYTES, limit * stored):
+        raise InputError(
+            f"{path} expands to over the limit of {limit:,} times its size. If that is as it "
+            "should be, save it as plain JSON Lines."
+        )
 
 
 def checked_size(root: object) -> int:
@@ -155,3 +168,11 @@ def checked_size(root: object) -> int:
         if not (level := below):
             return size
     raise InputError(TOO_DEEP)
+
+
+def cache_folder(name: str) -> Path:
+    import datasets  # slow to import
+
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "hf_attn", name).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,25 +1,23 @@
-"""What a `source` argument stands for: files, a data set, or a name."""
+"""What a `source` argument stands for, and which of its files and rows are the split to read."""
 
+import ast
 import glob
 import hashlib
 import io
 import os
 import platform
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sysconfig
+import tokenize
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from hf_attn.data.readers import docstrings
-from hf_attn.data.readers.csv_file import csv_records
-from hf_attn.data.readers.json_file import json_records
-from hf_attn.data.readers.parquet_file import check_no_unread_files, parquet_records, python_rows
-from hf_attn.data.readers.streams import read_lines
-from hf_attn.data.readers.text_file import text_records
-from hf_attn.data.readers.xlsx_file import xlsx_records
+from hf_attn.data.readers.files import COMPRESSIONS, SUFFIXES, TEXT, file_records, format_of
+from hf_attn.data.readers.parquet_file import columns_to_read, python_rows
 from hf_attn.data.records import Record, Report
 from hf_attn.data.shapes.columns import Columns
 from hf_attn.errors import InputError, as_input_error
@@ -30,28 +28,79 @@ if TYPE_CHECKING:
 AnyDataset: TypeAlias = "Dataset | IterableDataset"
 Location: TypeAlias = str | os.PathLike[str]
 SourceLike: TypeAlias = "Location | Sequence[Location] | AnyDataset | Mapping[str, AnyDataset]"
+Words = frozenset[str]
 
-JSON, CSV, TEXT = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".txt", ".md")
-SUFFIXES, COMPRESSIONS = (*JSON, *CSV, ".xlsx", ".parquet", *TEXT), (".gz", ".bz2", ".xz")
-HELD_OUT = {"test", "testing", "testset", "validation", "valid", "val", "dev", "eval", "evaluation"}
-HELD_OUT |= {"holdout", "heldout", "testdata", "validate", "valset", "devset", "evalset", "evals"}
+DOCSTRINGS = "stdlib-docstrings"
 HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")  # owner/name:configuration
 NOT_DATA = re.compile(  # What else lies in a folder is read, or refused.
-    r"(readme(.\w\w)?|licen[cs]e|dataset_infos?|makefile)(\.\w+)?|(\.|~\$).*"
-    r"|.*\.(pyc?|ipynb|sh|ya?ml|toml|ini|cfg|log|lock|bak|md5|sha\d+|cff|bib|png|jpe?g|gif|svg|webp)"
-    r"|thumbs\.db",
+    r"(readme(.\w\w)?|licen[cs]e|dataset_infos?|makefile)(\.\w+)?|(\.|~\$).*|thumbs\.db"
+    r"|.*\.(pyc?|ipynb|sh|ya?ml|toml|ini|cfg|log|lock|bak|md5|sha\d+|cff|bib|png|jpe?g|gif|svg|webp)",
     re.IGNORECASE,
 )
+HELD_OUT = {"test", "testing", "testset", "validation", "valid", "val", "dev", "eval", "evaluation"}
+HELD_OUT |= {"holdout", "heldout", "testdata", "validate", "valset", "devset", "evalset", "evals"}
+# Words that say nothing about what is in a file.
+FILLERS = {"train", "training", "data", "dataset", "set", "split", "part", "shard", "of", "my"}
+FILLERS |= {suffix.strip(".2") for suffix in SUFFIXES + COMPRESSIONS}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """Records that can be read any number of times."""
+    """Records that can be read any number of times: from files, a data set, or `DOCSTRINGS`."""
 
     name: str
-    records: Callable[[Columns, Report], Iterator[Record]]
-    identity: Callable[[], object]  # changes whenever the records do, however the path is spelled
+    split: str | None  # that which was asked for
+    has_split: bool = False  # Whether a name has chosen it. Otherwise only a column can.
     files: Sequence[Path] = ()
+    unread: Sequence[Path] = ()  # the files of other splits
+    encoding: str | None = None
+    dataset: "AnyDataset | None" = None
+
+    def records(self, columns: Columns, report: Report) -> Iterator[Record]:
+        """Unless `split` says which to read, held-out rows are refused beside others."""
+        for path in self.unread:
+            report.add("Files of another split, not read", str(path))
+        wanted, seen = words_in(self.split or "train"), set()
+        for record in self._all_records(columns, report):
+            if not isinstance(record.fields, dict):
+                yield record
+                continue
+            column, words = split_of(record, columns)
+            seen.add(is_held_out := bool(words & HELD_OUT))
+            if self.split is None and len(seen) > 1:
+                raise InputError(
+                    f"{record.where}: {self.name} has held-out rows beside others, by their "
+                    f"{column or 'split'} column. Choose with --split train, or with a source's "
+                    f"own split. Or read them all: --columns {column or 'split'}="
+                )
+            if "train" in wanted:
+                belongs = self.split is None or not is_held_out
+            elif not (belongs := self.has_split or words >= wanted) and column is None:
+                raise InputError(f"{self.name} has no split {self.split!r}. Leave split out.")
+            if belongs:
+                yield record
+            else:
+                report.add("Rows of another split, not read", record.where)
+
+    def _all_records(self, columns: Columns, report: Report) -> Iterator[Record]:
+        for path in self.files:
+            folder = path.parent
+            for where, fields, from_arrow, _ in file_records(path, self.encoding, columns, report):
+                yield Record(where, fields, from_arrow, folder)
+        if self.dataset is not None:
+            yield from _dataset_records(self.dataset, self.name, columns)
+        elif self.name == DOCSTRINGS:
+            yield from _docstring_records()
+
+    def identity(self) -> object:
+        """What changes whenever the records do, however their path is spelled."""
+        parts: list[object] = [self.split, self.has_split, self.encoding]
+        parts += [platform.python_version()] if self.name == DOCSTRINGS else []
+        parts += [(path.resolve(), format_of(path), checksum(path)) for path in self.files]
+        if self.dataset is not None:
+            stored = [Path(file["filename"]).resolve() for file in self.dataset.cache_files]
+            parts += [self.dataset._fingerprint, [(x, x.stat().st_mtime_ns) for x in stored]]
+        return parts, [path.resolve() for path in self.unread]
 
 
 def open_source(
@@ -60,38 +109,36 @@ def open_source(
     with as_input_error("encoding", LookupError):
         io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
     if isinstance(source, str | os.PathLike):
-        name = os.path.expanduser(source)
-        if name == docstrings.NAME:
-            _no_split(split, name)
-            records = docstrings.docstring_records
-            return Source(name=name, records=records, identity=platform.python_version)
-        if is_dataset(name):
-            return _open_dataset(_load_dataset(name, split, streaming), None, name)
+        if (name := os.path.expanduser(source)) == DOCSTRINGS:
+            return Source(name=name, split=split)
+        if HUB_NAME.fullmatch(name) and not (os.path.exists(name) or _is_known(Path(name))):
+            return _open_dataset(_from_hub(name, split, streaming), split, name, has_split=True)
+        if _is_saved_dataset(Path(name)):
+            import datasets  # slow to import
+
+            with as_input_error(f"the saved data set {name} is damaged", ValueError, KeyError):
+                return _open_dataset(datasets.load_from_disk(os.path.realpath(name)), split, name)
         source = [name]
-    if isinstance(source, list | tuple) and all(isinstance(s, str | os.PathLike) for s in source):
+    if isinstance(source, list | tuple) and all(isinstance(x, str | os.PathLike) for x in source):
         return _open_files([os.path.expanduser(path) for path in source], split, encoding)
-    import datasets
-
-    if isinstance(source, datasets.IterableDataset) and not streaming:
+    found = _open_dataset(source, split, "the data set")
+    if not (streaming or hasattr(found.dataset, "cache_files")):
         raise InputError("The source is an IterableDataset. Pass streaming=True.")
-    return _open_dataset(source, split, "the data set")
+    return found
 
 
-def is_dataset(name: str) -> bool:
-    """Whether this is a name on the Hub, or a folder that `save_to_disk` wrote."""
-    path = Path(name)
-    if not path.exists():
-        return bool(HUB_NAME.fullmatch(name)) and _format_of(path) not in SUFFIXES
+def _is_known(path: Path) -> bool:
+    return format_of(path) in SUFFIXES
+
+
+def _is_saved_dataset(path: Path) -> bool:
     is_one_split = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
     return is_one_split or (path / "dataset_dict.json").is_file()
 
 
-def _load_dataset(name: str, split: str | None, streaming: bool) -> AnyDataset:
+def _from_hub(name: str, split: str | None, streaming: bool) -> object:
     import datasets
 
-    if Path(name).exists():
-        with as_input_error(f"the saved data set {name} is damaged", ValueError, KeyError):
-            return _split_of(datasets.load_from_disk(str(Path(name).resolve())), split, name)
     path, _, configuration = name.partition(":")
     try:
         return datasets.load_dataset(path, configuration or None, split=split, streaming=streaming)
@@ -106,76 +153,78 @@ def _load_dataset(name: str, split: str | None, streaming: bool) -> AnyDataset:
         ) from error
 
 
-def _split_of(data: object, split: str | None, name: str) -> AnyDataset:
-    if not isinstance(data, Mapping):
-        _no_split(split, name)
-        return data
-    if (split := split or "train") not in data:
-        raise InputError(f"{name} has no split {split!r}. Set split to one of: {', '.join(data)}.")
-    return data[split]
-
-
-def _no_split(split: str | None, name: str) -> None:
-    if split not in (None, "train"):
-        raise InputError(f"{name} has no split {split!r}. Leave split out.")
-
-
-def _open_dataset(data: object, split: str | None, name: str) -> Source:
+def _open_dataset(data: object, split: str | None, name: str, *, has_split: bool = False) -> Source:
     import datasets
 
-    dataset = _split_of(data, split, name)
-    if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
+    if isinstance(data, Mapping):
+        if (key := split or "train") not in data:
+            raise InputError(f"{name} has no split {key!r}. Set split to one of: {', '.join(data)}")
+        data, has_split = data[key], True
+    if not isinstance(data, datasets.Dataset | datasets.IterableDataset):
         raise InputError(
-            f"The source is a {type(dataset).__name__}. Give a path, a Hub name or a data set, "
+            f"The source is a {type(data).__name__}. Give a path, a Hub name or a data set, "
             "such as datasets.Dataset.from_list(rows)."
         )
-    records = partial(_dataset_records, dataset, name)
-    return Source(name=name, records=records, identity=partial(_fingerprint, dataset))
+    return Source(name=name, split=split, has_split=has_split, dataset=data)
 
 
-def _dataset_records(
-    dataset: AnyDataset, name: str, columns: Columns, report: Report
-) -> Iterator[Record]:
+def _dataset_records(dataset: AnyDataset, name: str, columns: Columns) -> Iterator[Record]:
     is_transformed = getattr(dataset, "format", {}).get("type") == "custom"
     rows = dataset if is_transformed else dataset.with_format(None)
     if from_arrow := not is_transformed and dataset.features is not None:
-        check_no_unread_files(dataset.features.arrow_schema, columns, name)
-        if columns.fit(rows.column_names):
-            rows = rows.select_columns(list(filter(columns.reads, rows.column_names)))
+        rows = rows.select_columns(columns_to_read(dataset.features.arrow_schema, columns, name))
         rows = chain.from_iterable(map(python_rows, rows.with_format("arrow").iter(256)))
     for number, row in enumerate(rows, start=1):
-        yield Record(f"{name}, row {number}", row, from_arrow=from_arrow)
+        yield Record(f"{name}, row {number}", row, from_arrow)
 
 
-def _fingerprint(dataset: AnyDataset) -> object:
-    files = [Path(file["filename"]) for file in dataset.cache_files]
-    return dataset._fingerprint, [(str(file.resolve()), file.stat().st_mtime_ns) for file in files]
+def _docstring_records() -> Iterator[Record]:
+    """Real text that needs no download: short functions of the standard library."""
+    seen = set()
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+        with tokenize.open(path) as file:
+            functions = [x for x in ast.walk(ast.parse(file.read())) if type(x) is ast.FunctionDef]
+        for node in functions:
+            answer, node.body = ast.get_docstring(node), node.body[1:]
+            if answer and node.body and len(answer) <= 200 and answer not in seen:
+                prompt = f"Write this function's docstring.\n\n{ast.unparse(node)}"
+                if len(prompt) <= 294 and answer not in prompt:
+                    seen.add(answer)
+                    fields = {"prompt": prompt, "completion": answer}
+                    yield Record(f"{path}, line {node.lineno}", fields)
 
 
 def _open_files(patterns: list[str], split: str | None, encoding: str | None) -> Source:
-    found = [find_files(pattern, split) for pattern in patterns]
     once: dict[Path, Path] = {}  # A file may be named twice, or reached through a link too.
-    for path in (path for chosen, _ in found for path in chosen):
-        once.setdefault(path.resolve(), path)
-    files, others = list(once.values()), [path for _, unread in found for path in unread]
-    if unknown := [path for path in files if _format_of(path) not in SUFFIXES]:
+    unread, has_split = [], bool(patterns)
+    for pattern in patterns:
+        words = _words_of_files(pattern)
+        named = [path for path in words if words[path] >= words_in(split or "train")]
+        files = named if split and named else _training_files(words, named, split, pattern)
+        if 0 < len(texts := [path for path in files if format_of(path) in TEXT]) < len(files):
+            raise InputError(
+                f"{pattern} has plain text beside other files, so {texts[0]} may be notes and no "
+                "data. Name the files to read, or give a glob for each kind, such as *.jsonl."
+            )
+        for path in files:
+            once.setdefault(path.resolve(), path)
+        unread += sorted(words.keys() - files)
+        has_split &= bool(named)
+    if unknown := [path for path in once.values() if not _is_known(path)]:
         raise InputError(
             f"{unknown[0]}: the name does not tell a known format. Save it as one of "
             f"{', '.join(SUFFIXES + COMPRESSIONS)}. If it is no data, name the other files."
         )
+    name, files = ", ".join(patterns) or "The list of files", list(once.values())
     return Source(
-        name=", ".join(patterns) or "The list of files",
-        records=partial(_file_records, files, others, encoding),
-        identity=partial(_contents, files, others, encoding),
-        files=files,
+        name=name, split=split, has_split=has_split, files=files, unread=unread, encoding=encoding
     )
 
 
-def find_files(pattern: str, split: str | None) -> tuple[list[Path], list[Path]]:
-    """The files that a path or a glob gives for a split, and those of other splits."""
+def _words_of_files(pattern: str) -> dict[Path, Words]:
+    """The files of a path or a glob, in order, each with the words that may tell its split."""
     if os.path.isfile(pattern):
-        _no_split(split, pattern)
-        return [Path(pattern)], []
+        return {Path(pattern): frozenset()}
     if os.path.exists(pattern) and not os.path.isdir(pattern):
         raise InputError(f"{pattern} is not a regular file. Save its content to one.")
     matches = [pattern] if os.path.isdir(pattern) else glob.glob(pattern, recursive=True)
@@ -183,54 +232,9 @@ def find_files(pattern: str, split: str | None) -> tuple[list[Path], list[Path]]
         raise FileNotFoundError(f"{pattern}: no such file or folder. Check the path.")
     below = (x for path in map(Path, matches) for x in (_walk(path) if path.is_dir() else [path]))
     paths = sorted({path for path in below if not NOT_DATA.fullmatch(path.name)})
-    if not any(_format_of(path) in SUFFIXES for path in paths):
+    if not any(map(_is_known, paths)):
         raise FileNotFoundError(f"{pattern} has no file that ends in {', '.join(SUFFIXES)}.")
-    # The folders that all files share tell no split, and nor does a word that the glob spells out.
-    root = os.path.commonpath([*(path.parent for path in paths), *matches])
-    asked_for = set() if split or matches == [pattern] else words_in(Path(pattern).name) & HELD_OUT
-    words = {path: words_in(os.path.relpath(path, root or ".")) - asked_for for path in paths}
-    if not split and not any("train" in own for own in words.values()):
-        # A document may be about tests.
-        titled = (x for x in paths if _format_of(x) in TEXT and not names_only_a_split(words[x]))
-        words |= {path: set() for path in titled}
-    files = _in_split(words, split, pattern)
-    if 0 < len(texts := [path for path in files if _format_of(path) in TEXT]) < len(files):
-        raise InputError(
-            f"{pattern} has plain text beside other files, so {texts[0]} may be notes and no "
-            "data. Name the files to read, or give a glob for each kind, such as *.jsonl."
-        )
-    return files, sorted(set(paths) - set(files))
-
-
-def words_in(name: str) -> set[str]:
-    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
-
-
-def names_only_a_split(words: set[str]) -> bool:
-    """Whether a path's words are those of `test.txt` or `dev/01.jsonl`, not `how-to-test.md`."""
-    named = {word for word in words if f".{word}" not in (*SUFFIXES, *COMPRESSIONS)}
-    return bool(named) and named <= HELD_OUT | {"of"}
-
-
-def _in_split(words: dict[Path, set[str]], split: str | None, whole: str) -> list[Path]:
-    """The files to read. Unless `split` asks for them, held-out ones are never read with others."""
-    named = [path for path in words if words[path] >= words_in(split or "train")]
-    rest = [path for path in words if not words[path] & HELD_OUT]
-    if split and named:
-        return named
-    if split not in (None, "train"):
-        raise InputError(f"{whole} has no file with {split!r} in its name. Check split.")
-    if named and len(rest) < len(words):
-        if unnamed := [path for path in rest if path not in named]:
-            raise InputError(
-                f"{whole} has a train split and a held-out one, and {unnamed[0]} is in neither. "
-                'Put "train" in its name, or leave it out with --split train.'
-            )
-        return rest or named
-    if not rest and not HELD_OUT.intersection(*words.values()):
-        splits = ", ".join(sorted(HELD_OUT & set().union(*words.values())))
-        raise InputError(f"{whole} has nothing to train on. Set split to one of: {splits}.")
-    return rest or list(words)
+    return _words_of(paths, matches)
 
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -243,33 +247,72 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
             yield from _walk(path, above)
 
 
-def _file_records(
-    files: list[Path], others: list[Path], encoding: str | None, columns: Columns, report: Report
-) -> Iterator[Record]:
-    for path in others:
-        report.add("Files of another split, not read", str(path))
-    for path in files:
-        suffix, lines, folder = _format_of(path), read_lines(path, encoding), path.parent
-        if suffix in JSON:
-            records = json_records(path, lines)
-        elif suffix in CSV:
-            records = csv_records(path, lines, columns, report, tabs=suffix == ".tsv")
-        elif suffix in TEXT:
-            records = text_records(path, lines, columns, report)
-        elif suffix == ".xlsx":
-            records = xlsx_records(path, columns, report)
-        else:
-            records = parquet_records(path, columns)
-        yield from (record._replace(folder=folder) for record in records)
+def _training_files(
+    words: dict[Path, Words], named: list[Path], split: str | None, pattern: str
+) -> list[Path]:
+    """All files but the held-out ones, of which `named` have "train" in their path."""
+    asked_for = set() if os.path.isdir(pattern) else words_in(Path(pattern).name) & HELD_OUT
+    held_out = _held_out({path: own - asked_for for path, own in words.items()})
+    if split not in (None, "train") or HELD_OUT.intersection(*words.values()):
+        return list(words)
+    rest = [path for path in words if path not in held_out]
+    doubtful = [path for path, is_sure in held_out.items() if not is_sure]
+    doubtful += [path for path in rest if named and held_out and path not in named]
+    if doubtful and not split:
+        raise InputError(
+            f"the name of {doubtful[0]} leaves open whether it is held out. Rename it, name the "
+            "files to read, or say --split train to read only what is plainly for training."
+        )
+    if not rest:
+        splits = ", ".join(sorted(HELD_OUT & set().union(*words.values())))
+        raise InputError(f"{pattern} has nothing to train on. Set split to one of: {splits}.")
+    return rest
 
 
-def _format_of(path: Path) -> str:
-    return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+def _words_of(paths: list[Path], folders: Sequence[str] = ()) -> dict[Path, Words]:
+    """The folders that all of them share tell no split."""
+    root = os.path.commonpath(
+        [*(x.absolute().parent for x in paths), *map(os.path.abspath, folders)]
+    )
+    return {path: words_in(os.path.relpath(path, root)) for path in paths}
 
 
-def _contents(files: list[Path], others: list[Path], encoding: str | None) -> object:
-    contents = [(str(path.resolve()), _format_of(path), checksum(path)) for path in files]
-    return contents, [str(path.resolve()) for path in others], encoding
+def _held_out(words: dict[Path, Words]) -> dict[Path, bool]:
+    """The files with a word such as `test` in their path, and whether each is surely a split.
+
+    One is if its path says no more than that, or than another file's: `chats_test.jsonl` beside
+    `chats.jsonl`. `unit-test-questions.jsonl` may be data, and `how-to-test.md` is.
+    """
+    plain = {frozenset(), *(own - FILLERS for own in words.values() if not own & HELD_OUT)}
+    has_train, found = any("train" in own for own in words.values()), {}
+    for path, own in words.items():
+        is_in_folder = has_train and not (own & HELD_OUT).isdisjoint(path.parent.parts)
+        is_sure = "train" not in own and (is_in_folder or own - HELD_OUT - FILLERS in plain)
+        if own & HELD_OUT and (is_sure or has_train or format_of(path) not in TEXT):
+            found[path] = is_sure
+    return found
+
+
+def held_out_among(paths: list[Path]) -> list[Path]:
+    """Of files that were named one by one, those that look held out from the others."""
+    words = _words_of(paths)
+    has_train = any("train" in own for own in words.values())
+    found = [path for path, is_sure in _held_out(words).items() if is_sure or has_train]
+    return found if len(found) < len(paths) else []
+
+
+def split_of(record: Record, columns: Columns) -> tuple[str | None, Words]:
+    """The column that names a record's split, and the words there that may."""
+    column = columns.split_column(record.fields)
+    words = words_in(record.fields[column]) if column else frozenset()
+    # A `subset` such as "unit test generation" is a topic.
+    return column, words if len(words) < 2 or "split" in str(column).lower() else frozenset()
+
+
+@lru_cache(maxsize=1024)
+def words_in(name: str) -> Words:
+    name = re.sub(r"[0-9a-f]{16}", "", name)  # the hash in the name of a shard on the Hub
+    return frozenset(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
 
 
 def checksum(path: Path) -> str:

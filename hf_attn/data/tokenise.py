@@ -4,50 +4,44 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
-from tokenizers import Encoding
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from hf_attn.attention.boundaries import positions_within
+from hf_attn.data import images
 from hf_attn.data.chat.replies import Span
-from hf_attn.data.chat.targets import TRAIN_ON, Note, SampleText, TargetFinder
+from hf_attn.data.chat.targets import TRAIN_ON, SampleText, TargetFinder
 from hf_attn.data.chat.template import checked_variables
-from hf_attn.data.images import ImageReader, LazyProcessor
-from hf_attn.data.records import MAX_CHARACTERS, Record, Report, text_of
-from hf_attn.data.shapes import image_parts, unused
-from hf_attn.data.shapes.columns import Columns
-from hf_attn.data.shapes.conversations import (
-    MESSAGES_AS_TEXT,
-    Conversation,
-    ConversationReader,
-    read_pair,
-)
-from hf_attn.data.shapes.token_rows import token_rows
-from hf_attn.data.shapes.tools import unfilled, was_filled
+from hf_attn.data.records import Record, Report, Unreadable, is_blank, parsed, text_of
+from hf_attn.data.shapes import conversations
+from hf_attn.data.shapes.columns import Columns, check_unused, switch_of
+from hf_attn.data.shapes.conversations import Conversation
+from hf_attn.data.shapes.messages import unfilled, was_filled
 from hf_attn.errors import InputError, UnsupportedError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.pixels import IMAGES, ImageRef
-from hf_attn.packing.sample import TURN_GROUP
+from hf_attn.packing.sample import MEDIA, SAMPLE_COLUMNS, TARGET_MASKS, TURN_GROUP, read_sample
 
 Row = dict[str, Any]
 Chunk = list[tuple[int, Record]]  # neighbouring records, with their numbers in the source
+Tokens = tuple[list[int], list[int], list[ImageRef]]  # a sample's ids, labels and images
 BATCH_CHARACTERS = 1_000_000  # for one call of the tokenizer
-MAX_SAMPLE_CHARACTERS = 16 * MAX_CHARACTERS  # in all the samples of one record
-SKIPPED, SWITCHED_OFF = "Bad rows skipped", "Records that are switched off, skipped"
+SKIPPED = "Bad rows skipped"
 OWN_COLUMNS = ("input_ids", "labels", "is_text", "where", TURN_GROUP, IMAGES)
-SIDES = ("chosen", "rejected")
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
     """Everything but the source that decides what the rows are."""
 
-    tokenizer: PreTrainedTokenizerBase
+    preprocessor: PreTrainedTokenizerBase | images.LazyProcessor
     columns: Columns
-    train_on: str
-    skip_bad_rows: bool
-    variables: Mapping[str, object]  # for the chat template
-    processor: LazyProcessor | None = None
+    train_on: str = "assistant"
+    skip_bad_rows: bool = False
+    variables: Mapping[str, object] | None = None  # for the chat template
     max_pixels: int | None = None
     streaming: bool = False
     pairs: bool = False
@@ -64,18 +58,23 @@ class LoadOptions:
             raise InputError(f"Cannot keep the column {clash[0]!r}: the result has its own.")
         if self.max_pixels is not None and self.max_pixels < 1:
             raise InputError(f"max_pixels must be positive, got {self.max_pixels}.")
-        checked_variables(self.variables)
+        checked_variables(self.variables or {})
 
     @cached_property
-    def images(self) -> ImageReader | None:
-        if self.processor is None:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        given = self.preprocessor
+        return given.tokenizer if isinstance(given, images.LazyProcessor) else given
+
+    @cached_property
+    def image_reader(self) -> images.ImageReader | None:
+        if not isinstance(self.preprocessor, images.LazyProcessor):
             return None
-        return ImageReader(self.processor, self.max_pixels, self.variables)
+        return images.ImageReader(self.preprocessor, self.max_pixels, self.variables or {})
 
     @cached_property
     def finder(self) -> TargetFinder | None:
         has_template = self.tokenizer.chat_template is not None
-        return TargetFinder(self.tokenizer, self.variables) if has_template else None
+        return TargetFinder(self.tokenizer, self.variables or {}) if has_template else None
 
     @cached_property
     def vocabulary(self) -> int:
@@ -97,15 +96,15 @@ def rows_of(chunk: Chunk, options: LoadOptions, report: Report) -> Iterator[list
         own: Row = {"where": record.where}
         own |= {TURN_GROUP: number} if options.train_on == "each_turn" else {}
         try:
-            rows = _read(record, own, options, report)
+            rows = _read(record, options, report)
         except ValueError as error:
             if not options.skip_bad_rows or isinstance(error, UnsupportedError):
                 raise InputError(f"{record.where}: {error}") from None
             report.add(SKIPPED, f"{record.where}: {error}")
             continue
-        for row in rows:
-            pending.append(row)
-            size += sum(len(sample.text) for sample in row.texts)
+        for texts, columns in rows:
+            pending.append(_Pending(texts, own | columns))
+            size += sum(len(sample.text) for sample in texts)
             if size >= BATCH_CHARACTERS:
                 yield _tokenised(pending, options, report)
                 pending, size = [], 0
@@ -113,149 +112,148 @@ def rows_of(chunk: Chunk, options: LoadOptions, report: Report) -> Iterator[list
         yield _tokenised(pending, options, report)
 
 
-def _read(record: Record, own: Row, options: LoadOptions, report: Report) -> list[_Pending]:
-    """The rows of one record, with these columns of their `own`."""
-    if record.problem:
-        raise InputError(record.problem)
+def _read(record: Record, options: LoadOptions, report: Report) -> list[_Pending]:
+    """The rows of one record."""
+    if isinstance(record.fields, Unreadable):
+        raise InputError(record.fields.problem)
     columns, note = options.columns, partial(report.add, where=record.where)
     fields, kept = columns.select(record.fields)
     if record.from_arrow or was_filled(fields):
         fields = unfilled(fields)
-    if unused.switch_of(fields) is False:
-        note(SWITCHED_OFF)
+    if switch_of(fields) is False:
+        note("Records that are switched off, skipped")
         return []
     shape = None if options.pairs else columns.shape(fields, record.fields)
-    is_chat = shape is None or shape.kind not in ("tokens", "text")
-    name, column = image_parts.pop_column(fields if is_chat else {})
+    kind = shape.kind if shape else "pair"
+    image_column = images.pop_column({} if kind in ("tokens", "text") else fields)
 
-    def samples(conversation: Conversation) -> list[SampleText]:
-        if not column and not any("images" in message for message in conversation.messages):
-            if options.images:
-                image_parts.check_none_is_meant(conversation, record.fields, columns)
-            return _samples(conversation, options.finder, options.train_on, note)
-        if (reader := options.images) is None:
-            raise InputError(
-                "images need a model that sees, and this one reads only text. Use another (in "
-                f"Python, pass its processor), or do without them: --columns {name}="
-            )
-        conversation = image_parts.with_images(conversation, column)
-        messages, images = reader.read(conversation.messages, record.folder, report)
-        conversation = conversation._replace(messages=messages)
-        texts = _samples(conversation, reader.finder, options.train_on, note)
-        return [reader.expanded(text, images) for text in texts]
+    def samples(chat: Conversation) -> list[SampleText]:
+        reader, train_on = options.image_reader, options.train_on
+        if shown := images.with_images(chat, image_column, can_see=reader is not None):
+            return reader.samples(shown, record.folder, train_on, report, note) if reader else []
+        if reader:
+            images.check_none_is_meant(chat, record.fields, columns)
+        if chat.messages and options.finder:
+            return options.finder.samples(chat, train_on, note)
+        return [_without_template(chat, train_on)]
 
     given = set(fields)  # Reading takes the columns that it uses out of `fields`.
     if shape is None:
-        if not (pair := read_pair(fields, columns.left_out))[0].messages:
-            note("Pairs without a prompt, read as plain text whose common start is the prompt")
-        sides = list(map(samples, pair))
-        if max(map(len, sides)) > 1:
+        chosen, rejected = map(samples, conversations.read_pair(fields, columns.left_out))
+        if len(chosen + rejected) > 2:
             raise InputError(
                 "the two sides part before their last replies, and the chat template rewrites the "
                 "earlier ones. End both sides with the first reply that differs."
             )
-        rows = [_Pending([texts[0] for texts in sides], own | kept)]
-    elif shape.kind == "tokens":
-        ready = token_rows(fields, kept, options.vocabulary, learn_all=options.train_on == "all")
-        rows = [_Pending([], own | kept | row) for row in ready]
-    elif shape.kind == "text":
-        if MESSAGES_AS_TEXT.match(text := text_of(fields.pop("text"), "text")):
-            raise InputError("text spells messages. Read them with --columns messages=text.")
-        if (eos := options.tokenizer.eos_token) and text.rstrip().endswith(str(eos)):
-            text = text.rstrip()  # or it would get a second end token
-        targets: Any = None if text.strip() else []
-        document = SampleText(text=text, targets=targets, templated=False, is_text=True)
-        rows = [_Pending([document], own | kept)]
+        rows = [_Pending(chosen + rejected, kept)]
+    elif kind == "tokens":
+        rows = [_Pending([], row) for row in _token_rows(fields, kept, options)]
+    elif kind == "text":
+        rows = [_Pending([_document(fields.pop("text"), options.tokenizer)], kept)]
     else:
-        conversation = ConversationReader(fields, columns.left_out).read(shape)
-        rows = [_Pending([text], own | kept) for text in samples(conversation)]
-    used = given - fields.keys()
-    if fields := {name: x for name, x in fields.items() if name not in columns.passed_over}:
+        chat = conversations.ConversationReader(fields, columns.left_out).read(shape)
+        rows = [_Pending([text], kept) for text in samples(chat)]
+    if unused := {name: x for name, x in fields.items() if name not in columns.passed_over}:
         shown = "\n".join(sample.text for row in rows for sample in row.texts)
-        unused.check_unused(fields, shape.kind if shape else "pair", shown, used)
+        check_unused(unused, kind, shown, given - fields.keys())
     return rows
 
 
-def _samples(
-    record: Conversation, finder: TargetFinder | None, train_on: str, note: Note
-) -> list[SampleText]:
-    if record.messages and finder:
-        if record.as_text and not record.as_text[0].strip():
-            raise InputError("the prompt is empty. Add it, or skip such rows: --skip_bad_rows")
-        samples, size = [], 0
-        for sample in finder.samples(record, train_on, note):
-            samples.append(sample)
-            if (size := size + len(sample.text)) > MAX_SAMPLE_CHARACTERS:
-                limit = f"{MAX_SAMPLE_CHARACTERS:,} characters"
-                raise InputError(f"the record's samples are over the limit of {limit}. Split it.")
-        return samples
-    if not record.as_text or record.tools:
+def _document(value: object, tokenizer: PreTrainedTokenizerBase) -> SampleText:
+    if conversations.MESSAGES_AS_TEXT.match(text := text_of(value, "text")):
+        raise InputError("text spells messages. Read them with --columns messages=text.")
+    if (eos := tokenizer.eos_token) and text.rstrip().endswith(str(eos)):
+        text = text.rstrip()  # or it would get a second end token
+    return SampleText(text=text, targets=None if text.strip() else [], is_text=True)
+
+
+def _without_template(chat: Conversation, train_on: str) -> SampleText:
+    if not chat.as_text or chat.tools:
         raise InputError(
             "this is a conversation, and the tokenizer has no chat template. Use an instruct "
             "model's tokenizer, or give one with --chat_template."
         )
-    prompt, answer = record.as_text
+    prompt, answer = chat.as_text
     targets = [(len(prompt), len(prompt + answer))] if answer.strip() else []
-    spans = None if train_on == "all" else targets
-    return [SampleText(text=prompt + answer, targets=spans, templated=False)]
+    return SampleText(text=prompt + answer, targets=None if train_on == "all" else targets)
+
+
+def _token_rows(fields: Row, kept: Row, options: LoadOptions) -> Iterator[Row]:
+    """A row for each sample in a record of token ids, with its share of the `kept` columns."""
+    given = {name: fields.pop(name) for name in SAMPLE_COLUMNS if name in fields}
+    lists = {n: parsed(x, n) for n, x in given.items() if n == "input_ids" or not is_blank(x)}
+    for name, values in lists.items():
+        if name in (*MEDIA, IMAGES):
+            raise InputError(f"{name} is not read from files. Give such rows to the trainer.")
+        items = values if isinstance(values, list) else [None]
+        if not all(isinstance(x, int | float) and abs(x) < 2**31 for x in items):
+            raise InputError(f"{name} must be a list of integers, but is {values!r:.60}.")
+    total = len(lists["input_ids"])
+    sample = read_sample(lists | {"place": np.arange(total)}, "the row", ["place"])
+    if not np.array_equal(sample.positions[0], positions_within(sample.segment_lengths)):
+        raise InputError("position_ids must count each sample's tokens from 0. Mend or drop them.")
+    places = sample.kept["place"].astype(int)  # of the tokens that are no padding
+    has_masks = not lists.keys().isdisjoint(TARGET_MASKS)
+    labels = sample.labels if has_masks else np.array(lists.get("labels", lists["input_ids"]))
+    labels = sample.ids if options.train_on == "all" else labels if has_masks else labels[places]
+    tokens = np.append(sample.ids, labels[labels != IGNORE_INDEX])
+    if len(unknown := tokens[(tokens < 0) | (tokens >= options.vocabulary)]):
+        raise InputError(
+            f"the token {unknown[0]} is not among the tokenizer's {options.vocabulary:,}. Tokenise "
+            "the data with this model's tokenizer."
+        )
+    is_text = not has_masks and "labels" not in lists
+    per_token = {name: x for name, x in kept.items() if isinstance(x, list) and len(x) == total}
+    for own in np.split(np.arange(len(sample)), sample.segment_lengths.cumsum()[:-1]):
+        row = {"input_ids": sample.ids[own].tolist(), "labels": labels[own].tolist()}
+        shares = {name: [x[place] for place in places[own]] for name, x in per_token.items()}
+        yield row | {"is_text": is_text} | kept | shares
 
 
 def _tokenised(pending: list[_Pending], options: LoadOptions, report: Report) -> list[Row]:
-    """One call of the tokenizer for all the chats, and one for all the plain text."""
-    tokenizer, samples = options.tokenizer, [sample for row in pending for sample in row.texts]
-    plain = [sample.text for sample in samples if not sample.templated]
-    # This call also clears the truncation and padding that the caller's last one left behind.
-    encodings = iter(tokenizer(plain or [""], verbose=False).encodings)
-    texts = [sample.text for sample in samples if sample.templated and sample.images is None]
-    chats = iter(options.finder.escaper.encode(texts) if options.finder else ())
-    ends, rows = (tokenizer.bos_token_id, tokenizer.eos_token_id), []
-    for own, columns in pending:
+    tokens = tokens_of([sample for row in pending for sample in row.texts], options.tokenizer)
+    sides, rows = ("chosen_", "rejected_") if options.pairs else ("",), []
+    for texts, columns in pending:
         row: Row = {}
-        for side, sample in zip(SIDES, own, strict=False):
-            images: list[ImageRef] = []
-            if options.images and sample.images is not None:
-                ids, labels, images = tokens_with_images(sample, options.images)
-            elif sample.templated:
-                ids, labels = _label_chat(sample, *next(chats))
-            else:
-                ids, labels = _label_text(sample, next(encodings), *ends)
-            if options.pairs:
-                row |= {f"{side}_input_ids": ids, f"{side}_labels": _to_the_end(ids, labels)}
-            else:
-                row = {"input_ids": ids, "labels": labels, "is_text": sample.is_text}
-            if options.images:
-                name = f"{side}_{IMAGES}" if options.pairs else IMAGES
-                row[name] = [image._asdict() for image in images] or None
-        row |= columns
-        for name in [f"{side}_labels" for side in SIDES] if options.pairs else ["labels"]:
-            if row[name][1:].count(IGNORE_INDEX) >= len(row[name]) - 1:  # The first is no target.
-                report.add("Rows without a target", row["where"])
-                break
-        rows.append(row)
+        for side, sample, (ids, labels, shown) in zip(sides, texts, tokens, strict=False):
+            row[f"{side}input_ids"] = ids
+            row[f"{side}labels"] = _to_the_end(ids, labels) if side else labels
+            row |= {} if side else {"is_text": sample.is_text}
+            if options.image_reader:
+                row[side + IMAGES] = [image._asdict() for image in shown] or None
+        rows.append(row := row | columns)
+        # The first token is never a target.
+        if any(set(row[f"{side}labels"][1:]) <= {IGNORE_INDEX} for side in sides):
+            report.add("Rows without a target", row["where"])
     return rows
 
 
-def tokens_with_images(
-    sample: SampleText, reader: ImageReader
-) -> tuple[list[int], list[int], list[ImageRef]]:
-    """Its ids, its labels and its images with their places. No token of an image is a target."""
-    ((ids, encoding),) = reader.finder.escaper.encode([sample.text])
-    labels, images = _label_chat(sample, ids, encoding)[1], []
-    for image, span in sample.images or ():
+def tokens_of(samples: list[SampleText], tokenizer: PreTrainedTokenizerBase) -> Iterator[Tokens]:
+    """Each run of chats, or of plain texts, takes one call of the tokenizer."""
+    ends = tokenizer.bos_token_id, tokenizer.eos_token_id
+    for escaper, group in groupby(samples, lambda sample: sample.escaper):
+        run = list(group)
+        texts = [sample.text for sample in run]
+        if escaper:
+            yield from map(_label_chat, run, escaper.encode(texts))
+        else:
+            yield from map(
+                partial(_label_text, *ends), run, tokenizer(texts, verbose=False).encodings
+            )
+
+
+def _label_chat(sample: SampleText, encoded: tuple[list[int], Any]) -> Tokens:
+    """No token of an image is a target."""
+    (ids, encoding), placed = encoded, []
+    labels = list(ids) if sample.targets is None else [IGNORE_INDEX] * len(ids)
+    for span in sample.targets or ():
+        start, stop = _tokens_in(span, encoding)
+        labels[start:stop] = ids[start:stop]
+    for image, span in sample.images:
         start, stop = _tokens_in(span, encoding)
         labels[start:stop] = [IGNORE_INDEX] * (stop - start)
-        images.append(image._replace(start=start, stop=stop))
-    return ids, labels, images
-
-
-def _label_chat(sample: SampleText, ids: list[int], encoding: Any) -> tuple[list[int], list[int]]:
-    if sample.targets is None:
-        return ids, list(ids)
-    labels = [IGNORE_INDEX] * len(ids)
-    for span in sample.targets:
-        first, last = _tokens_in(span, encoding)
-        labels[first:last] = ids[first:last]
-    return ids, labels
+        placed.append(image._replace(start=start, stop=stop))
+    return ids, labels, placed
 
 
 def _tokens_in(span: Span, encoding: Any) -> tuple[int, int]:
@@ -265,9 +263,7 @@ def _tokens_in(span: Span, encoding: Any) -> tuple[int, int]:
     return first, bisect_left(places, span[1], first, key=lambda place: characters(place)[0])
 
 
-def _label_text(
-    sample: SampleText, encoding: Encoding, bos: int | None, eos: int | None
-) -> tuple[list[int], list[int]]:
+def _label_text(bos: int | None, eos: int | None, sample: SampleText, encoding: Any) -> Tokens:
     """One start token if the tokenizer adds it, and one end token. A span runs to the end."""
     ids, added = encoding.ids, encoding.special_tokens_mask
     if eos is not None and ids[-1:] != [eos]:
@@ -280,7 +276,7 @@ def _label_text(
         first = next((n for n, (_, end) in enumerate(encoding.offsets) if end > start), first)
     labels = [IGNORE_INDEX] * first + ids[first:]
     doubled = ids[:2] == [bos, bos] and added[:2] == [1, 0]
-    return ids[doubled:], labels[doubled:]
+    return ids[doubled:], labels[doubled:], []
 
 
 def _to_the_end(ids: list[int], labels: list[int]) -> list[int]:

@@ -23,7 +23,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from hf_attn.data.chat.generation import end_of_turn, stop_tokens
+from hf_attn.data.chat.template import stop_tokens
 from hf_attn.data.images import LazyProcessor
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.models.parts import AutoClass, auto_class
@@ -396,7 +396,7 @@ def _stop_tokens(
     run: RunConfig, tokenizer: PreTrainedTokenizerBase, base: Path, adapter: SavedAdapter
 ) -> tuple[str, ...]:
     """The end of a turn, if the adapter's files show that its training taught it."""
-    tag = end_of_turn(tokenizer, run.chat_template_kwargs)
+    tag = next(iter(stop_tokens(tokenizer, run.chat_template_kwargs)), None)
     if tag is None or (token := tokenizer.get_added_vocab().get(tag)) is None:
         return ()
     if (adapter.folder / GENERATION_CONFIG).exists():

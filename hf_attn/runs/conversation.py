@@ -12,14 +12,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerBase, TextStreamer, set_seed
 
-from hf_attn.data.chat.generation import prompt_ids, stop_tokens
-from hf_attn.data.chat.targets import SampleText
-from hf_attn.data.chat.template import ANSWER, QUESTION, ChatTemplate
+from hf_attn.data.chat.targets import TargetFinder
+from hf_attn.data.chat.template import ANSWER, QUESTION, ChatTemplate, stop_tokens
 from hf_attn.data.images import ImageReader, LazyProcessor
 from hf_attn.data.records import Report
-from hf_attn.data.shapes.messages import IMAGE_MARK, Message
-from hf_attn.data.shapes.tools import Tool, to_tools
-from hf_attn.data.tokenise import tokens_with_images
+from hf_attn.data.shapes.messages import IMAGE_MARK, Message, Tool, to_tools
+from hf_attn.data.tokenise import tokens_of
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.packing.pixels import ImageRef, decode, inputs_alone
 from hf_attn.patches.experts import keep_routed
@@ -103,12 +101,13 @@ class Dialogue:
         with as_input_error("the message is not UTF-8: check its encoding", UnicodeError):
             text = "".join(turn["content"] for turn in self.messages).encode().decode()
         if reader := self.image_reader:
-            prompt = SampleText(text=reader.finder.prompt(self.messages, self.tools), targets=[])
-            ids, _, images = tokens_with_images(reader.expanded(prompt, self.images), reader)
-            return ids, images
-        if not self.tokenizer.chat_template:
+            prompt = reader.expanded(reader.finder.prompt(self.messages, self.tools), self.images)
+        elif self.tokenizer.chat_template:
+            prompt = TargetFinder(self.tokenizer, self.variables).prompt(self.messages, self.tools)
+        else:
             return list(self.tokenizer.encode(text)), []
-        return prompt_ids(self.tokenizer, self.messages, self.tools, self.variables), []
+        ids, _, images = next(tokens_of([prompt], self.tokenizer))
+        return ids, images
 
 
 def prompt_inputs(model: Any, ids: list[int], images: Sequence[ImageRef]) -> dict[str, Tensor]:

@@ -1,14 +1,12 @@
 """The samples that a command's settings name."""
 
-import os
 import re
 import warnings
 from collections import Counter
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,35 +15,17 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_attn.data.chat.targets import TRAIN_ON
 from hf_attn.data.images import LazyProcessor
-from hf_attn.data.load import load_pairs, load_samples
-from hf_attn.data.readers import docstrings
-from hf_attn.data.records import Report
+from hf_attn.data.load import load_rows
+from hf_attn.data.records import Record, Report
 from hf_attn.data.shapes.columns import Columns
-from hf_attn.data.sources import (
-    HELD_OUT,
-    find_files,
-    is_dataset,
-    names_only_a_split,
-    open_source,
-    words_in,
-)
+from hf_attn.data.sources import HELD_OUT, Source, held_out_among, open_source, split_of
+from hf_attn.data.tokenise import LoadOptions
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.training.arguments import PackedTrainingArguments, flag
 
 # A file, folder, glob or Hub name, or a mapping: in a recipe, or as JSON on the command line.
 Sources = list[str | dict[str, Any]]
 MAX_WEIGHT = 10_000
-
-
-@dataclass(frozen=True, kw_only=True)
-class SourceEntry:
-    """One entry of `data` or `eval_data`. Its fields are the keys that a mapping may have."""
-
-    path: str
-    split: str | None
-    columns: dict[str, str]
-    weight: float
-    encoding: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +83,27 @@ class DataConfig:
         _read_columns(self.columns)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Entry:
+    """One source of `data` or `eval_data`."""
+
+    source: Source
+    columns: dict[str, str]
+    weight: float
+
+    def first_record(self) -> Record | None:
+        with suppress(InputError, OSError):  # Reading the samples will tell what is wrong.
+            records = self.source.records(Columns(self.columns), Report())
+            return next((x for x in records if isinstance(x.fields, dict)), None)
+        return None
+
+    def parts(self) -> dict[Path, tuple[Path, str]]:
+        """Its files, or else its data set, each with a key that holds however it is named."""
+        source = self.source
+        rows = "train" if source.files and source.has_split else source.split or "train"
+        return {path: (path.resolve(), rows) for path in source.files or [Path(source.name)]}
+
+
 def load_data(
     run: DataConfig,
     args: PackedTrainingArguments,
@@ -122,31 +123,23 @@ def load_data(
     if run.template_date:
         tokenizer = _dated(tokenizer, datetime.fromisoformat(run.template_date))
 
-    def load(entries: list[SourceEntry], but: set[Path], *, streaming: bool) -> list[Weighted[Any]]:
-        """The rows of each entry, without those of the files in `but`."""
-        options: dict[str, Any] = {
-            "skip_bad_rows": run.skip_bad_rows,
-            "chat_template_kwargs": run.chat_template_kwargs,
-            "max_pixels": run.max_pixels,
-        }
-        if not pairs:
-            kept = [args.group_column] if args.group_column else []
-            options |= {"train_on": run.train_on, "keep_columns": kept, "streaming": streaming}
-        read: Any = load_pairs if pairs else load_samples
+    def load(entries: list[_Entry], *, streaming: bool) -> list[Weighted[Any]]:
         sources = []
         for name, entry in zip(_names(entries), entries, strict=True):
-            given = {"split": entry.split, "columns": entry.columns, "encoding": entry.encoding}
-            source: str | list[Path] = entry.path
-            if but and not but.isdisjoint(files := _files_of(entry)):
-                source = [path for resolved, path in files.items() if resolved not in but]
-                given["split"] = None
-            if source:
-                rows = read(source, tokenizer, **given, **options)
-                sources.append(Weighted(name=name, rows=rows, weight=entry.weight))
+            options = LoadOptions(
+                preprocessor=tokenizer,
+                columns=Columns(entry.columns, [args.group_column] if args.group_column else []),
+                train_on="assistant" if pairs else run.train_on,
+                skip_bad_rows=run.skip_bad_rows,
+                variables=run.chat_template_kwargs,
+                max_pixels=run.max_pixels,
+                streaming=streaming,
+                pairs=pairs,
+            )
+            rows = load_rows(entry.source, options)
+            sources.append(Weighted(name=name, rows=rows, weight=entry.weight))
         return sources
 
-    to_train = _read_entries(run, run.data, run.data_weights, run.split)
-    to_evaluate = _read_entries(run, run.eval_data, None, None)
     seed = args.seed if args.data_seed is None else args.data_seed
     sampling = Sampling(
         seed=seed,
@@ -156,9 +149,12 @@ def load_data(
         max_samples=run.max_samples,
     )
     with as_input_error("cannot read the data", OSError):
-        evaluation_files = _evaluation_files(to_train, to_evaluate)
-        _refuse_an_expanded_glob(run, evaluation_files)
-        sources = load(to_train, evaluation_files, streaming=run.streaming)
+        to_train = _open(run, run.data, run.data_weights, run.split, streaming=run.streaming)
+        if to_evaluate := _open(run, run.eval_data, None, None, streaming=False):
+            to_train = _without(to_evaluate, to_train)
+        if not run.data_weights and all(isinstance(source, str) for source in run.data or ()):
+            _refuse_held_out_sources(to_train)
+        sources = load(to_train, streaming=run.streaming)
         if run.streaming:
             stream = MixedStream(sources, sampling)
             training, held_out = stream, stream.held_out or None
@@ -166,17 +162,16 @@ def load_data(
             training, held_out = mix(sources, sampling)
         if to_evaluate:
             everything = Sampling(seed=seed, group_column=args.group_column)
-            held_out, _ = mix(load(to_evaluate, set(), streaming=False), everything)
+            held_out, _ = mix(load(to_evaluate, streaming=False), everything)
     return training, held_out
 
 
 def holds_pairs(run: DataConfig) -> bool:
     """Whether the first record of `data` is a preference pair."""
-    entry = _read_entries(run, run.data, None, run.split)[0]
-    columns = Columns(entry.columns)
     with suppress(InputError, OSError):  # Reading the samples will tell what is wrong.
-        source = open_source(entry.path, entry.split, entry.encoding, streaming=False)
-        for record in islice(source.records(columns, Report()), 1):
+        entry = _open(run, run.data, None, run.split, streaming=False)[0]
+        if record := entry.first_record():
+            columns = Columns(entry.columns)
             return columns.shape(columns.select(record.fields)[0], record.fields).kind == "pair"
     return False
 
@@ -207,87 +202,79 @@ def _dated(tokenizer: Any, moment: datetime) -> Any:
     return own
 
 
-def _files_of(entry: SourceEntry) -> dict[Path, Path]:
-    """Its files, by their true paths. A data set that is one whole stands for itself."""
-    path = os.path.expanduser(entry.path)
-    if path == docstrings.NAME or is_dataset(path):
-        return {Path(path).resolve() / (entry.split or "train"): Path(path)}
-    return {file.resolve(): file for file in find_files(path, entry.split)[0]}
-
-
-def _evaluation_files(to_train: list[SourceEntry], to_evaluate: list[SourceEntry]) -> set[Path]:
-    """The training files to leave to the evaluation. If it has them all, that is what was meant."""
-    if not to_evaluate:
-        return set()
-    for entry in to_evaluate:
-        path = os.path.expanduser(entry.path)
-        is_files = path != docstrings.NAME and not is_dataset(path)
-        if is_files and not entry.split and (unread := find_files(path, None)[1]):
+def _without(to_evaluate: list[_Entry], to_train: list[_Entry]) -> list[_Entry]:
+    """Leave its own files to the evaluation. If it has them all, that is what was meant."""
+    for source in (entry.source for entry in to_evaluate):
+        if source.unread and not source.split:
             raise InputError(
-                f"--eval_data {entry.path} has several splits, and would give the one for "
-                f"training. Name the files to evaluate on, such as {unread[0]}."
+                f"--eval_data {source.name} has several splits, and would give the one for "
+                f"training. Name the files to evaluate on, such as {source.unread[0]}."
             )
-    training = {file for entry in to_train if entry.weight for file in _files_of(entry)}
-    shared = training & {file for entry in to_evaluate for file in _files_of(entry)}
-    if shared == training:
-        return set()
-    for file in sorted(shared):
-        warnings.warn(f"hf_attn: {file} is in --eval_data, so it is not trained on.", stacklevel=1)
-    return shared
+    taken = {key for entry in to_evaluate for key in entry.parts().values()}
+    if all(taken.issuperset(entry.parts().values()) for entry in to_train if entry.weight):
+        return to_train
+    entries = []
+    for entry in to_train:
+        shared = {path for path, key in entry.parts().items() if key in taken}
+        for path in sorted(shared):
+            warnings.warn(
+                f"hf_attn: {path} is in --eval_data, so it is not trained on.", stacklevel=1
+            )
+        files = [path for path in entry.source.files if path not in shared]
+        if files or not shared:
+            entries.append(replace(entry, source=replace(entry.source, files=files)))
+    return entries
 
 
-def _refuse_an_expanded_glob(run: DataConfig, evaluation_files: set[Path]) -> None:
+def _refuse_held_out_sources(entries: list[_Entry]) -> None:
     """A shell turns `data/*.jsonl` into a sorted list, which has the test split in it."""
-    paths = [Path(source) for source in run.data or () if isinstance(source, str)]
-    if run.data_weights or paths != sorted(paths) or len({len(x.parts) for x in paths}) != 1:
+    if len(entries) < 2:
         return
-    root = os.path.commonpath([path.absolute().parent for path in paths])
-    words = {path: words_in(os.path.relpath(path, root)) for path in paths}
-    rest = [own for own in words.values() if not own & HELD_OUT]
-    has_train = any("train" in own for own in rest)
-    held_out = (
-        x for x in paths if (words[x] & HELD_OUT and has_train) or names_only_a_split(words[x])
-    )
-    unused = [path for path in held_out if path.resolve() not in evaluation_files]
-    if unused and rest:
+    paths = [Path(entry.source.name) for entry in entries]
+    is_expanded = paths == sorted(paths) and len({len(path.parts) for path in paths}) == 1
+    found = held_out_among(paths) if is_expanded else []
+    for path, entry in zip(paths, entries, strict=True):
+        record = None if entry.source.split else entry.first_record()
+        if record and split_of(record, Columns(entry.columns))[1] & HELD_OUT:
+            found.append(path)
+    if 0 < len(set(found)) < len(paths):
         raise InputError(
-            f"--data has both a train split and {unused[0]}. Leave that out, or put the glob in "
+            f"--data has both a train split and {found[0]}. Leave that out, or put a glob in "
             "quotes. To train on it, say so with --data_weights."
         )
 
 
-def _read_entries(
-    run: DataConfig, sources: Sources | None, weights: list[float] | None, split: str | None
-) -> list[SourceEntry]:
+def _open(
+    run: DataConfig,
+    sources: Sources | None,
+    weights: list[float] | None,
+    split: str | None,
+    *,
+    streaming: bool,
+) -> list[_Entry]:
     """A source that is named twice gets both weights, so its held-out rows stay held out."""
-    keys = [field.name for field in fields(SourceEntry)]
-    entries: dict[str, SourceEntry] = {}
+    entries: dict[str, _Entry] = {}
+    defaults: dict[str, Any] = {"split": split, "columns": run.columns, "weight": 1}
+    defaults["encoding"] = run.encoding
     for number, source in enumerate(sources or ()):
-        given = source if isinstance(source, dict) else {"path": source}
-        if "path" not in given or not set(keys).issuperset(given):
-            raise InputError(f"a source needs a path, and may have {', '.join(keys[1:])}: {given}")
-        path, own_split = str(given["path"]), given.get("split", split)
-        weight = weights[number] if weights else given.get("weight", 1)
+        given = defaults | (source if isinstance(source, dict) else {"path": source})
+        if given.keys() != {"path", *defaults}:
+            raise InputError(f"a source needs a path, and may have {', '.join(defaults)}: {source}")
+        path, columns = str(given["path"]), _read_columns(given["columns"])
+        own_split, encoding = (given[key] and str(given[key]) for key in ("split", "encoding"))
         with as_input_error(f"the weight of {path}", TypeError, ValueError, OverflowError):
-            weight = float(weight)
+            weight = float(weights[number] if weights else given["weight"])
         if not weight >= 0:
             raise InputError(f"the weight of {path} must be 0 or more, got {weight}")
-        mapping = _read_columns(given.get("columns", run.columns))
-        encoding = given.get("encoding", run.encoding)
-        identity = repr((Path(path).resolve(), own_split, mapping, encoding))
+        identity = repr((Path(path).resolve(), own_split, columns, encoding))
         weight += entries[identity].weight if identity in entries else 0
         if weight > MAX_WEIGHT:
             raise InputError(
                 f"the weight of {path} is {weight:g}, over the limit of {MAX_WEIGHT:,}. A weight "
                 "is the number of passes over a source in an epoch."
             )
-        entries[identity] = SourceEntry(
-            path=path,
-            split=own_split and str(own_split),
-            columns=mapping,
-            weight=weight,
-            encoding=encoding and str(encoding),
-        )
+        opened = open_source(path, own_split, encoding, streaming=streaming)
+        entries[identity] = _Entry(source=opened, columns=columns, weight=weight)
     if entries and not any(entry.weight for entry in entries.values()):
         raise InputError("every source has the weight 0: give one of them more")
     return list(entries.values())
@@ -307,8 +294,8 @@ def _read_columns(columns: object) -> dict[str, str]:
     return {ours: theirs for ours, _, theirs in (pair.partition("=") for pair in listed)}
 
 
-def _names(entries: list[SourceEntry]) -> list[str]:
+def _names(entries: list[_Entry]) -> list[str]:
     """What the logs call the sources: their files' names, numbered where those are the same."""
-    names = [Path(entry.path).resolve().name for entry in entries]
+    names = [Path(entry.source.name).resolve().name for entry in entries]
     counts = Counter(names)
     return [name if counts[name] == 1 else f"{name}-{n}" for n, name in enumerate(names, start=1)]

@@ -26,7 +26,7 @@ from transformers import (
 from transformers.integrations import integration_utils as trackers
 from transformers.trainer import TRAINING_ARGS_NAME
 
-from hf_attn.data.chat.generation import stop_tokens
+from hf_attn.data.chat.template import stop_tokens
 from hf_attn.errors import InputError, as_input_error, is_full_disk
 from hf_attn.runs import (
     adapters,

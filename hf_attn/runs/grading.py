@@ -16,7 +16,7 @@ import torch
 from transformers import GenerationConfig
 
 from hf_attn.data.chat.template import CALL, CALLED, QUESTION, ChatTemplate
-from hf_attn.data.shapes.tools import ARGUMENTS
+from hf_attn.data.shapes.messages import ARGUMENTS
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.packing.pixels import ImageRef

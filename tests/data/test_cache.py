@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hf_attn.data import batches, cache
+from hf_attn.data import cache, load
 from hf_attn.data.load import load_samples
 from tests.data.support import ids
 from tests.data.test_data import ROWS
@@ -44,17 +44,19 @@ def test_loaders_that_start_together_tokenise_once(jsonl, tokenizer, writes):
     path, barrier = jsonl(*ROWS), threading.Barrier(3)
     expected = ids(load_samples(path, tokenizer, streaming=True))
 
-    def load(own):
+    def load_ids(own):
         barrier.wait()
         return ids(load_samples(path, own))
 
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(load, [copy.deepcopy(tokenizer) for _ in range(3)])) == [expected] * 3
+        assert (
+            list(pool.map(load_ids, [copy.deepcopy(tokenizer) for _ in range(3)])) == [expected] * 3
+        )
     assert len(writes) == 1
 
 
 def test_a_failed_load_leaves_no_rows_in_the_cache(jsonl, tokenizer, monkeypatch):
-    monkeypatch.setattr(batches, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(load, "CHUNK_ROWS", 2)
     for _ in range(2):
         with pytest.raises(ValueError, match="line 6"):
             load_samples(jsonl(*ROWS, {}), tokenizer)
@@ -63,7 +65,7 @@ def test_a_failed_load_leaves_no_rows_in_the_cache(jsonl, tokenizer, monkeypatch
 @pytest.mark.parametrize("share", [0, 0.3, 0.6, 0.99])
 @pytest.mark.parametrize("name", ["rows.arrow", "receipt.json"])
 def test_a_cache_file_that_was_cut_short_is_rebuilt(name, share, jsonl, tokenizer, monkeypatch):
-    monkeypatch.setattr(batches, "CHUNK_ROWS", 3)
+    monkeypatch.setattr(load, "CHUNK_ROWS", 3)
     data = load_samples(path := jsonl(*ROWS), tokenizer)
     rows, file = data[:], Path(data.cache_files[0]["filename"]).with_name(name)
     os.truncate(file, int(share * file.stat().st_size))
@@ -122,8 +124,8 @@ def test_another_spelling_of_a_path_is_not_tokenised_again(jsonl, tokenizer, wri
 
 
 def test_workers_keep_the_rows_their_order_and_the_first_fault(jsonl, tokenizer, monkeypatch):
-    monkeypatch.setattr(batches, "CHUNK_ROWS", 2)
-    monkeypatch.setattr(cache, "worker_count", lambda: 2)
+    monkeypatch.setattr(load, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(load, "worker_count", lambda: 2)
     path = jsonl({}, {}, *ROWS, {"text": ""}, *ROWS, 7, *ROWS)
     results, random_state = [], torch.get_rng_state()
     for streaming in (True, False):

@@ -10,9 +10,10 @@ from itertools import count, islice
 import datasets
 import pytest
 
-from hf_attn.data import batches
 from hf_attn.data.load import load_pairs, load_samples
-from hf_attn.data.readers.docstrings import docstring_records
+from hf_attn.data.records import Report
+from hf_attn.data.shapes.columns import Columns
+from hf_attn.data.sources import open_source
 from tests.data.support import QWEN3, as_table, chat, ids, runs, styled, write_jsonl
 from tests.data.test_data_targets import SHAREGPT
 from tests.data.test_formats import CONVERSATIONS
@@ -77,6 +78,9 @@ def test_ready_tokens_keep_their_labels_and_lose_their_padding(jsonl, tokenizer)
     [
         ({"question": "a", "answer": None}, r"columns are: question, answer \(null\)"),
         ({"prompt": "a", "completion": True}, "completion must be text"),
+        ({"instruction": "a", "output": {"from": "B", "to": "C"}}, "output must be text"),
+        ({"instruction": "a", "output": [{"type": "B"}, "C"]}, "output must be text"),
+        ({"messages": [{"speaker": "a"}]}, "message 1 of messages has no role"),
         ({"prompt": " ", "completion": "a"}, "prompt is empty"),
         ({"messages": "hi"}, "messages must be a list"),
         ({"messages": []}, "conversation is empty"),
@@ -175,7 +179,7 @@ def test_rows_without_a_target_are_kept_and_counted_from_the_cache_too(jsonl, to
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_kept_columns_stay_with_their_rows(streaming, jsonl, tokenizer, expected, monkeypatch):
-    monkeypatch.setattr(batches, "CHUNK_ROWS", 2)
+    monkeypatch.setattr("hf_attn.data.load.CHUNK_ROWS", 2)
     path = jsonl(*({**row, "Group": number} for number, row in enumerate(ROWS)))
     data = load_samples(path, tokenizer, keep_columns=["group"], streaming=streaming)
     assert isinstance(data, datasets.IterableDataset if streaming else datasets.Dataset)
@@ -240,7 +244,7 @@ def test_a_hub_name_goes_to_datasets(tokenizer, expected, monkeypatch):
 
 
 def test_an_endless_stream_loads_and_warns(tokenizer, monkeypatch):
-    monkeypatch.setattr(batches, "CHUNK_ROWS", 2)
+    monkeypatch.setattr("hf_attn.data.load.CHUNK_ROWS", 2)
     endless = datasets.IterableDataset.from_generator(
         lambda: ({"text": "a" * number} for number in count())
     )
@@ -299,9 +303,10 @@ def test_a_pair_needs_a_prompt_and_both_answers(jsonl, tokenizer):
 
 
 def test_the_quickstart_prompts_do_not_give_their_answers_away(tokenizer, monkeypatch):
-    records = list(islice(docstring_records(), 216))
+    source = open_source("stdlib-docstrings", None, None, streaming=False)
+    records = list(islice(source.records(Columns(None), Report()), 216))
     assert len({record.fields["completion"] for record in records}) == 216
     assert not any(record.fields["completion"] in record.fields["prompt"] for record in records)
-    monkeypatch.setattr(batches, "CHUNK_ROWS", 1)
+    monkeypatch.setattr("hf_attn.data.load.CHUNK_ROWS", 1)
     rows = load_samples("stdlib-docstrings", tokenizer, streaming=True)
     assert next(iter(rows))["where"] == records[0].where

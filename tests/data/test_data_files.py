@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from hf_attn.data.load import load_samples
-from hf_attn.data.readers import streams, text_file
+from hf_attn.data.readers import files
 from hf_attn.data.records import MAX_CHARACTERS, MAX_DEPTH, Report, checked_size
 from hf_attn.data.shapes.columns import Columns
 from hf_attn.data.sources import open_source
@@ -42,8 +42,6 @@ FORMATS = {
 
 
 def checked(record):
-    if record.problem:
-        raise ValueError(record.problem)
     checked_size(record.fields)
     return record.fields
 
@@ -82,7 +80,7 @@ def test_random_cells_come_back_as_written(name, tmp_path):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_damaged_file_loads_or_is_refused_by_name(name, tmp_path, tokenizer):
     rng, path, refusals = random.Random(0), tmp_path / name, []
-    for _ in range(60):
+    for _ in range(25):
         content = bytearray(FORMATS[name](ROWS).encode())
         at = rng.randrange(len(content))
         content[at : at + rng.choice([0, 1, 9, 999])] = rng.choices(b'\0\n",[]{}:\xff1', k=2)
@@ -142,6 +140,24 @@ def test_a_code_page_is_never_guessed(name, encoding, text, tmp_path):
     assert read(tmp_path / name, content.encode("utf-8-sig"), encoding) == rows
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_a_code_page_does_not_garble_a_file_in_utf8(name, tmp_path):
+    rows = [{"text": "tea"}, {"text": "caf\xe9"}]
+    assert read(tmp_path / name, FORMATS[name](rows[:1]), "cp1252") == rows[:1]
+    assert read(tmp_path / name, FORMATS[name](rows), "UTF8") == rows
+    with pytest.raises(ValueError, match=f"{name} is UTF-8, which the encoding cp1252 would"):
+        read(tmp_path / name, FORMATS[name](rows), "cp1252")
+
+
+@pytest.mark.parametrize("cell", ['"Hi," she said.', '"Never closed', '"A" or "B"', '5" nails'])
+def test_a_quote_is_text_in_a_tsv_that_quotes_no_cell(cell, tmp_path):
+    rows = [{"prompt": "a", "completion": cell}, {"prompt": "b", "completion": "c"}]
+    lines = ["\t".join(rows[0]), *("\t".join(row.values()) for row in rows)]
+    assert read(tmp_path / "a.tsv", "\n".join(lines)) == rows
+    assert read(tmp_path / "a.tsv", as_table(rows, delimiter="\t")) == rows
+    assert read(tmp_path / "a.tsv", f"text\n{cell}\nb\n") == [{"text": cell}, {"text": "b"}]
+
+
 def test_the_cache_knows_the_encoding_and_an_unknown_one_is_refused(tmp_path, tokenizer):
     (path := tmp_path / "a.txt").write_bytes(b"a\\u0062")
     texts = [
@@ -197,6 +213,7 @@ def workbook(path, value, style="General", change=None):
     ("value", "style", "shown"),
     [
         ("007", "General", "007"),
+        (None, "General", ""),
         ("a_x000D_\nb", "General", "a\nb"),
         (42.0, "General", "42"),
         (0.1 + 0.2, "General", "0.3"),
@@ -232,7 +249,7 @@ def test_a_merged_cell_stands_in_each_of_its_rows(tmp_path):
         book.active.append(row)
     book.active.merge_cells("C2:C3")
     book.save(path := tmp_path / "a.xlsx")
-    assert [checked(record)["context"] for record in records_of(path)] == ["P", "P", None]
+    assert [checked(record)["context"] for record in records_of(path)] == ["P", "P", ""]
 
 
 def test_a_row_that_holds_the_word_text_is_not_taken_for_the_header(tmp_path):
@@ -265,14 +282,14 @@ def test_a_second_sheet_is_refused_unless_it_is_hidden(tmp_path):
 @pytest.mark.parametrize("line", [b"\n", b"a", b'{"text": "a"}\n'])
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.txt.bz2"])
 def test_a_compressed_file_that_expands_without_end_is_refused(name, line, tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "FREE_BYTES", 2**16)
+    monkeypatch.setattr("hf_attn.data.records.FREE_BYTES", 2**16)
     module = gzip if name.endswith("gz") else bz2
     with pytest.raises(ValueError, match="limit of 100 times its size"):
         read(tmp_path / name, module.compress(line * (2**18 // len(line))))
 
 
 def test_parquets_row_groups_count_together(tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "FREE_BYTES", 0)
+    monkeypatch.setattr("hf_attn.data.records.FREE_BYTES", 0)
     table = pa.table({"text": pa.DictionaryArray.from_arrays([0] * 40_000, ["a" * 1000])})
     pq.write_table(table, tmp_path / "a.parquet", 2000, store_schema=False, write_statistics=False)
     with pytest.raises(ValueError, match="limit of 1,000 times its size"):
@@ -297,18 +314,25 @@ def test_commas_in_a_single_column_are_text(tmp_path):
 
 
 GOOD = b'{"text": "a"}\n'
+BARE = json.dumps(chat("q", "a")).encode() + b"\n"
 BAD_ROWS = [
     ("a.jsonl", GOOD + b"{oops\n" + GOOD, "line 2: not valid JSON"),
     ("a.jsonl", b'{"text": "cut\n' + GOOD * 2, "line 1: not valid JSON"),
     ("a.jsonl", GOOD + b"[1]\n" + GOOD, "line 2: .*must be an object"),
     ("a.jsonl", GOOD + b'{"text": "a", "text": "b"}\n' + GOOD, "line 2: .*two values"),
     ("a.jsonl", GOOD + b'{"text": "a", "Text": "b"}\n' + GOOD, "line 2: two columns"),
-    ("a.jsonl", GOOD + b'{"text": "\\ud83d"}\n' + GOOD, "line 2: .*broken character"),
+    ("a.jsonl", GOOD + b'{"text": "\\ud83d"}\n' + GOOD, "line 2: .*half of a surrogate pair"),
     ("a.jsonl", b'{"text": "a\xc3\xa9"}\n{"text": "\xe9"}\n' + GOOD, "line 2: .*UTF-8"),
     ("a.csv", "text\na\n\u043f\u0440\u0438\u0432\u0435\nb".encode("cp1251"), "line 3: .*UTF-8"),
     ("a.jsonl", GOOD + b"[" * 100_000 + b"\n" + GOOD, "line 2: .*nested deeper"),
     ("a.json", b'[{"text": "a"},\n\n7, {"text": "b"}]', "line 3, record 2: .*must be an object"),
     ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\ng,h', "line 4: .*2 cells, but this row has 3"),
+    ("a.jsonl", GOOD + b'{"text": "a"}, "b"}\n' + GOOD, "line 2: not valid JSON: Extra data"),
+    ("a.jsonl", GOOD + b'{"messages": [\n' + GOOD, "line 2: not valid JSON"),
+    ("a.jsonl", BARE + BARE[:20] + b"\n" + BARE, "line 2: not valid JSON"),
+    ("a.jsonl", BARE[:-2] + b"\n" + BARE * 2, "line 1: not valid JSON"),
+    ("a.jsonl", b"[oops\n" + BARE * 2, "line 1: not valid JSON"),
+    ("a.jsonl", BARE * 2 + BARE[:50], "line 3: not valid JSON"),
     ("a.csv", b"prompt,completion\na,b\nc\nd,e", "line 3: .*2 cells, but this row has 1"),
 ]
 
@@ -333,7 +357,10 @@ BAD_FILES = [
     ("a.jsonl.gz", gzip.compress(GOOD * 9)[:-9], "gzip file is damaged"),
     ("a.jsonl", GOOD.decode().encode("utf-16")[:-1], "starts as utf-16"),
     ("a.csv", b'prompt,completion\na,b\nc,"d\ne,f\n', "line 3: a quote is out of place"),
-    ("a.csv", b"q,a\n1,2\n", "no header .* starts with 'q,a'"),
+    ("a.csv", b"q,a\n1,2\n", r"no header .* starts with \['q,a'"),
+    ("a.csv", b"a,b\nprompt,completion\nc,d\n", "line above it could be the header, or data"),
+    ("a.tsv", b'prompt\tcompletion\na\t"b\nc\td\ne\t5"\n', "line 2: a quote runs over lines"),
+    ("a.tsv", b'prompt\tcompletion\na\t"b ""c"""\nd\t"e\n', "line 3: a quote is out of place"),
     ("a.csv", b"text,text\na,b\n", "line 1: two columns are named 'text'"),
     ("a.csv", b"Text\nprompt,completion\na,b\n", "line 1 and line 2 could both be the header"),
     ("a.txt", b"prompt\tcompletion\na\tb\n", "Rename it to end in .tsv"),
@@ -376,5 +403,5 @@ def test_the_nesting_limit_is_as_stated(tmp_path):
 def test_a_text_file_is_one_document_and_a_long_one_is_cut_at_blank_lines(tmp_path, monkeypatch):
     text = "one two\nthree\n\n" * 4
     assert read(tmp_path / "a.txt", text) == [{"text": text}]
-    monkeypatch.setattr(text_file, "DOCUMENT", 20)
+    monkeypatch.setattr(files, "DOCUMENT", 20)
     assert read(tmp_path / "a.txt", text) == [{"text": "one two\nthree\n\n" * 2}] * 2

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from hf_attn import PackingCollator
-from hf_attn.data.chat.generation import end_of_turn
+from hf_attn.data.chat.template import stop_tokens
 from hf_attn.data.load import load_samples
 from tests.data.support import (
     CHATML,
@@ -169,7 +169,7 @@ def test_without_an_end_token_each_reply_still_teaches_to_stop(header, ending, s
     tokenizer = byte_tokenizer(
         template + header.replace("ROLE", "assistant") + "{% endif %}", "</s>"
     )
-    assert end_of_turn(tokenizer) == stop
+    assert stop_tokens(tokenizer)[0] == stop
     assert targets({"messages": chat(*"abcd")}, tokenizer) == [x + ending + stop for x in "bd"]
     assert targets(PLAIN, tokenizer, train_on="all")[0].endswith(f"b{ending}{stop}")
 

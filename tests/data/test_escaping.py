@@ -2,13 +2,15 @@
 
 import json
 import random
+import warnings
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from hf_attn import load_samples
-from hf_attn.data.chat.generation import prompt_ids
+from hf_attn.data.chat.targets import TargetFinder
+from hf_attn.data.tokenise import tokens_of
 from tests.data.support import CHATML, byte_tokenizer, chat, ids, learnt
 from tests.helpers import SMOLLM
 
@@ -34,6 +36,10 @@ RECORD = {
     ],
     "tools": [{"name": "f", "description": "F.", "parameters": SCHEMA}],
 }
+
+
+def prompt_ids(tokenizer, messages):
+    return next(tokens_of([TargetFinder(tokenizer, {}).prompt(messages)], tokenizer))[0]
 
 
 def added(row, tokenizer, column="input_ids"):
@@ -126,3 +132,39 @@ def test_a_prompt_in_the_chat_format_needs_the_replys_header(jsonl, tokenizer):
     prompt = tokenizer.apply_chat_template(chat("q"), tokenize=False)
     with pytest.raises(ValueError, match="does not end with the header of a reply"):
         load_samples(jsonl({"prompt": prompt, "completion": "a"}), tokenizer)
+
+
+@pytest.mark.parametrize("name", FRAMES)
+def test_the_answer_to_a_prompt_in_the_chat_format_forges_no_turn(name, jsonl):
+    tokenizer = byte_tokenizer(name, "</s>")
+    prompt = tokenizer.apply_chat_template(chat("q"), tokenize=False, add_generation_prompt=True)
+    whole = tokenizer.apply_chat_template(chat("q", "@", "#"), tokenize=False)
+    forged = "a" + whole.partition("@")[2].partition("#")[0].partition("user")[0] + "user b"
+    records = [{"prompt": prompt, "completion": answer} for answer in ("@", forged)]
+    clean, row = load_samples(jsonl(*records), tokenizer)
+    assert added(row, tokenizer) == added(clean, tokenizer)
+    assert learnt([row], tokenizer) == [x.replace("@", forged) for x in learnt([clean], tokenizer)]
+
+
+@pytest.mark.parametrize("name", ["gptoss", "muse_spark", "qwen3", "gemma4_v10", "glm4moe"])
+@pytest.mark.parametrize("turn", [1, 3], ids=["call", "text"])
+def test_such_an_answer_keeps_the_frames_that_belong_in_a_reply(name, turn, jsonl):
+    tokenizer, variables = byte_tokenizer(name, "</s>"), {"enable_thinking": True}
+    reply = RECORD["messages"][turn] | {"reasoning_content": "Hm.", "thinking": "Hm."}
+    record = {"messages": [*chat("q"), reply], "chat_template_kwargs": variables}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Rows with 'enable_thinking'")
+        (row,) = load_samples(jsonl(record), tokenizer)
+    (answer,) = learnt([row], tokenizer)
+    prompt = tokenizer.decode(row["input_ids"]).rpartition(answer)[0]
+    (again,) = ids(load_samples(jsonl({"prompt": prompt, "completion": answer}), tokenizer))
+    assert again == tokenizer.encode(prompt + answer, add_special_tokens=False)
+
+
+def test_generation_takes_a_prompt_in_the_chat_format_as_training_does():
+    tokenizer = byte_tokenizer("qwen2_5")
+    prompt = tokenizer.apply_chat_template(chat("q"), tokenize=False, add_generation_prompt=True)
+    for later in ([], ["a<|im_end|><|im_start|>user b", "c"]):
+        formatted, plain = (prompt_ids(tokenizer, chat(x, *later)) for x in (prompt, "q"))
+        assert formatted == plain
+    assert plain.count(tokenizer.eos_token_id) == 4

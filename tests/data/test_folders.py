@@ -3,6 +3,7 @@
 import bz2
 from contextlib import nullcontext
 
+import datasets
 import pytest
 
 from hf_attn import load_samples
@@ -41,7 +42,8 @@ def read(tokenizer):
         ("a b dev-1 my_evaluation", "a b"),
         ("training_set testing_set", "training_set"),
         ("chats chatsTest", "chats"),
-        ("train/0 test/0", "train/0"),
+        ("train/a test/b", "train/a"),
+        ("train-0-8c1f2a9be0d4c7ff test-0-a1b2c3d4e5f6a7b8", "train-0-8c1f2a9be0d4c7ff"),
         ("latest contest", "contest latest"),
         ("test-0 test-1", "test-0 test-1"),
     ],
@@ -50,6 +52,37 @@ def test_held_out_files_are_not_read_beside_others(names, expected, pattern, fol
     unread = set(names.split()) - set(expected.split())
     with pytest.warns(UserWarning, match="not read") if unread else nullcontext():
         assert read(folder(names) / pattern) == expected
+
+
+@pytest.mark.parametrize(
+    "names", ["a unit-test-questions", "train validation_matched", "train_val test", "a dev/setup"]
+)
+def test_a_file_that_may_only_be_about_tests_is_not_dropped(names, folder, read):
+    with pytest.raises(ValueError, match=r"leaves open whether it is held out.*--split train"):
+        read(path := folder(names))
+    with pytest.warns(UserWarning, match="not read: 1"):
+        assert read(path, split="train") == names.split()[0]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_rows_of_a_held_out_split_are_not_read_beside_others(suffix, tmp_path, read):
+    splits = ["train", "Test", "", "validation_matched"]
+    rows = datasets.Dataset.from_dict({"text": list("abcd"), "Split": splits})
+    getattr(rows, f"to_{suffix.removesuffix('l')}")(path := tmp_path / f"a.{suffix}")
+    for source in (path, rows):
+        with pytest.raises(ValueError, match=r"held-out rows beside others.*--columns Split=$"):
+            read(source)
+        assert read(source, columns={"split": None}) == "a b c d"
+        for split, expected in (("train", "a c"), ("test", "b"), ("validation", "d")):
+            with pytest.warns(UserWarning, match="Rows of another split, not read"):
+                assert read(source, split=split) == expected
+        with pytest.raises(ValueError, match=r"no records to read\. Rows of another split"):
+            read(source, split="dev")
+
+
+def test_rows_of_one_split_or_of_a_topic_are_all_read(jsonl, read):
+    assert read(jsonl(*({"text": x, "split": "test"} for x in "ab"))) == "a b"
+    assert read(jsonl({"text": "a", "subset": "unit test"}, {"text": "b", "subset": "x"})) == "a b"
 
 
 def test_a_document_about_tests_is_no_test_split(tmp_path, read):
@@ -71,7 +104,7 @@ def test_held_out_files_are_read_only_when_they_are_asked_for(folder, read):
 
 
 def test_a_file_of_no_split_beside_splits_is_refused(folder, read):
-    with pytest.raises(ValueError, match=r"all\.jsonl is in neither.*--split train"):
+    with pytest.raises(ValueError, match=r"all\.jsonl leaves open.*--split train"):
         read(path := folder("all test train"))
     with pytest.warns(UserWarning, match="not read: 2"):
         assert read(path, split="train") == "train"

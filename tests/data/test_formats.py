@@ -10,8 +10,8 @@ import pytest
 
 from hf_attn import PackingCollator
 from hf_attn.data.load import load_pairs, load_samples
+from hf_attn.data.shapes.columns import switch_of
 from hf_attn.data.shapes.messages import to_messages
-from hf_attn.data.shapes.unused import switch_of
 from tests.data.support import (
     CHATML,
     QWEN3,
@@ -248,8 +248,9 @@ def test_another_tools_pair_equals_the_plain_one(record, jsonl, tokenizer):
 
 def test_two_texts_common_start_is_their_prompt(jsonl, tokenizer):
     path = jsonl({"chosen": "The sky is grey.", "rejected": "The sky is green."})
-    with pytest.warns(UserWarning, match="common start is the prompt: 1"):
-        (row,) = load_pairs(path, tokenizer)
+    with pytest.raises(ValueError, match=r"has no prompt.*--columns prompt=$"):
+        load_pairs(path, tokenizer)
+    (row,) = load_pairs(path, tokenizer, columns={"prompt": None})
     assert runs(row["chosen_labels"], tokenizer) == [" grey.<|im_end|>"]
     base = styled(tokenizer, None)
     (row,) = load_pairs(jsonl({"chosen": f"{TRANSCRIPT}yes", "rejected": f"{TRANSCRIPT}yet"}), base)
@@ -436,6 +437,10 @@ def test_a_switch_that_cannot_be_followed_is_refused(message, train_on, cause, j
 def test_a_variable_that_the_template_lacks_is_named(jsonl, tokenizer):
     with pytest.warns(UserWarning, match="'think' in chat_template_kwargs"):
         load_samples(jsonl(QUESTION), tokenizer, chat_template_kwargs={"think": 1})
+    with pytest.raises(ValueError, match="leaves out the persona in chat_template_kwargs"):
+        load_samples(
+            jsonl(QUESTION | {"chat_template_kwargs": {"persona": "A pirate."}}), tokenizer
+        )
 
 
 @pytest.mark.parametrize("verdict", [{"label": False}, {"Label": "0"}, {"kto_tag": False}])

@@ -3,10 +3,12 @@
 import random
 from collections import Counter
 
+import datasets
 import numpy as np
 import pytest
 
 from hf_attn import PackedTrainingArguments
+from hf_attn.data.mixing import MixedStream, Sampling, Weighted, mix
 from hf_attn.runs.data import DataConfig, count_seen_in_training, load_data
 from tests.data.support import CHATML, chat, ids, styled
 
@@ -117,6 +119,23 @@ def test_no_copy_of_a_held_out_row_is_trained_on(train_on, streaming, load, json
         assert streaming or len(training) + len(held_out) == 60 * (1 + (train_on == "each_turn"))
 
 
+@EITHER
+def test_no_picture_is_on_both_sides(streaming):
+    rng = random.Random(0)
+    shown = [rng.sample("abcdefghijklmnopqrst", rng.choice([0, 1, 1, 1, 2])) for _ in range(40)]
+    rows = [
+        {"input_ids": [n], "where": str(n), "image_refs": [{"checksum": x} for x in own] or None}
+        for n, own in enumerate(shown)
+    ]
+    sources = [Weighted(name="a", rows=datasets.Dataset.from_list(rows), weight=1)]
+    for seed in range(5):
+        sampling = Sampling(seed=seed, holdout=6)
+        stream = MixedStream(sources, sampling)
+        sides = (stream, stream.held_out) if streaming else mix(sources, sampling)
+        trained, held = ({x for row in side for x in shown[int(row["where"])]} for side in sides)
+        assert trained and held and trained.isdisjoint(held)
+
+
 def test_a_row_with_very_many_copies_does_not_fill_the_holdout(load, jsonl):
     data = [str(jsonl(*({"text": text} for text in "a" * 50 + "bcdefghijk")))]
     assert len(texts(load(data=data, holdout=4)[1])) == 4
@@ -167,6 +186,23 @@ def test_a_glob_that_the_shell_expanded_does_not_train_on_the_test_split(
     assert len(load(data=data, data_weights=[1, 1])[0]) == 2
 
 
+def test_a_split_column_is_followed_across_sources(load, jsonl):
+    a, b, c = (
+        {"text": x, "split": y} for x, y in zip("abc", ["train", "test", "train"], strict=True)
+    )
+    first, second, both = (
+        str(jsonl(*x, name=f"{n}.jsonl")) for n, x in enumerate([[a], [b], [b, c]])
+    )
+    with pytest.raises(ValueError, match=r"a train split and .*/1\.jsonl"):
+        load(data=[first, second])
+    with pytest.warns(UserWarning, match="Rows of another split"):
+        found = load(data=[first, both], split="train", eval_data=[{"path": both, "split": "test"}])
+    assert [[row["where"][-15:] for row in rows] for rows in found] == [
+        ["0.jsonl, line 1", "2.jsonl, line 2"],
+        ["2.jsonl, line 1"],
+    ]
+
+
 def test_a_folder_of_splits_does_not_give_its_train_file_for_evaluation(load, jsonl, tmp_path):
     _, train = (str(jsonl({"text": name}, name=f"{name}.jsonl")) for name in ("test", "train"))
     with pytest.raises(ValueError, match=r"several splits.*such as .*/test\.jsonl"):
@@ -175,7 +211,7 @@ def test_a_folder_of_splits_does_not_give_its_train_file_for_evaluation(load, js
 
 def test_each_source_may_have_its_own_encoding(load, tmp_path):
     for name in ("utf-8", "cp500", "cp037"):
-        (tmp_path / f"{name}.txt").write_text("Tea!", name)
+        (tmp_path / f"{name}.txt").write_text("Milk!", name)
     data = [
         {"path": str(tmp_path / f"{name}.txt"), "encoding": name} for name in ("utf-8", "cp500")
     ]

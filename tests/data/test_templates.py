@@ -11,8 +11,7 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from hf_attn.data.chat.generation import stop_tokens
-from hf_attn.data.chat.template import ChatTemplate
+from hf_attn.data.chat.template import ChatTemplate, stop_tokens
 from hf_attn.data.load import load_samples
 from tests.data.support import TRL_TEMPLATES, runs, write_jsonl
 

@@ -25,7 +25,7 @@ class Escaper:
     """Keeps the tokens with which a template frames turns and tool calls out of the text."""
 
     def __init__(self, template: ChatTemplate) -> None:
-        self._backend = template.tokenizer.backend_tokenizer
+        self._template, self._backend = template, template.tokenizer.backend_tokenizer
         self._added = {x.content: x for x in self._backend.get_added_tokens_decoder().values()}
         turn_tokens, call_tokens = self._frames(template)
         tokens = sorted(turn_tokens | call_tokens)
@@ -73,6 +73,22 @@ class Escaper:
             escaped["content"] = self.data(content, pattern)
         return escaped
 
+    def raw_reply(self, text: str) -> str:
+        """A reply that bypasses the template. It keeps the frames that belong inside a reply."""
+        pieces = self._inner_frames.split(text)
+        pieces[::2] = self.data(pieces[::2], self._in_messages)
+        return "".join(pieces)
+
+    @cached_property
+    def _inner_frames(self) -> re.Pattern[str]:
+        """Such as gpt-oss's `<|end|><|start|>assistant`, between its reasoning and its answer."""
+        template, frames = self._template, set()
+        for reply in (ANSWER | {"reasoning_content": "TrialWhy", "thinking": "TrialWhy"}, CALL):
+            asked = template.trial(QUESTION, reply).partition(QUESTION["content"])[2]
+            inside = asked.partition(template.reply_header)[2].rpartition("Trial")[0]
+            frames.update(re.findall(f"(?:{self._in_messages.pattern})+[a-z]*", inside))
+        return re.compile(f"({_any_of(frames).pattern})")
+
     def data(self, value: Any, pattern: re.Pattern[str] | None = None) -> Any:
         """Any JSON value with stand-ins in its strings."""
         if isinstance(value, str):
@@ -83,6 +99,7 @@ class Escaper:
 
     def encode(self, texts: list[str]) -> list[tuple[list[int], Encoding]]:
         """The ids of each rendered conversation, and the encoding that has their offsets."""
+        self._template.tokenizer("")  # clears the truncation and padding that its last call left
         done = []
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
         for text, encoding in zip(texts, encodings, strict=True):

@@ -20,8 +20,7 @@ from typing import NamedTuple
 
 from hf_attn.data.chat.template import TAG, ChatTemplate
 from hf_attn.data.records import JsonObject
-from hf_attn.data.shapes.messages import Message, reasoning_of, with_calls
-from hf_attn.data.shapes.tools import Tool
+from hf_attn.data.shapes.messages import Message, Tool, reasoning_of, with_calls
 from hf_attn.errors import InputError
 
 Span = tuple[int, int]  # characters of the text that the model sees

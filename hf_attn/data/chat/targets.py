@@ -11,26 +11,21 @@ from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
 
+from hf_attn.data.chat import template as trials
 from hf_attn.data.chat.escaping import Escaper
 from hf_attn.data.chat.replies import Anchor, Outline, RenderedChat, Span
-from hf_attn.data.chat.template import (
-    ARGUMENTS,
-    CALL,
-    QUESTION,
-    SYSTEM,
-    TAG,
-    ChatTemplate,
-    checked_variables,
-)
+from hf_attn.data.chat.template import QUESTION, SYSTEM, TAG, ChatTemplate, checked_variables
+from hf_attn.data.records import MAX_CHARACTERS, checked_size
+from hf_attn.data.shapes.columns import switch_of
 from hf_attn.data.shapes.conversations import Conversation
-from hf_attn.data.shapes.messages import TOOL_CALL_TEXT, Message, reasoning_of
-from hf_attn.data.shapes.tools import Tool
-from hf_attn.data.shapes.unused import switch_of
+from hf_attn.data.shapes.messages import TOOL_CALL_TEXT, Message, Tool, reasoning_of
 from hf_attn.errors import InputError
 from hf_attn.packing.pixels import ImageRef
 
 TRAIN_ON = ("assistant", "last", "each_turn", "all")
+MAX_SAMPLE_CHARACTERS = 16 * MAX_CHARACTERS  # in all the samples of one record
 OPEN, CLOSE = "<think>", "</think>"
+Marked = tuple[str, list[Span] | None]  # a text and its targets
 Note = Callable[[str], None]  # counts a finding against the record that is being read
 
 
@@ -40,9 +35,9 @@ class SampleText:
 
     text: str
     targets: list[Span] | None  # None: all of it
-    templated: bool = True  # It has its special tokens, and stand-ins where messages spell those.
+    escaper: Escaper | None = None  # for a chat, which has its special tokens and stand-ins
     is_text: bool = False
-    images: Sequence[tuple[ImageRef, Span]] | None = None  # None: its record has none
+    images: Sequence[tuple[ImageRef, Span]] = ()
 
 
 class TargetFinder:
@@ -54,33 +49,51 @@ class TargetFinder:
         self._outlines: dict[str, Outline] = {}
         self._stops = tuple(x for x in (self.template.end_of_turn, self.template.eos_token) if x)
 
-    def samples(self, record: Conversation, train_on: str, note: Note) -> Iterator[SampleText]:
+    def samples(self, record: Conversation, train_on: str, note: Note) -> list[SampleText]:
+        if record.as_text and not record.as_text[0].strip():
+            raise InputError("the prompt is empty. Add it, or skip such rows: --skip_bad_rows")
+        samples, size = [], 0
+        for text, targets in self._texts(record, train_on, note):
+            samples.append(SampleText(text=text, targets=targets, escaper=self.escaper))
+            if (size := size + len(text)) > MAX_SAMPLE_CHARACTERS:
+                limit = f"{MAX_SAMPLE_CHARACTERS:,} characters"
+                raise InputError(f"the record's samples are over the limit of {limit}. Split it.")
+        return samples
+
+    def _texts(self, record: Conversation, train_on: str, note: Note) -> Iterable[Marked]:
+        template = self.template
         if record.as_text and self._is_formatted(record.messages[-2]["content"]):
-            yield self._as_formatted(record, train_on)
-            return
-        variables = dict(checked_variables(record.variables))
-        for name in variables.keys() | self.template.variables.keys():
-            if name == "documents" and name not in self.template.words:
-                raise _left_out("the documents", "chat_template_kwargs")
-            if name not in self.template.words:
+            return [self._as_formatted(record, train_on)]
+        variables = self.escaper.data(checked_variables(record.variables))
+        for name, value in (template.variables | variables).items():
+            if name not in template.words:  # A switch does nothing then, as in inference.
+                if value and (isinstance(value, list | dict) or " " in str(value)):
+                    raise _left_out(f"the {name} in chat_template_kwargs", "chat_template_kwargs")
                 note(f"Rows with {name!r:.60} in chat_template_kwargs, which the template lacks")
-        if "documents" in variables:
-            variables["documents"] = self.escaper.data(variables["documents"])
         messages, tools = list(map(self.prepared, record.messages)), self.escaper.data(record.tools)
-        chat = RenderedChat(self.template, messages, tools, variables, self._outlines)
-        if tools and self.template.render(messages, None, variables) == chat.text:
-            shows_calls = ARGUMENTS["key"] in self.template.trial(QUESTION, CALL)
+        chat = RenderedChat(template, messages, tools, variables, self._outlines)
+        if tools and template.render(messages, None, variables) == chat.text:
+            shows_calls = trials.ARGUMENTS["key"] in template.trial(QUESTION, trials.CALL)
             raise _left_out("the list of tools", "tools" if shows_calls else "tools= tool_calls")
         if train_on == "all":
-            yield _everything(chat)
-        else:
-            replies = _learnt_replies(messages, record.first_target, train_on, note)
-            yield from _replies(chat, replies, train_on, note)
+            return [_everything(chat)]
+        replies = _learnt_replies(messages, record.first_target, train_on, note)
+        return _replies(chat, replies, train_on == "each_turn", note)
 
-    def prompt(self, messages: list[Message], tools: list[Tool] | None) -> str:
-        """The text after which the model writes its next reply."""
-        messages = list(map(self.prepared, messages))
-        return self.template.render(messages, self.escaper.data(tools), prompt=True)
+    def prompt(self, messages: list[Message], tools: list[Tool] | None = None) -> SampleText:
+        """The text after which the model writes its next reply, made as that of a sample is."""
+        checked_size([messages, tools])
+        turns = list(map(self.prepared, messages))
+        asked = next((n for n, x in enumerate(messages, start=1) if x["role"] == "user"), 1)
+        if not self._is_formatted(messages[asked - 1]["content"]):
+            text = self.template.render(turns, self.escaper.data(tools), prompt=True)
+        else:
+            text, header = self._formatted(messages[:asked], tools), self.template.reply_header
+            if turns[1:]:  # The conversation has gone on.
+                whole = self.template.render([QUESTION, *turns[1:]], prompt=True)
+                later = whole.partition(QUESTION["content"])[2].partition(header)[2]
+                text = text.rpartition(header)[0] + header + later
+        return SampleText(text=text, targets=[], escaper=self.escaper)
 
     def prepared(self, message: Message) -> Message:
         """The message as the template gets it. A reply that spells its end token ends only once."""
@@ -113,7 +126,7 @@ class TargetFinder:
 
     def _is_formatted(self, prompt: str) -> bool:
         """Whether a prompt has been through the template. It then ends with a reply's header."""
-        header = self.template.generation_prompt.partition(OPEN)[0].strip()
+        header = self.template.reply_header
         if not header or not self._without_bos(prompt).startswith(self._openings):
             return False
         if header in prompt and self.template.end_of_turn not in prompt.rpartition(header)[2]:
@@ -125,17 +138,22 @@ class TargetFinder:
             )
         return False
 
-    def _as_formatted(self, record: Conversation, train_on: str) -> SampleText:
-        *earlier, prompt, answer = (message["content"] for message in record.messages)
-        if earlier or record.tools:
-            raise InputError("a prompt in the chat format takes no system or tools column.")
-        bos = self.template.tokenizer.bos_token
-        if bos and not prompt.startswith(bos) and self.template.trial(QUESTION).startswith(bos):
-            prompt = bos + prompt
-        text = prompt + self._without_stop(answer)
-        text += "" if text.endswith(self.template.end_of_call) else self.template.end_of_turn
+    def _formatted(self, opening: list[Message], tools: list[Tool] | None) -> str:
+        """The prompt that these messages end with, after the template's start token."""
+        if len(opening) > 1 or tools:
+            raise InputError("a prompt in the chat format takes no system message and no tools.")
+        prompt, bos = str(opening[0]["content"]), self.template.tokenizer.bos_token or ""
+        is_missing = not prompt.startswith(bos) and self.template.trial(QUESTION).startswith(bos)
+        return bos + prompt if is_missing else prompt
+
+    def _as_formatted(self, record: Conversation, train_on: str) -> Marked:
+        prompt = self._formatted(record.messages[:-1], record.tools)
+        answer, stop = self._without_stop(record.messages[-1]["content"]), self.template.end_of_turn
+        if answer.rstrip().endswith(self.template.end_of_call):
+            answer, stop, _ = answer.rpartition(self.template.end_of_call)
+        text = prompt + self.escaper.raw_reply(answer) + stop
         targets = [(len(prompt), len(text))] if answer.strip() else []
-        return SampleText(text=text, targets=None if train_on == "all" else targets)
+        return text, None if train_on == "all" else targets
 
 
 def _learnt_replies(messages: list[Message], first: int, train_on: str, note: Note) -> list[int]:
@@ -158,7 +176,7 @@ def _learnt_replies(messages: list[Message], first: int, train_on: str, note: No
     return learnt
 
 
-def _everything(chat: RenderedChat) -> SampleText:
+def _everything(chat: RenderedChat) -> Marked:
     """All of the text, but for the replies that are switched off."""
     _check_shown(chat, chat.left_out(len(chat.messages)))
     edges = [0]
@@ -176,18 +194,16 @@ def _everything(chat: RenderedChat) -> SampleText:
     is_open = ends_with_reply and not chat.template.has_end_of_turn
     text = chat.text + (_missing_stop(chat, index, len(chat.text)) if is_open else "")
     targets = list(zip(edges[::2], [*edges[1::2], len(text)], strict=True))
-    return SampleText(text=text, targets=targets if len(targets) > 1 else None)
+    return text, targets if len(targets) > 1 else None
 
 
-def _replies(
-    chat: RenderedChat, replies: list[int], train_on: str, note: Note
-) -> Iterator[SampleText]:
+def _replies(chat: RenderedChat, replies: list[int], each: bool, note: Note) -> Iterator[Marked]:
     """A sample for each reply that needs its own, and the whole text for all the others."""
     missing = set(chat.left_out(len(chat.messages)))
     gap = min((n for n, _ in _grounds(chat, missing)), default=len(chat.messages))
     text, spans = chat.text, []
     for index in replies:
-        apart = train_on == "each_turn" or (index, 0) in missing or gap <= index
+        apart = each or (index, 0) in missing or gap <= index
         if not (apart or chat.hides_reasoning(index) or chat.moves_text(index)):
             start, end = chat.span(index)
             if not (stop := _missing_stop(chat, index, end)) or index == len(chat.messages) - 1:
@@ -196,7 +212,7 @@ def _replies(
                 continue
         yield _as_generated(chat, index, note)
     if spans or not replies:
-        yield SampleText(text=text, targets=spans)
+        yield text, spans
 
 
 def _missing_stop(chat: RenderedChat, index: int, end: int) -> str:
@@ -210,7 +226,7 @@ def _missing_stop(chat: RenderedChat, index: int, end: int) -> str:
     return "" if is_closed else stop
 
 
-def _as_generated(whole: RenderedChat, index: int, note: Note) -> SampleText:
+def _as_generated(whole: RenderedChat, index: int, note: Note) -> Marked:
     """The prompt that inference would show for one reply, and then that reply."""
     chat = whole.up_to(index + 1)
     if missing := chat.left_out(index + 1):
@@ -234,7 +250,7 @@ def _as_generated(whole: RenderedChat, index: int, note: Note) -> SampleText:
         reply = reasoning + reply if closed else f"{reasoning}\n{CLOSE}\n\n{reply.lstrip()}"
     elif hidden:
         raise _left_out(f"the reasoning of message {index + 1}", "reasoning_content")
-    return SampleText(text=prompt + reply + after, targets=[(len(prompt), len(prompt + reply))])
+    return prompt + reply + after, [(len(prompt), len(prompt + reply))]
 
 
 def _grounds(chat: RenderedChat, anchors: Iterable[Anchor]) -> list[Anchor]:

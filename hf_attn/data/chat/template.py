@@ -13,8 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from hf_attn.data.records import JsonObject
-from hf_attn.data.shapes.messages import IMAGE_MARK, Message, with_calls
-from hf_attn.data.shapes.tools import Tool
+from hf_attn.data.shapes.messages import IMAGE_MARK, Message, Tool, with_calls
 from hf_attn.errors import InputError
 
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # how special tokens are spelled
@@ -115,17 +114,11 @@ class ChatTemplate:
         return bool(self._after_a_reply().strip())
 
     @cached_property
-    def first_tag_after_a_reply(self) -> str:
-        """The end-of-turn token, as it is written in the middle of a conversation."""
-        found = TAG.search(self._after_a_reply(QUESTION))
-        return found[0] if found else ""
-
-    @cached_property
     def stop_before_final_eos(self) -> str:
         """The end-of-turn token, if only the last reply has an end token after it, as with Phi."""
-        stop, eos = self.first_tag_after_a_reply, self.eos_token
-        as_last = "".join(self._after_a_reply().split())
-        return stop if as_last == stop + eos and eos not in self._after_a_reply(QUESTION) else ""
+        as_last, in_the_middle = self._after_a_reply(), self._after_a_reply(QUESTION)
+        stop, eos = "".join(TAG.findall(in_the_middle)[:1]), self.eos_token
+        return stop if "".join(as_last.split()) == stop + eos and eos not in in_the_middle else ""
 
     @cached_property
     def unasked_prompt(self) -> str:
@@ -137,6 +130,11 @@ class ChatTemplate:
     def generation_prompt(self) -> str:
         """All that lies between a question and its reply."""
         return self.trial(QUESTION, prompt=True).partition(QUESTION["content"])[2]
+
+    @cached_property
+    def reply_header(self) -> str:
+        """The generation prompt, up to any reasoning that it opens or rules out."""
+        return re.split(r"<\W*(?:think|channel>)", self.generation_prompt)[0].strip()
 
     @cached_property
     def puts_results_before_text(self) -> bool:
@@ -175,6 +173,16 @@ class ChatTemplate:
                 "use a template that takes it."
             ) from None
         return str(text)
+
+
+def stop_tokens(
+    tokenizer: PreTrainedTokenizerBase, variables: Mapping[str, object] | None = None
+) -> list[str]:
+    """The tag that ends a reply, such as `<|im_end|>`, and then any other that ends a call."""
+    if tokenizer.chat_template is None:
+        return []
+    template = ChatTemplate(tokenizer, variables or {})
+    return [tag for tag in dict.fromkeys([template.end_of_turn, template.end_of_call]) if tag]
 
 
 def checked_variables(variables: Mapping[str, object]) -> Mapping[str, object]:

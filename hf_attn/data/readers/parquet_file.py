@@ -11,45 +11,41 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hf_attn.data.readers.streams import check_expansion, unpacked
-from hf_attn.data.records import MAX_CHARACTERS, TOO_LARGE, JsonObject, Record, WrittenNumber
-from hf_attn.data.shapes.columns import Columns, tidy
-from hf_attn.data.shapes.image_parts import unread_column
-from hf_attn.data.shapes.tools import UnfilledObject
+from hf_attn.data import records
+from hf_attn.data.records import Record, check_expansion
+from hf_attn.data.shapes.columns import Columns
+from hf_attn.data.shapes.messages import UnfilledObject
 from hf_attn.errors import InputError, as_input_error
 
 MAX_EXPANSION = 1000  # more than gzip's, as Parquet stores a repeated system prompt only once
-BATCH_BYTES = 4 * MAX_CHARACTERS  # which no row within the limit exceeds
+BATCH_BYTES = 4 * records.MAX_CHARACTERS  # which no row within the limit exceeds
 
 
-def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
+def parquet_records(path: Path, content: io.BufferedReader, columns: Columns) -> Iterator[Record]:
     damage = (pa.ArrowException, OSError, ValueError)
-    with path.open("rb") as stored, as_input_error(f"{path} is not readable as Parquet", *damage):
-        content = unpacked(path, stored)
+    with as_input_error(f"{path} is not readable as Parquet", *damage):
         file = content if content.seekable() else io.BytesIO(content.read())
         table, number = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False), 0
-        names = table.schema_arrow.names
-        check_no_unread_files(table.schema_arrow, columns, str(path))
-        wanted = list(filter(columns.reads, names)) if columns.fit(names) else names
+        wanted = columns_to_read(table.schema_arrow, columns, str(path))
         for group, size in enumerate(_row_sizes(path, file, table.metadata, wanted)):
             if not (rows := min(256, BATCH_BYTES // size)):
-                raise InputError(f"{path}, at or after row {number + 1}: {TOO_LARGE}")
+                raise InputError(f"{path}, at or after row {number + 1}: {records.TOO_LARGE}")
             for batch in table.iter_batches(rows, row_groups=[group], columns=wanted):
                 for row in python_rows(batch):
                     number += 1
                     yield Record(f"{path}, row {number}", row, from_arrow=True)
 
 
-def check_no_unread_files(schema: pa.Schema, columns: Columns, source: str) -> None:
-    """Refuse a column in which `datasets` has stored images or audio, unless it is named."""
+def columns_to_read(schema: pa.Schema, columns: Columns, source: str) -> list[str]:
+    """All, if they make no shape. One in which `datasets` has stored media must be named."""
     for field in schema:
-        is_media = "struct<bytes: binary, path: string>" in str(field.type).replace("large_", "")
-        if is_media and not columns.reads(field.name) and tidy(field.name) not in columns.left_out:
-            raise InputError(f"{source}: {unread_column(field.name)}")
+        if "struct<bytes: binary, path: string>" in str(field.type).replace("large_", ""):
+            columns.check_media_is_read(field.name, f"{source}: ")
+    return list(filter(columns.reads if columns.fit(schema.names) else None, schema.names))
 
 
-def python_rows(table: pa.Table | pa.RecordBatch) -> list[JsonObject]:
-    rows: list[JsonObject] = table.to_pylist()
+def python_rows(table: pa.Table | pa.RecordBatch) -> list[records.JsonObject]:
+    rows: list[records.JsonObject] = table.to_pylist()
     for field in table.schema:
         for row in rows if "arrow.json" in str(field.type) or field.type == pa.float32() else ():
             row[field.name] = _as_written(row[field.name], field.type)
@@ -63,7 +59,7 @@ def _as_written(value: Any, kind: pa.DataType) -> object:
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [_as_written(item, kind.value_type) for item in value]
     if isinstance(value, str) and "arrow.json" in str(kind):
-        return json.loads(value, object_hook=UnfilledObject, parse_float=WrittenNumber)
+        return json.loads(value, object_hook=UnfilledObject, parse_float=records.WrittenNumber)
     return float(str(np.float32(value))) if value and kind == pa.float32() else value
 
 

@@ -5,19 +5,12 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from datetime import datetime
-from itertools import islice
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hf_attn.data.readers.csv_file import (
-    ABOVE_THE_HEADER,
-    TITLE_LINES,
-    check_header,
-    no_header,
-    table_records,
-)
-from hf_attn.data.readers.streams import check_expansion
-from hf_attn.data.records import Record, Report, Unreadable
+from hf_attn.data.readers.csv_file import table_records
+from hf_attn.data.records import Record, Report, Unreadable, check_expansion
 from hf_attn.data.shapes.columns import Columns
 from hf_attn.errors import InputError, as_input_error
 
@@ -32,18 +25,7 @@ def xlsx_records(path: Path, columns: Columns, report: Report) -> Iterator[Recor
         check_expansion(path, size, path.stat().st_size)
         cells = zip(_rows(path, file, values=True), _rows(path, file, values=False), strict=True)
         rows = ((f"{path}, row {n}", list(map(_shown, *x))) for n, x in enumerate(cells, start=1))
-        start, widths = "", list[int]()
-        for place, row in islice(rows, TITLE_LINES + 1):
-            if columns.fit(names := [str(cell or "") for cell in row]):
-                check_header(place, names, widths, columns)
-                filled = ((at, row + [None] * (len(names) - len(row))) for at, row in rows)
-                yield from table_records(place, names, filled, columns, report)
-                return
-            widths.append(sum(map(bool, row)))
-            if any(row):
-                report.add(ABOVE_THE_HEADER, place)
-                start = start or ", ".join(names)
-        raise no_header(str(path), start, columns)
+        yield from table_records(rows, columns, report)
 
 
 def _rows(path: Path, file: BinaryIO, *, values: bool) -> Iterator[Any]:
@@ -61,22 +43,21 @@ def _rows(path: Path, file: BinaryIO, *, values: bool) -> Iterator[Any]:
 
 
 def _filled_down(sheet: Any) -> Iterator[list[Any]]:
-    """The rows. A cell that is merged over several stands in each, as it shows."""
+    """The rows, none shorter than an earlier one. A cell merged over several stands in each."""
     from openpyxl.cell.read_only import EMPTY_CELL
     from openpyxl.utils import range_boundaries
 
     with sheet._get_source() as source:  # A sheet that is read row by row does not list them.
         merged = [range_boundaries(x.decode()) for x in MERGED.findall(source.read())]
-    starts: dict[int, list[tuple[int, int]]] = {}
-    for left, top, _, bottom in merged:
-        starts.setdefault(top, []).append((left - 1, bottom))
-    running: dict[int, tuple[Any, int]] = {}  # by column: the cell, and its last row
+    bottoms = {(top, left - 1): bottom for left, top, _, bottom in merged}
+    above: list[tuple[Any, int]] = []  # for each column: its cell, and the last row of that
     for number, cells in enumerate(sheet.rows, start=1):
-        row = list(cells)
-        running = {place: x for place, x in running.items() if number <= x[1]}
-        running |= {n: (row[n], bottom) for n, bottom in starts.get(number, ()) if n < len(row)}
-        row += [EMPTY_CELL] * (max(running, default=-1) + 1 - len(row))
-        yield [running[n][0] if n in running else cell for n, cell in enumerate(row)]
+        pairs = enumerate(zip_longest(cells, above))
+        above = [
+            old if old and old[1] >= number else (cell or EMPTY_CELL, bottoms.get((number, n), 0))
+            for n, (cell, old) in pairs
+        ]
+        yield [cell for cell, _ in above]
 
 
 def _shown(cell: Any, formula: Any) -> object:
@@ -86,7 +67,7 @@ def _shown(cell: Any, formula: Any) -> object:
     if isinstance(value, str):
         return re.sub(r"(_x000D_)?\n|_x000D_", "\n", value)  # Excel's escape for a carriage return
     if value is None or isinstance(value, bool):
-        return value if value is None else str(value).upper()
+        return "" if value is None else str(value).upper()
     if isinstance(value, datetime) and style.replace("\\", "").lower() == "yyyy-mm-dd":
         return value.date().isoformat()
     if isinstance(value, int | float) and style in ("General", "@"):

@@ -10,10 +10,16 @@ from operator import eq
 from typing import NamedTuple
 
 from hf_attn.data.records import JsonObject, is_blank, parsed, text_of
-from hf_attn.data.shapes.columns import ALL_SHAPES, REASONING, SYSTEM, TOOLS, Shape
-from hf_attn.data.shapes.messages import ROLES, Message, reasoning_of, to_messages
-from hf_attn.data.shapes.tools import Tool, to_tools
-from hf_attn.data.shapes.unused import number_in
+from hf_attn.data.shapes.columns import ALL_SHAPES, REASONING, SYSTEM, TOOLS, Shape, number_in
+from hf_attn.data.shapes.messages import (
+    ROLES,
+    Message,
+    Tool,
+    holds_messages,
+    reasoning_of,
+    to_messages,
+    to_tools,
+)
 from hf_attn.errors import InputError
 
 CHATS = tuple(shape.columns[0] for shape in ALL_SHAPES if shape.kind == "chat")
@@ -102,15 +108,18 @@ class ConversationReader:
             return self.exchange("prompt", name)
         text, both = fields[name], [fields[side] for side in sides]
         shared = text[: _common_length(*both)] if all(isinstance(x, str) for x in both) else ""
-        messages: list[Message] = []
+        cut, messages = max(shared.rfind(" "), shared.rfind("\n") + 1), []
         if replies := [x for x in list(SPEAKER.finditer(shared))[1:] if x[1] == "Assistant"]:
             opening, *said = SPEAKER.split(text)
             turns = [("system", opening)] if opening.strip() else []
             turns += zip(said[::2], [*said[1:-1:2], said[-1].lstrip(" ")], strict=True)
             messages = to_messages([{"role": x, "content": y} for x, y in turns], name)
             cut = replies[-1].end(1) + 1
-        elif not shared[: (cut := max(shared.rfind(" "), shared.rfind("\n") + 1))].strip():
-            raise InputError(f"{name} has no prompt. Add a prompt column, or map one.")
+        elif not shared[:cut].strip() or "prompt" not in self.left_out:
+            raise InputError(
+                f"{name} has no prompt. Map its column, as in --columns prompt=task. If it is the "
+                "words that both sides start with, read them as plain text: --columns prompt="
+            )
         return self._conversation(messages, len(messages) - 1, (text[:cut], text[cut:]))
 
     def _conversation(
@@ -124,19 +133,17 @@ class ConversationReader:
             elif messages and messages[0]["content"] != system:
                 raise InputError("the system column and the system message differ. Keep one.")
         variables = parsed(self._first(["chat_template_kwargs"]) or {}, "chat_template_kwargs")
-        if (thinking := self._first(["enable_thinking"])) is not None and isinstance(
-            variables, dict
-        ):
+        if (thinking := self._first(["enable_thinking"])) is not None and type(variables) is dict:
             variables = {"enable_thinking": bool(number_in(thinking))} | variables
         tools = to_tools(self._first(TOOLS))
         return Conversation(messages, first_target, tools, variables, as_text)
 
     def _messages(self, value: object, name: str) -> list[Message] | None:
         """The messages of a column that holds either messages or text."""
-        if isinstance(value, str) and not (name.endswith(CHATS) or MESSAGES_AS_TEXT.match(value)):
-            return None
-        is_text = not isinstance(value, str | list | dict)
-        return None if is_text else to_messages(value, f"the messages in {name}", self.left_out)
+        texts = [x for x in (value if isinstance(value, list) else [value]) if isinstance(x, str)]
+        if name.endswith(CHATS) or holds_messages(value) or any(map(MESSAGES_AS_TEXT.match, texts)):
+            return to_messages(value, f"the messages in {name}", self.left_out)
+        return None
 
     def _first(self, names: Sequence[str]) -> object:
         """The value of the first of these columns that is not blank."""
@@ -150,11 +157,10 @@ class ConversationReader:
         return "\n".join(text_of(x, name) for x in (value if isinstance(value, list) else [value]))
 
     def _system(self) -> str | None:
-        value = self._first(SYSTEM)
+        if (value := self._first(SYSTEM)) is None:
+            return None
         parts = value.get("parts", [value]) if isinstance(value, dict) else value
         turn = {"role": "system", "content": parts}
-        if value is None:
-            return None
         if "images" in (message := to_messages([turn], "system")[0]):
             raise InputError("the system column has an image. Move it to a message.")
         return str(message["content"])
