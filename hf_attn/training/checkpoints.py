@@ -7,6 +7,7 @@ renamed as they are saved, such as a mixture of experts.
 
 import copy
 import json
+import os
 import re
 import warnings
 import zipfile
@@ -14,7 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
@@ -39,6 +42,7 @@ WEIGHTS = (
     "model.safetensors.index.json",
     "model-?????-of-?????.safetensors",
 )
+SENT_AT_ONCE = 2**26  # bytes of a file, from one node to the others
 
 
 def begin(folder: Path, state: SavedState, *, only_model: bool) -> None:
@@ -50,6 +54,48 @@ def begin(folder: Path, state: SavedState, *, only_model: bool) -> None:
             file.unlink(missing_ok=True)
     files = ["*model*.safetensors", *([] if only_model else [OPTIMIZER, SCHEDULER])]
     (folder / STATE).write_text(json.dumps(state | {"files": files}, indent=2))
+
+
+def copy_model_to_each_node(folder: Path, *, saves: bool) -> None:
+    """transformers writes a whole model only in the first process, despite `save_on_each_node`.
+
+    Every process calls this. `saves` says whether this one is to get the files.
+    """
+
+    def from_first(value: Any = None) -> Any:
+        dist.broadcast_object_list(received := [value], src=0)
+        return received[0]
+
+    if dist.get_rank() == 0:
+        patterns = (*WEIGHTS, "generation_config.json")
+        for name in from_first([file.name for x in patterns for file in folder.glob(x)]):
+            with (folder / name).open("rb") as source:
+                while from_first(source.read(SENT_AT_ONCE)):
+                    pass
+        return
+    unfinished = folder / f".tmp{dist.get_rank()}"  # The nodes may share a disk after all.
+    for name in from_first():
+        with open(unfinished if saves else os.devnull, "wb") as target:
+            target.writelines(iter(from_first, b""))
+        if saves:
+            unfinished.replace(folder / name)
+
+
+def with_loadable_keys(adapter: dict[str, Tensor], model_type: str) -> dict[str, Tensor]:
+    """Laguna's `shared_experts` get the name in its own files, since peft garbles the other."""
+    if model_type != "laguna":
+        return adapter
+    return {
+        key.replace(".shared_experts.", ".shared_expert.") if ".lora_" in key else key: weight
+        for key, weight in adapter.items()
+    }
+
+
+def make_adapter_loadable(folder: Path, model_type: str) -> None:
+    for file in folder.glob("adapter_model.safetensors"):
+        renamed = with_loadable_keys(saved := load_file(file), model_type)
+        if renamed.keys() != saved.keys():
+            save_file(renamed, file, {"format": "pt"})
 
 
 def check_format(state: SavedState) -> None:

@@ -14,7 +14,7 @@ from accelerate.utils import TorchDynamoPlugin
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.optimization import GreedyLR
 from transformers.trainer_utils import EvalLoopOutput, SaveStrategy, TrainOutput
 
@@ -456,6 +456,15 @@ class PackedTrainer(Trainer):
                 self._objective.reference.save(folder)
         super()._save_checkpoint(model, trial)
         self._has_checkpoint = True
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        args, folder = self.args, Path(str(output_dir or self.args.output_dir))
+        on_each_node = args.save_on_each_node and args.world_size > 1
+        if on_each_node and isinstance(self.model, PreTrainedModel):
+            checkpoints.copy_model_to_each_node(folder, saves=args.should_save)
+        if args.should_save:
+            checkpoints.make_adapter_loadable(folder, model_parts(self.model)[0].config.model_type)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         folder = Path(output_dir) if self.args.should_save else None
