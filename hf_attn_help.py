@@ -182,7 +182,7 @@ def main(argv: list[str] | None = None) -> int:
     read_command(argv, metadata.version("hf-attn"))
     from hf_attn.cli import main as cli
 
-    return cli.main(argv)
+    return cli.run_as_program(argv)
 
 
 def read_command(argv: list[str], version: str) -> str:

@@ -2,7 +2,7 @@
 
 import sys
 
-from hf_attn.cli.main import main
+from hf_attn.cli.main import run_as_program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_as_program(sys.argv[1:]))

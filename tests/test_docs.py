@@ -63,7 +63,7 @@ def parser():
 def clone(model_folder, tmp_path, monkeypatch):
     """Work in a folder with the examples' data, where SmolLM2's name is a tiny model's folder."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hf_attn.runs.card._plot", lambda *given: given[-1].touch())
+    monkeypatch.setattr("hf_attn.runs.hub._plot", lambda *given: given[-1].touch())
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copytree(model_folder, SMOLLM)
     yield

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from hf_attn import PackingCollator, patch
 from hf_attn.loss.chunked import Logits, summed_loss
 from hf_attn.models.parts import model_parts
-from hf_attn.runs.lora_targets import set_default_targets, set_dropout
+from hf_attn.runs.adapters import set_default_targets, set_dropout
 from hf_attn.training.compile import LayerCompiler
 
 Forward = Callable[[], torch.Tensor]  # gives a tensor to run backward from

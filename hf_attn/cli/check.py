@@ -53,7 +53,10 @@ def main(argv: list[str]) -> int:
 
     with as_input_error(f"--device {options.device}", RuntimeError, AssertionError):
         probe = torch.zeros(1, 1, 1, 64, device=options.device)
-    if options.attn == "hf_attn" and (problem := _backend_problem(probe)):
+    try:
+        if options.attn == "hf_attn":
+            select_attention_backend(probe, probe, probe)
+    except UnsupportedError as problem:  # of a backend asked for by name. Every case would refuse.
         print(f"verdict: NOT CHECKED, because {problem}")
         return 1
     with TemporaryDirectory() as tiny_folder:
@@ -72,15 +75,6 @@ def main(argv: list[str]) -> int:
     refused = any(result.verdict == "refused" for result in results)
     print(f"\nverdict: {'exact where it is not refused' if refused else 'exact'}")
     return 0
-
-
-def _backend_problem(probe: torch.Tensor) -> str | None:
-    """A backend that is asked for by name but cannot run would make every case look refused."""
-    try:
-        select_attention_backend(probe, probe, probe)
-    except UnsupportedError as error:
-        return str(error)
-    return None
 
 
 def _loader(options: argparse.Namespace, config: PreTrainedConfig, tiny_folder: str) -> Load:

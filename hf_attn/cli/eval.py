@@ -13,7 +13,7 @@ FLAGS = (
     "model adapter revision trust_remote_code chat_template chat_template_kwargs template_date "
     "data split encoding columns train_on skip_bad_rows max_samples holdout keep_copies_together "
     "group_column seed data_seed max_length overlong max_tokens share_prefixes load_in_4bit "
-    "streaming quantise_experts use_cpu bf16 fp16 json generate max_new_tokens answers max_pixels"
+    "streaming quantise_experts use_cpu bf16 fp16 max_pixels"
 ).split()
 NEW_TOKENS = 512
 

@@ -12,16 +12,9 @@ from transformers import HfArgumentParser
 
 from hf_attn.errors import InputError
 from hf_attn.runs import recipes
-from hf_attn.runs.config import DEFAULTS, OBJECTIVE_FLAGS, Flags, RunConfig, is_fixed_on_resume
+from hf_attn.runs.config import DEFAULTS, Flags, RunConfig, is_fixed_on_resume
 from hf_attn.runs.data import Sources
-from hf_attn.runs.folder import (
-    HOLDING_OUT,
-    RESUME,
-    SETTINGS,
-    marks_of,
-    place_to_resume,
-    reading_of_result,
-)
+from hf_attn.runs.folder import RESUME, SETTINGS, inherited_flags, place_to_resume
 from hf_attn.training import checkpoints
 from hf_attn.training.arguments import PackedTrainingArguments
 
@@ -30,12 +23,12 @@ class FlagParser(HfArgumentParser):
     """A flag for each field of `RunConfig` and `PackedTrainingArguments`.
 
     Args:
-        only: For a command that uses a run's result, the flags that it has. It takes no recipe.
+        only: For a command that uses a run's result, the settings that it has. It takes no recipe.
     """
 
     def __init__(self, command: str, only: Collection[str] | None = None) -> None:
         self.only = only
-        self.inherited: set[str] = set()  # the flags that `read` has taken from a result
+        self.inherited: dict[str, Any] = {}  # what `read` has taken from a result
         self.flags: dict[str, argparse.Action] = {}
         classes: Any = (RunConfig, PackedTrainingArguments)
         super().__init__(
@@ -51,7 +44,8 @@ class FlagParser(HfArgumentParser):
     def add_argument(self, *names: str, **options: Any) -> Any:
         name = options.get("dest", names[0].removeprefix("--"))
         is_repeat = name in self.flags and "dest" not in options  # RunConfig's comes first.
-        if is_repeat or name == "trainer" or (self.only is not None and name not in self.only):
+        is_unwanted = self.only is not None and name in DEFAULTS and name not in self.only
+        if is_repeat or is_unwanted or name == "trainer":
             return None
         if options.get("nargs") == "+" or name == "report_to":
             options |= {"nargs": "+", "action": "extend"}  # so that repeats add up
@@ -73,7 +67,11 @@ class FlagParser(HfArgumentParser):
         recipe = argv[0] if argv and not argv[0].startswith("-") and self.only is None else None
         given = self._given(argv[1:] if recipe else argv)
         own = {name: given.pop(name, None) for name in self.flags if name not in DEFAULTS}
-        flags = self._for_training(recipe, given) if self.only is None else self._for_result(given)
+        if self.only is None:
+            flags = self._for_training(recipe, given)
+        else:
+            self.inherited = {k: x for k, x in inherited_flags(given).items() if k in self.only}
+            flags = self.inherited | given
         for name in required:
             present = flags.get(name) or (name == "model" and flags.get("adapter"))
             if not present or present == [""]:
@@ -84,13 +82,10 @@ class FlagParser(HfArgumentParser):
         return RunConfig.from_flags(flags), argparse.Namespace(**own)
 
     def _for_training(self, recipe: str | None, given: dict[str, Any]) -> Flags:
+        """The command line's flags, over the recipe's, over those of a run that is resumed."""
         from_recipe = self._from_recipe(recipe) if recipe else {}
-        if (
-            recipe
-            and "output_dir" not in given
-            and (own := _own_folder(recipe, from_recipe | given))
-        ):
-            from_recipe["output_dir"] = own
+        if recipe and "output_dir" not in given and _was_moved(Path(recipe), from_recipe | given):
+            from_recipe["output_dir"] = str(Path(recipe).parent)
         today = {"template_date": date.today().isoformat()}
         if (file := _settings_to_resume(from_recipe | given)) is None:
             return _over(today | from_recipe, given)
@@ -98,10 +93,11 @@ class FlagParser(HfArgumentParser):
         saved = self._from_recipe(str(file))
         if "num_train_epochs" in given:  # which a saved number of steps would overrule
             given = {"max_steps": DEFAULTS["max_steps"], **given}
-        if recipe and not Path(recipe).is_file():  # The run has a built-in one's other values.
+        if recipe and not Path(recipe).is_file():
+            # A built-in recipe must not undo the run's flags, but may show that it is another.
             from_recipe = {
-                name: value
-                for name, value in from_recipe.items()
+                name: x
+                for name, x in from_recipe.items()
                 if is_fixed_on_resume(name) or name == "output_dir"
             }
         flags = _over(_over(today | saved | {"output_dir": ""}, from_recipe), given)
@@ -113,16 +109,6 @@ class FlagParser(HfArgumentParser):
                     f"as before: hf-attn train {file} {RESUME}"
                 )
         return flags
-
-    def _for_result(self, given: Flags) -> Flags:
-        """The run's own way of reading data, where this command has such a flag."""
-        reading = reading_of_result(Path(given.get("adapter") or given.get("model") or ""))
-        names = self.flags.keys() - (set() if given.get("holdout") else set(HOLDING_OUT))
-        names -= set(OBJECTIVE_FLAGS if "objective" in given else ())
-        if not set(marks_of(given.get("data", []))) <= set(reading.get("encoded", ())):
-            names -= {"encoding"}
-        self.inherited = (names & reading.keys()) - given.keys()
-        return {name: reading[name] for name in self.inherited} | dict(given)
 
     def _from_recipe(self, name: str) -> dict[str, Any]:
         argv = recipes.as_flags(name, self.flags)
@@ -149,9 +135,11 @@ class FlagParser(HfArgumentParser):
 
 
 def _over(under: Flags, over: Flags) -> dict[str, Any]:
-    """The values of `over`, and else of `under`, whose revision is not that of another model."""
-    is_other = over.get("model", under.get("model")) != under.get("model", over.get("model"))
-    return {name: x for name, x in under.items() if name != "revision" or not is_other} | dict(over)
+    """The values of `over`, and else of `under`. A revision holds only for its own model."""
+    flags = {**under, **over}
+    if "model" in under and flags["model"] != under["model"] and "revision" not in over:
+        flags.pop("revision", None)
+    return flags
 
 
 def _settings_to_resume(flags: Flags) -> Path | None:
@@ -163,25 +151,21 @@ def _settings_to_resume(flags: Flags) -> Path | None:
     return file if recipes.saved_in(file) else None
 
 
-def _own_folder(recipe: str, flags: Flags) -> str | None:
-    """The folder that saved settings lie in, if their run goes on there after it was moved."""
-    stated, folder = flags.get("output_dir"), Path(recipe).parent
-    in_a_run = Path(recipe).name == SETTINGS and recipes.saved_in(Path(recipe)) is not None
-    if not in_a_run or (stated and Path(stated).resolve() == folder.resolve()):
-        return None
-    resume = flags.get("resume_from_checkpoint")
-    if resume and (resume.lower() in checkpoints.LAST or _lies_in(Path(resume), folder)):
-        return str(folder)
+def _was_moved(recipe: Path, flags: Flags) -> bool:
+    """Whether these are a run's saved settings, and it goes on in another folder than they name."""
+    stated, folder = flags.get("output_dir"), recipe.parent.resolve()
+    is_saved = recipe.name == SETTINGS and recipes.saved_in(recipe) is not None
+    if not is_saved or (stated and Path(stated).resolve() == folder):
+        return False
+    place = place_to_resume({**flags, "output_dir": folder})
+    if place and folder in (place.resolve(), place.resolve().parent):
+        return True
     if flags.get("overwrite") and checkpoints.numbered(folder):
         raise InputError(
             f"{recipe} lies in one run's folder, but names another, {stated}. Say with "
             "--output_dir which one to overwrite."
         )
-    return None
-
-
-def _lies_in(path: Path, folder: Path) -> bool:
-    return folder.resolve() in (path.resolve(), path.resolve().parent)
+    return False
 
 
 def _mapping(text: str) -> dict[str, object]:

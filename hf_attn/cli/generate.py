@@ -9,9 +9,8 @@ from hf_attn.cli.terminal import say
 from hf_attn.runs.conversation import Dialogue
 
 FLAGS = (
-    "model adapter revision trust_remote_code "
-    "chat_template chat_template_kwargs load_in_4bit quantise_experts use_cpu bf16 fp16 seed "
-    "prompt system max_new_tokens temperature tools image max_pixels"
+    "model adapter revision trust_remote_code chat_template chat_template_kwargs max_pixels seed "
+    "load_in_4bit quantise_experts use_cpu bf16 fp16"
 ).split()
 
 

@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 
+import torch.distributed as dist
 from torch import OutOfMemoryError
 
 from hf_attn import __version__
@@ -14,11 +15,21 @@ from hf_attn_help import read_command
 FAILED, MISTAKE, INTERRUPTED = 1, 2, 130
 
 
+def run_as_program(argv: list[str]) -> int:
+    """`main` in a process that ends with it, and must leave its group before Python finalises."""
+    status = main(argv)
+    if status == 0 and dist.is_initialized():
+        if argv[0] != "train":  # whose ranks have parted at a barrier, maybe long before the end
+            dist.barrier()
+        dist.destroy_process_group()
+    return status
+
+
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     command = read_command(argv, __version__)
     try:
-        with terminal.plain_warnings(), terminal.bars_only_for_waits():
+        with terminal.plain_output():
             status: int = importlib.import_module(f"hf_attn.cli.{command}").main(argv[1:])
     except KeyboardInterrupt:
         return INTERRUPTED

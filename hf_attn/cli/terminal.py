@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from tqdm import tqdm
+from transformers.utils.logging import set_tqdm_hook
 
 # Control characters other than tab and newline, those that reorder text, and lone surrogates.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -42,14 +43,20 @@ def complain(text: str) -> None:
 
 
 @contextmanager
-def plain_warnings() -> Iterator[None]:
-    """Show each warning once, without the code that raised it."""
+def plain_output() -> Iterator[None]:
+    """Show each warning once, without its code. Only a slow task on a terminal gets a bar."""
     warn = cache(lambda message: complain(f"warning: {message.removeprefix('hf_attn: ')}"))
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: warn(str(message))
-        if not is_first_process():  # which has the same to say
-            warnings.simplefilter("ignore", UserWarning)
-        yield
+    has_bars = is_first_process() and sys.stderr.isatty()
+    quiet = {"disable": not has_bars, "delay": 1, "leave": False}
+    previous = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | quiet))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: warn(str(message))
+            if not is_first_process():  # which has the same to say
+                warnings.simplefilter("ignore", UserWarning)
+            yield
+    finally:
+        set_tqdm_hook(previous)
 
 
 @contextmanager
@@ -70,20 +77,3 @@ def saying_the_log() -> Iterator[None]:
     finally:
         logger.removeHandler(printer)
         logger.setLevel(level)
-
-
-@contextmanager
-def bars_only_for_waits() -> Iterator[None]:
-    """Loading, saving and tokenising get a bar only on a terminal, and only if they are slow."""
-    from transformers.utils.logging import set_tqdm_hook
-
-    quiet = {
-        "disable": not (is_first_process() and sys.stderr.isatty()),
-        "delay": 1,
-        "leave": False,
-    }
-    previous = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | quiet))
-    try:
-        yield
-    finally:
-        set_tqdm_hook(previous)

@@ -1,9 +1,10 @@
-"""Adapters: a new one from the flags, and one that was saved."""
+"""Adapters: one that was saved, a new one from the flags, and what LoRA adapts by default."""
 
 import math
 import re
-from collections.abc import Collection
-from copy import deepcopy
+from collections import Counter
+from collections.abc import Collection, Iterable
+from copy import copy, deepcopy
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -17,15 +18,22 @@ from peft import (
     get_peft_model_state_dict,
     load_peft_weights,
 )
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.other import AuxiliaryTrainingWrapper, get_pattern_key
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_attn.errors import InputError, as_input_error
-from hf_attn.models.parts import model_parts
-from hf_attn.runs import lora_targets, recipes
+from hf_attn.models.parts import PLAIN_DTYPES, in_routers, is_experts, model_parts
+from hf_attn.models.widths import layer_widths
+from hf_attn.patches.experts import FOUR_BITS
+from hf_attn.patches.forwards import origin
+from hf_attn.runs import recipes
 from hf_attn.runs.config import RunConfig
+from hf_attn.training.checkpoints import with_loadable_keys
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 KEY_PREFIX = "base_model.model."  # that peft puts before the model's own names
@@ -106,9 +114,7 @@ class SavedAdapter:
         problem = f"the adapter {self.name} does not fit {model.name_or_path}"
         with as_input_error(problem, *UNREADABLE):
             adapted: Any = get_peft_model(model, settings, low_cpu_mem_usage=in_place_of_weights)
-        with as_input_error(
-            problem, RuntimeError, *UNREADABLE
-        ):  # RuntimeError is for other shapes.
+        with as_input_error(problem, RuntimeError, *UNREADABLE):  # The first is for other shapes.
             report = adapted.load_adapter(
                 str(self.folder),
                 "default",
@@ -158,23 +164,17 @@ def with_new_adapter(
     """`lora` is what the flags ask for, and `tokens` are those whose embeddings are trained too."""
     decoder = model_parts(model)[1]
     paths = {module: path for path, module in model.named_modules()}
-    for flag in ("lora_target_modules", "lora_modules_to_save"):
-        for name in set(getattr(config, flag) or ()) - {"all-linear"}:
-            # peft would pass over a name that matches nothing.
-            if not any(_is_called(path, name) for path in paths.values()):
-                known = sorted({path.split(".")[-1] for path in paths.values()} - {""})
-                listed = ", ".join(each for each in known if not each.isdigit())
-                hint = recipes.suggestion(name, known, f"It has {listed}.")
-                raise InputError(f"--{flag}: the model has no {name}. {hint}")
     if config.train_vision:
         lora.exclude_modules = lora.exclude_modules or ".*audio.*"
     elif decoder.config is not model.config and not lora.exclude_modules:
         kept = (re.escape(paths[part]) for part in (decoder, model.get_output_embeddings()))
         lora.exclude_modules = rf"(?!({'|'.join(kept)})(\.|$)).*"  # such as a vision tower
+    named = named_by_flags(model, config)
     if tokens:
-        lora.trainable_token_indices = _token_rows(model, paths, config, sorted(tokens)) or None
-    lora_targets.set_default_targets(model, lora, with_towers=config.train_vision)
-    if lora.target_parameters:  # `lora_targets.set_dropout` sets it in the layers themselves.
+        layers = _layers_with_token_rows(model, named)
+        lora.trainable_token_indices = {paths[x]: sorted(tokens) for x in layers} or None
+    set_default_targets(model, lora, with_towers=config.train_vision)
+    if lora.target_parameters:  # `set_dropout` sets it in the layers themselves.
         lora.lora_dropout = 0.0
     return initialised(model, lora)
 
@@ -183,11 +183,164 @@ def initialised(model: PreTrainedModel, settings: PeftConfig) -> PeftModel:
     """The model with an untrained adapter."""
     settings = deepcopy(settings)
     settings.inference_mode, settings.base_model_name_or_path = False, None
-    with as_input_error(
-        "peft cannot make this adapter", ValueError, TypeError, NotImplementedError
-    ):
+    refusals = (ValueError, TypeError, NotImplementedError)
+    with as_input_error("peft cannot make this adapter", *refusals):
         adapted: Any = get_peft_model(model, settings)
     return adapted  # type: ignore[no-any-return]
+
+
+def named_by_flags(model: nn.Module, config: RunConfig) -> set[nn.Module]:
+    """The modules that LoRA's flags name. peft would pass over a name that matches nothing."""
+    modules, named = dict(model.named_modules()), set()
+    for flag in ("lora_target_modules", "lora_modules_to_save"):
+        for name in set(getattr(config, flag) or ()) - {"all-linear"}:
+            matching = {x for path, x in modules.items() if f".{path}".endswith(f".{name}")}
+            if not matching:
+                known = sorted({path.split(".")[-1] for path in modules} - {""})
+                listed = ", ".join(each for each in known if not each.isdigit())
+                hint = recipes.suggestion(name, known, f"It has {listed}.")
+                raise InputError(f"--{flag}: the model has no {name}. {hint}")
+            named |= matching
+    return named
+
+
+def _layers_with_token_rows(model: PreTrainedModel, named: set[nn.Module]) -> list[nn.Module]:
+    """Those in which single tokens' rows must be trained, as the whole layer is not."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers: list[nn.Module] = [  # Gemma 4 has a second table, of embeddings for each layer.
+        layer
+        for layer in model_parts(model)[1].modules()
+        if isinstance(layer, nn.Embedding) and layer.num_embeddings == embedding.num_embeddings
+    ]
+    if embedding.weight is not head.weight:  # peft gives a tied head its embeddings' rows.
+        layers.append(head)
+    elif (embedding in named) != (head in named):
+        raise InputError(
+            "this model ties its embeddings to its head, so to train the rows of single tokens, "
+            "LoRA's flags must name both, such as embed_tokens and lm_head, or neither"
+        )
+    return [layer for layer in layers if layer not in named]
+
+
+def set_default_targets(
+    model: PreTrainedModel, lora: LoraConfig, *, with_towers: bool = False
+) -> None:
+    """Every linear layer and every expert, and no router.
+
+    This takes the place of `all-linear`, which peft reads in another way for each mixture.
+    """
+    decoder = model_parts(model)[1]
+    parts = set((model if with_towers else decoder).modules()) - {model.get_output_embeddings()}
+    left_out = in_routers(decoder) | _unadaptable(parts)
+    if lora.target_modules != "all-linear" or not (left_out or any(map(is_experts, parts))):
+        return
+    modules = {path: x for path, x in model.named_modules() if x in parts and x not in left_out}
+    lora.target_modules = _endings(x for x in modules if _is_linear(modules[x]))
+    if lora.target_parameters is None:
+        stacks = {path: names for path in modules if (names := _stacks(modules[path]))}
+        _target_experts(lora, stacks, max(x.experts for x in layer_widths(decoder.config)))
+
+
+def _target_experts(lora: LoraConfig, stacks: dict[str, list[str]], per_token: int) -> None:
+    """`stacks` has the names of their weights, by the experts' paths."""
+    chosen = copy(lora)  # peft heeds exclude_modules only for modules, and not for their weights.
+    chosen.target_modules = [path.rpartition(".")[2] for path in stacks]
+    kept = [path for path in stacks if check_target_module_exists(chosen, path)]
+    names = {f"{path}.{name}" for path in kept for name in stacks[path]}
+    if not names:
+        return
+    if lora.use_dora or lora.lora_bias or lora.init_lora_weights not in (True, False, "gaussian"):
+        raise InputError(
+            "peft cannot adapt experts with use_dora, lora_bias or this init_lora_weights. Leave "
+            'that out, or leave the experts as they are: add "target_parameters": [] to '
+            "--lora_config."
+        )
+    lora.target_parameters = _endings(names) if len(kept) == len(stacks) else sorted(names)
+    # A token passes k experts, so each gets a k-th of the rank. Its alpha keeps the scale as it is.
+    rank, given = max(1, lora.r // max(per_token, 1)), lora.rank_pattern or {}
+    alpha = lora.lora_alpha * (math.sqrt(rank / lora.r) if lora.use_rslora else rank / lora.r)
+    unset = (name for name in names if get_pattern_key(list(given), name) not in given)
+    patterns = list(map(re.escape, _endings(unset)))
+    lora.rank_pattern = given | dict.fromkeys(patterns, rank)
+    lora.alpha_pattern = (lora.alpha_pattern or {}) | dict.fromkeys(patterns, alpha)
+
+
+def _unadaptable(modules: set[Any]) -> set[nn.Module]:
+    # Zamba's layers share one attention block, into which their adapters could not be merged.
+    found = sharing_a_weight(modules)
+    for module in modules:
+        kind = type(module).__name__
+        if re.search("Mamba|Mixer", kind) and hasattr(module, "conv1d"):
+            found.add(module.out_proj)  # Its kernels read the weight, and would pass an adapter by.
+        if kind.startswith("MistralLarge4") and hasattr(module, "experts"):
+            found.update(module.modules())  # peft garbles these names as it loads an adapter.
+    return found
+
+
+def sharing_a_weight(modules: set[nn.Module]) -> set[nn.Module]:
+    """The linear layers among them whose weight another one has too."""
+    linear = [module for module in modules if isinstance(module, nn.Linear)]
+    users = Counter(id(module.weight) for module in linear)
+    return {module for module in linear if users[id(module.weight)] > 1}
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """A family's own subclass may compute something else, as DeepSeek V4's grouped layer does."""
+    is_own = origin(type(module).forward).startswith("transformers.models.")
+    return isinstance(module, nn.Linear) and not is_own
+
+
+def _stacks(module: nn.Module) -> list[str]:
+    """Weights in FP8 or MXFP4 have scales, of which peft knows nothing."""
+    if not is_experts(module):
+        return []
+    weights = dict(module.named_parameters(recurse=False))
+    if any(x.dtype not in PLAIN_DTYPES for x in weights.values()):
+        return list(vars(module).get(FOUR_BITS, ()))
+    return [name for name, weight in weights.items() if weight.ndim == 3]
+
+
+def _endings(paths: Iterable[str]) -> list[str]:
+    """The last two parts of each path. peft would take a bare `down_proj` for the experts'."""
+    ending = re.compile(r"([^.]*[^.\d][^.]*\.)?[^.]*[^.\d][^.]*$")  # A number names too much.
+    return sorted({found[0] if (found := ending.search(path)) else path for path in paths})
+
+
+def set_dropout(model: nn.Module, rate: float) -> None:
+    """peft refuses an adapter on experts whose configuration has dropout, even to load it."""
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            layer.lora_dropout.update({name: nn.Dropout(rate) for name in layer.lora_dropout})
+
+
+def describe_adapter(model: nn.Module) -> list[str]:
+    """What LoRA adapts in the decoder, and which of its matrices it leaves out."""
+    decoder = model_parts(model)[1]
+    modules: dict[str, Any] = dict(decoder.named_modules())
+    layers: dict[str, Any] = {path: x for path, x in modules.items() if isinstance(x, LoraLayer)}
+    if not layers:
+        return []
+    stacks = [x for x in layers.values() if isinstance(x, ParamWrapper) and x.num_experts > 1]
+    routers = in_routers(decoder)
+    plain = [path for path, x in layers.items() if x not in routers and x not in stacks]
+    adapted = sorted({path.rpartition(".")[2] for path in plain})
+    trained_whole = (x for x in modules.values() if isinstance(x, AuxiliaryTrainingWrapper))
+    covered = routers.union(*(x.modules() for x in (*layers.values(), *trained_whole)))
+    bare = (path for path, x in modules.items() if isinstance(x, nn.Linear) and x not in covered)
+    frozen = sorted(set(_endings(bare)) - set(_endings(plain)))
+    if stacks:
+        ranks = sorted({rank for stack in stacks for rank in stack.r.values()})
+        adapted.append(f"the experts, each with rank {_listed(list(map(str, ranks)))}")
+    elif any(map(is_experts, modules.values())):
+        frozen.append("the experts")
+    if routers:
+        (frozen if routers.isdisjoint(layers.values()) else adapted).append("the routers")
+    lines = [f"LoRA adapts {', '.join(adapted)}"]
+    return [*lines, f"  {_listed(frozen)} stay as they are"] if frozen else lines
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def has_random_start(settings: PeftConfig) -> bool:
@@ -200,6 +353,7 @@ def random_start(model: nn.Module) -> dict[str, Tensor]:
     if not isinstance(model, PeftModel) or not has_random_start(model.active_peft_config):
         return {}
     weights = get_peft_model_state_dict(model, save_embedding_layers=False)
+    weights = with_loadable_keys(weights, model_parts(model)[0].config.model_type)
     matrix = re.compile(r".*\.lora_([AB]\.weight|embedding_[AB])")
     return {key: x.to("cpu", copy=True) for key, x in weights.items() if matrix.fullmatch(key)}
 
@@ -217,30 +371,3 @@ def subtract_start(folder: Path, start: dict[str, Tensor]) -> None:
     lora.rank_pattern = {key: 2 * rank for key, rank in lora.rank_pattern.items()}
     lora.alpha_pattern = {key: growth * alpha for key, alpha in lora.alpha_pattern.items()}
     lora.save_pretrained(str(folder))
-
-
-def _token_rows(
-    model: PreTrainedModel, paths: dict[nn.Module, str], config: RunConfig, tokens: list[int]
-) -> dict[str, list[int]]:
-    """The layers in which the tokens' rows are trained, unless the whole layer is."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    named = [*(config.lora_modules_to_save or ()), *(config.lora_target_modules or ())]
-    layers = [  # Gemma 4 has a second table, of embeddings for each layer.
-        layer
-        for layer in model_parts(model)[1].modules()
-        if isinstance(layer, nn.Embedding) and layer.num_embeddings == embedding.num_embeddings
-    ]
-    frozen = [x for x in (*layers, head) if not any(_is_called(paths[x], name) for name in named)]
-    if embedding.weight is head.weight:
-        if (embedding in frozen) != (head in frozen):
-            raise InputError(
-                "this model ties its embeddings to its head, so to train the rows of single "
-                f"tokens, LoRA's flags must name both {paths[embedding]} and {paths[head]}, or "
-                "neither"
-            )
-        frozen = [layer for layer in frozen if layer is not head]  # peft gives it the same rows.
-    return {paths[layer]: tokens for layer in frozen}
-
-
-def _is_called(path: str, name: str) -> bool:
-    return f".{path}".endswith(f".{name}")

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import os
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -36,10 +36,11 @@ from hf_attn.runs.tokenizer import customised, load_processor, load_tokenizer, w
 from hf_attn.training import checkpoints
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.objectives.base import Objective
-from hf_attn.training.rows import RowReader, context_length
+from hf_attn.training.rows import RowReader
 
 UNLOADABLE = (OSError, ValueError, ImportError, SafetensorError)  # as transformers reports it
-GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
+MODEL_CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 # The files that belong to a model, beside its weights. Its folder may hold the user's own too.
 TOKENIZER_FILES = (
     "tokenizer.json tokenizer_config.json tokenizer.model tokenizer.model.v[0-9] tekken.json "
@@ -102,7 +103,7 @@ class BaseModel:
             then = load_tokenizer(str(checkpoint), config=config, **trust)
             own = {*(run.add_tokens or ()), *stop_tokens(then, run.chat_template_kwargs)}
             new = (x for _, x in sorted(then.added_tokens_decoder.items()) if x.content in own)
-            tokenizer = with_tokens(tokenizer, new)
+            tokenizer = with_tokens(tokenizer, new)  # in the order that gives them their ids
         if checkpoint and run.lora_rank:
             model_class = _class_for(config, SavedAdapter.read(str(checkpoint), checkpoint))
         elif checkpoint:
@@ -118,13 +119,18 @@ class BaseModel:
             adapter=adapter,
             stock_tokenizer=stock,
             tokenizer=tokenizer,
-            stop_tokens=_stop_tokens(run, tokenizer, folder, adapter) if adapter else (),
+            stop_tokens=_taught_by(adapter, folder, tokenizer, run) if adapter else (),
         )
 
     @property
     def own_folder(self) -> Path:
         """Where the run that made this has left its record, if one did."""
         return self.adapter.folder if self.adapter else self.folder
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        added = self.tokenizer.get_added_vocab()
+        return [added[token] for token in self.stop_tokens]
 
     @property
     def hub_options(self) -> dict[str, Any]:
@@ -158,10 +164,9 @@ class BaseModel:
         return None if self.is_quantised else weights.checksum(self.weight_files)
 
     @cached_property
-    def checksums(self) -> list[int | None]:
-        """Those of its weights and of its adapter's."""
+    def adapter_checksum(self) -> int | None:
         files = sorted(self.adapter.folder.glob("adapter_model.*")) if self.adapter else []
-        return [self.checksum, weights.checksum(files) if files else None]
+        return weights.checksum(files) if files else None
 
     @property
     def is_quantised(self) -> bool:
@@ -171,6 +176,11 @@ class BaseModel:
     def dtype(self) -> torch.dtype:
         """That which its config names."""
         return self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
+
+    def has_checksums(self, model: int | None, adapter: int | None) -> bool:
+        """Whether it is still what a run started from, as far as these two can tell."""
+        is_same_model = None in (model, self.checksum) or model == self.checksum
+        return is_same_model and adapter == self.adapter_checksum
 
     def differs_from_base_of(self, folder: Path) -> bool:
         """Whether the result or the checkpoint in the folder was trained from other weights."""
@@ -194,14 +204,9 @@ class BaseModel:
 
     def row_reader(self, args: PackedTrainingArguments, objective: Objective) -> RowReader:
         config = self.config.get_text_config()
+        reader = RowReader.of(config, args.packing_options(), objective.sides)
         grown = len(self.tokenizer) if self.tokenizer is not self.stock_tokenizer else 0
-        return RowReader(
-            max_length=args.max_length or context_length(config),
-            overlong=args.overlong,
-            vocabulary=max(config.vocab_size, grown),
-            group_column=args.group_column,
-            sides=objective.sides,
-        )
+        return replace(reader, vocabulary=max(reader.vocabulary, grown))
 
     def skeleton(self) -> PreTrainedModel:
         """The modules, in fp32 on the meta device."""
@@ -297,16 +302,19 @@ def _locate(run: RunConfig, may_be_adapter: bool) -> tuple[str, Path, SavedAdapt
         raise InputError(f"--revision is for a model on the Hub, and {name} is a folder")
     if run.adapter:
         adapter = SavedAdapter.read(run.adapter, _folder_of(run.adapter, None, run, "--adapter"))
-    elif _holds_adapter(name, folder := _folder_of(name, revision, run)) and may_be_adapter:
-        name, adapter, revision = "", SavedAdapter.read(name, folder), None
-    if adapter and name in ("", recorded := adapter.config.base_model_name_or_path):
+    else:
+        folder = _folder_of(name, revision, run)
+        if may_be_adapter and _holds_adapter(name, folder):
+            name, adapter, revision = "", SavedAdapter.read(name, folder), None
+    if adapter:
+        recorded = adapter.config.base_model_name_or_path
         if not name and (not recorded or _is_missing(recorded)):
             raise InputError(
                 f"the base model of {adapter.name}, {recorded}, is not there. Name it with "
                 f"--model BASE --adapter {adapter.name}."
             )
-        name, revision = str(recorded), revision or adapter.config.revision
-    if adapter:
+        if name in ("", recorded):
+            name, revision = str(recorded), revision or adapter.config.revision
         folder = _folder_of(name, revision, run)
     if _holds_adapter(name, folder):
         raise InputError(
@@ -329,20 +337,22 @@ def _folder_of(name: str, revision: str | None, run: RunConfig, flag: str = "--m
 
 
 def _load_config(name: str, **options: Any) -> PreTrainedConfig:
-    try:
-        with as_input_error(f"cannot load the model {name}", *UNLOADABLE):
+    with as_input_error(f"cannot load the model {name}", *UNLOADABLE):
+        try:
             config: PreTrainedConfig = AutoConfig.from_pretrained(name, **options)
-    except InputError as error:
-        if "trust_remote_code=True" not in str(error):
-            raise
-        raise InputError(
-            f"{name} needs code of its own to load. Read that code, and add --trust_remote_code "
-            "if it may run on this machine."
-        ) from error
+        except ValueError as error:
+            if "trust_remote_code=True" not in str(error):
+                raise
+            raise InputError(
+                f"{name} needs code of its own to load. Read that code, and add "
+                "--trust_remote_code if it may run on this machine."
+            ) from error
     return config
 
 
 class _NoBar(tqdm):  # type: ignore[misc]
+    """The Hub would draw bars on every run, even for files that are in the cache."""
+
     def __init__(self, *given: object, **options: object) -> None:
         options.pop("name", None)
         super().__init__(*given, **options | {"disable": True})
@@ -392,17 +402,17 @@ def _skeleton(
     return model
 
 
-def _stop_tokens(
-    run: RunConfig, tokenizer: PreTrainedTokenizerBase, base: Path, adapter: SavedAdapter
+def _taught_by(
+    adapter: SavedAdapter, base: Path, tokenizer: PreTrainedTokenizerBase, run: RunConfig
 ) -> tuple[str, ...]:
-    """The end of a turn, if the adapter's files show that its training taught it."""
+    """The end of a turn, if the adapter's files show that its training taught it to stop there."""
     tag = next(iter(stop_tokens(tokenizer, run.chat_template_kwargs)), None)
     if tag is None or (token := tokenizer.get_added_vocab().get(tag)) is None:
         return ()
     if (adapter.folder / GENERATION_CONFIG).exists():
         stops, stock = (stop_ids(read_json(x / GENERATION_CONFIG)) for x in (adapter.folder, base))
         is_taught = token in stops and (tag == tokenizer.eos_token or token not in stock)
-    else:
+    else:  # a checkpoint of an earlier release, or another tool's adapter
         is_ours = (adapter.folder / checkpoints.STATE).exists()
         is_taught = is_ours or (
             tag == tokenizer.eos_token and (adapter.folder / TOKENIZER_CONFIG).exists()

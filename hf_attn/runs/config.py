@@ -153,18 +153,14 @@ class RunConfig(DataConfig):
                 "--adapter goes on training an adapter, but --lora_rank 0 trains every weight. "
                 "For that, run hf-attn merge first, and give its result as --model."
             )
-        if self.load_in_4bit and self.is_sharded:
+        spreads_experts = self.trainer.get("expert_parallel", 1) > 1
+        if self.load_in_4bit and (self.shard or self.tp_size > 1 or spreads_experts):
             raise InputError(
                 "4-bit weights cannot be sharded: unset --shard, --tp_size and --expert_parallel"
             )
-        if self.tp_size > 1 and self.trainer.get("expert_parallel", 1) > 1:
+        if self.tp_size > 1 and spreads_experts:
             raise InputError("give --tp_size or --expert_parallel, and not both")
         self.make_objective()  # which checks its own flags
-
-    @property
-    def is_sharded(self) -> bool:
-        """Whether several processes would each hold a part of the weights."""
-        return self.shard or max(self.tp_size, self.trainer.get("expert_parallel", 1)) > 1
 
     def as_flags(self) -> dict[str, Any]:
         """All our own settings. Of Trainer's, which vary by version, those that are set."""
@@ -196,7 +192,7 @@ class RunConfig(DataConfig):
         # A wrong or missing key in a mapping is reported as a TypeError.
         with as_input_error("a setting is wrong", ValueError, TypeError, ImportError, OSError):
             args = PackedTrainingArguments(**given)
-            _try_out(args)
+            _check_with_libraries(args)
         if args.max_steps < 1 and not args.num_train_epochs > 0:
             raise InputError(f"--num_train_epochs must be positive, got {args.num_train_epochs}")
         for name, limit in UPPER_LIMITS.items():
@@ -237,9 +233,9 @@ def _for_the_best_model(flags: Flags) -> dict[str, Any]:
         every = EVALUATED_EVERY
     strategy = flags.get("eval_strategy") or ("steps" if every else "epoch")
     implied = {"eval_strategy": strategy, "save_strategy": strategy}
-    if every:
-        times = max(DEFAULTS["save_steps"] // every, 1) if every >= 1 else max(0.5 // every, 1)
-        implied |= {"eval_steps": every, "save_steps": every * times}
+    if every:  # a number of steps, or below 1 a share of the run
+        between_saves = DEFAULTS["save_steps"] if every >= 1 else 0.5
+        implied |= {"eval_steps": every, "save_steps": every * max(between_saves // every, 1)}
     return {**implied, **flags, "load_best_model_at_end": True}
 
 
@@ -299,7 +295,7 @@ def _unused(flags: Flags) -> dict[str, str]:
     }
 
 
-def _try_out(args: PackedTrainingArguments) -> None:
+def _check_with_libraries(args: PackedTrainingArguments) -> None:
     """Hand settings to the libraries that would otherwise reject them once the model has loaded."""
     betas = (args.adam_beta1, args.adam_beta2)
     optimizer = torch.optim.AdamW(

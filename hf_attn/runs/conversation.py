@@ -55,20 +55,15 @@ class Dialogue:
         self.tools = _read_tools(tools, self.template) if tools else None
         self.image_reader, self.images = None, []
         if images:
-            if not isinstance(processor := base.preprocessor, LazyProcessor):
-                raise InputError(
-                    f"--image needs a model that sees images, and {base.name} does not"
-                )
+            processor = base.preprocessor
+            if not isinstance(processor, LazyProcessor):
+                raise InputError(f"--image needs a model that sees images, unlike {base.name}")
             self.image_reader = ImageReader(processor, config.max_pixels, self.variables)
-            shown = {
-                "role": "user",
-                "content": IMAGE_MARK * len(images),
-                "images": list(map(str, images)),
-            }
+            content, files = IMAGE_MARK * len(images), list(map(str, images))
+            shown = {"role": "user", "content": content, "images": files}
             self.images = self.image_reader.read([shown], Path(), Report())[1]
         self.model, self.max_new_tokens = base.load(**on_device(config, args)), max_new_tokens
-        keep_routed(self.model)  # or peft would copy all experts for each token
-        self.generation = generation_settings(self.model, base, self.template)
+        self.generation = prepare_to_generate(self.model, base, self.template)
         if temperature is not None:
             self.generation.do_sample = temperature > 0
             self.generation.temperature = temperature or 1.0
@@ -117,8 +112,9 @@ def prompt_inputs(model: Any, ids: list[int], images: Sequence[ImageRef]) -> dic
     return {name: tensor.to(model.device) for name, tensor in inputs.items()}
 
 
-def generation_settings(model: Any, base: BaseModel, template: ChatTemplate) -> GenerationConfig:
-    """The adapter's or else the model's, with a list of all the tokens that end a reply."""
+def prepare_to_generate(model: Any, base: BaseModel, template: ChatTemplate) -> GenerationConfig:
+    """Returns the adapter's settings or else the model's, with every token that ends a reply."""
+    keep_routed(model)  # or peft would copy all experts for each token
     settings: GenerationConfig = model.generation_config
     if base.adapter and (base.adapter.folder / GENERATION_CONFIG).exists():
         with as_input_error(f"cannot read the adapter {base.adapter.name}", OSError, ValueError):

@@ -1,8 +1,10 @@
 """A run's folder: used by one run at a time, never overwritten unasked, and always resumable."""
 
+import logging
 import re
 import shlex
 import shutil
+import tempfile
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
@@ -12,17 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer import TRAINING_ARGS_NAME
 
-from hf_attn.errors import InputError
+from hf_attn.errors import InputError, is_full_disk
 from hf_attn.parallel.ranks import from_all
-from hf_attn.runs import card, recipes, result, saving
+from hf_attn.runs import hub, recipes, result, saving
 from hf_attn.runs.base_model import BaseModel
 from hf_attn.runs.config import DEFAULTS, OBJECTIVE_FLAGS, RunConfig
-from hf_attn.runs.data import Sources
-from hf_attn.runs.result import CONFIGS, RECORD, Result
+from hf_attn.runs.result import ADAPTER, CONFIGS, EITHER, LOADED, MERGED, MODEL, RECORD, Result
 from hf_attn.training import checkpoints
+from hf_attn.training.finite import NonFiniteError
 
-SETTINGS, MERGED = "settings.yaml", "merged"
+SETTINGS = "settings.yaml"
 EARLIER_SETTINGS = "settings.earlier.yaml"  # of a result that --overwrite has yet to replace
 RESUME = "--resume_from_checkpoint last"
 # What `eval` takes from a run, and what more it takes to find the rows that the run held out.
@@ -34,22 +37,13 @@ HOLDING_OUT = (
     "max_length overlong"
 ).split()
 
-# The names that transformers and peft load, and that Trainer writes into a checkpoint.
-ADAPTER = r"adapter_config\.json|adapter_model\.safetensors"
-MODEL = (
-    r"config\.json|model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
-    r"|(processor|preprocessor|video_preprocessor)_config\.json"
-)
-EITHER = (
-    r"(generation_config|tokenizer|tokenizer_config)\.json|chat_template\.jinja|training_args\.bin"
-    r"|additional_chat_templates/[^/]+\.jinja"
-)
-OLDER_TOKENIZER = r"(special_tokens_map|added_tokens)\.json"
+# What Trainer writes into a checkpoint beside the model.
 TRAINING_STATE = (
     r"(hf_attn|trainer)_state\.json|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
     r"|reference_logprobs\.safetensors|README\.md|pytorch_model_fsdp\.bin|\.tmp\w+"
     r"|(pytorch_model_fsdp|optimizer)_\d+/[^/]+"
 )
+logger = logging.getLogger("hf_attn")
 
 
 class RunFolder:
@@ -67,10 +61,10 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, args: TrainingArguments) -> Iterator[None]:
-        """Every process calls this. The first holds the lock for all, and all share a refusal."""
+        """Every process calls this. One that saves holds the lock, and all share a refusal."""
         with ExitStack() as held:
             with refusing_together():
-                if args.process_index == 0:
+                if args.should_save:
                     held.enter_context(result.locked(self.path))
             with refusing_together():
                 self._find_checkpoint()
@@ -86,21 +80,6 @@ class RunFolder:
         trust = " --trust_remote_code" if self.config.trust_remote_code else ""
         return f"hf-attn train {shlex.quote(str(self.path / SETTINGS))} {RESUME}{trust}"
 
-    @contextmanager
-    def blaming_an_earlier_release(self) -> Iterator[None]:
-        """Around reading the data, which is now refused where it used to be misread."""
-        try:
-            yield
-        except InputError as error:
-            saved = self.checkpoint and recipes.saved_in(self.checkpoint.parent / SETTINGS)
-            if not saved or not recipes.is_from_earlier_release(saved):
-                raise
-            raise InputError(
-                f"{error}\nIf the data is unchanged, an earlier release read it otherwise. Finish "
-                "the run with that release, or start a new one from its weights with "
-                f"--{'adapter' if self.config.lora_rank else 'model'} {self.checkpoint}."
-            ) from error
-
     def check(self, base: BaseModel) -> None:
         """Refuse a run that would not go on as it began, or that would cost the user a file."""
         if self.checkpoint and base.differs_from_base_of(self.checkpoint):
@@ -109,7 +88,7 @@ class RunFolder:
                 "started from. Name that one with --model."
             )
         start = self.checkpoint and Result.read(self.checkpoint).reading.get("start_checksums")
-        if start and start[1] != base.checksums[1]:
+        if start and not base.has_checksums(*start):
             raise InputError(
                 "cannot resume: --adapter is not the one that this run started from. Name that "
                 "one, or leave the flag out."
@@ -138,8 +117,23 @@ class RunFolder:
                 self.remove_checkpoint(place)
             (staging / SETTINGS).replace(settings)
 
+    @contextmanager
+    def place_for_weights(self) -> Iterator[Path]:
+        """Where the trainer saves. If anything fails before they are published, they stay."""
+        with result.scratch(self.path) as trained:
+            try:
+                yield trained
+            except BaseException as error:
+                is_whole = (trained / TRAINING_ARGS_NAME).exists()  # Trainer writes that last.
+                has_copy = is_full_disk(error) and checkpoints.numbered(self.path)
+                if is_whole and not has_copy and not isinstance(error, NonFiniteError):
+                    kept = trained.rename(tempfile.mkdtemp(prefix="unverified-", dir=self.path))
+                    logger.info(f"no result is published. The trained weights are in {kept}")
+                raise
+
     def new_result(self, base: BaseModel) -> Result:
-        reading = _reading(self._settings(base)) | {"start_checksums": base.checksums}
+        checksums = [base.checksum, base.adapter_checksum]
+        reading = _reading(self._settings(base)) | {"start_checksums": checksums}
         return Result(base_checksum=base.checksum, reading=reading)
 
     @contextmanager
@@ -171,6 +165,7 @@ class RunFolder:
         return self.config.as_flags() | {"model": base.name, "revision": base.revision}
 
     def _is_overwriting(self) -> bool:
+        """Whether the result in the folder is still that of the run before."""
         return EARLIER_SETTINGS in Result.read(self.path).files
 
     def _find_checkpoint(self) -> None:
@@ -199,9 +194,8 @@ class RunFolder:
         inner = [] if self.continues else checkpoints.numbered(self.path)
         inner += [self.path / MERGED] if self.config.merge else []
         links, places = {place for place in inner if place.is_symlink()}, [self.path, *inner]
-        written = map(re.escape, saving.companion_files(base))
-        patterns = (ADAPTER, MODEL, EITHER, OLDER_TOKENIZER, *written)
-        found = links.union(*(_named(place, *patterns) for place in places))
+        patterns = (LOADED, *map(re.escape, saving.companion_files(base)))
+        found = links.union(*(_files_matching(place, *patterns) for place in places))
         settings = self.path / SETTINGS
         if settings.exists() and settings.stat().st_size and not recipes.saved_in(settings):
             found.add(settings)
@@ -212,9 +206,7 @@ class RunFolder:
         doomed |= {file.parent for file in doomed if file.name in CONFIGS}
         flags = self._settings(base)
         for name in ("model", "adapter", "chat_template", *recipes.SOURCES):
-            given = flags[name] or []
-            for entry in given if isinstance(given, list) else [given]:
-                path = Path(str(entry.get("path")) if isinstance(entry, dict) else entry)
+            for path in _paths(flags[name]):
                 if path.resolve() in doomed:
                     raise InputError(
                         f"--overwrite would remove {path}, which is this run's --{name}. Copy it "
@@ -271,16 +263,28 @@ def recorded_in(folder: Path) -> Result:
     saved = recipes.saved_in(folder / SETTINGS)
     if (folder / RECORD).exists() or saved is None or not recipes.is_from_earlier_release(saved):
         return Result.read(folder)
-    files = _named(folder, ADAPTER if saved["lora_rank"] else MODEL, EITHER)
+    files = _files_matching(folder, ADAPTER if saved["lora_rank"] else MODEL, EITHER)
     if files and saved.get("merge") and not (folder / MERGED / RECORD).exists():
-        files += _named(folder / MERGED, MODEL, EITHER)
-    names = (file.relative_to(folder).as_posix() for file in (*files, *card.written_in(folder)))
+        files += _files_matching(folder / MERGED, MODEL, EITHER)
+    files += hub.own_card_and_plot(folder)
+    names = (file.relative_to(folder).as_posix() for file in files)
     stamps = {name: result.stamp_of(folder / name) for name in names}
-    return Result(files=stamps, reading=_reading(saved | recipes.EARLIER_DEFAULTS))
+    return Result(files=stamps, reading=reading_of_result(folder))
+
+
+def inherited_flags(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What `eval` and `generate` take from the run that made their model, beside these flags."""
+    reading = reading_of_result(Path(given.get("adapter") or given.get("model") or ""))
+    names = {*READING, *(HOLDING_OUT if given.get("holdout") else ())}
+    if "objective" not in given:
+        names.update(OBJECTIVE_FLAGS)
+    if not _path_checksums(given.get("data")) <= set(reading.get("encoded", ())):
+        names.remove("encoding")  # which holds for the run's own files alone
+    return {name: reading[name] for name in (names & reading.keys()) - given.keys()}
 
 
 def reading_of_result(folder: Path) -> Mapping[str, Any]:
-    """How the run read its data that left this result, checkpoint or merged model."""
+    """The `Result.reading` of the run that left this result, checkpoint or merged model."""
     is_inside = folder.name == MERGED or folder.name.startswith("checkpoint-")
     for place in (folder, folder.parent) if is_inside else (folder,):
         if (place / RECORD).exists():
@@ -288,6 +292,36 @@ def reading_of_result(folder: Path) -> Mapping[str, Any]:
         if saved := recipes.saved_in(place / SETTINGS):
             return _reading(recipes.EARLIER_DEFAULTS | saved)
     return {}
+
+
+def _reading(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that go into a result's record, for `inherited_flags` and `eval`'s reference."""
+    reading = {name: flags[name] for name in READING + HOLDING_OUT if flags.get(name) is not None}
+    columns = [x.get("columns") if isinstance(x, dict) else None for x in _each(flags.get("data"))]
+    if any(columns) and columns.count(columns[0]) == len(columns):
+        reading["columns"] = columns[0]
+    if "encoding" in reading:
+        encoded = _path_checksums(flags.get("data")) | _path_checksums(flags.get("eval_data"))
+        reading["encoded"] = sorted(encoded)
+    if flags.get("objective") not in (None, DEFAULTS["objective"]):
+        reading |= {name: flags[name] for name in OBJECTIVE_FLAGS if name in flags}
+        start = {name: flags.get(name) for name in ("model", "revision", "adapter")}
+        reading["started_from"] = recipes.with_paths(start, recipes.absolute)
+    return reading
+
+
+def _each(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _paths(value: object) -> list[Path]:
+    """Those that a flag names. A source may be a mapping."""
+    return [Path(str(x.get("path") if isinstance(x, dict) else x)) for x in _each(value)]
+
+
+def _path_checksums(sources: object) -> set[int]:
+    """By these the same sources are known again, while the record names none of their paths."""
+    return {zlib.crc32(bytes(path.resolve())) for path in _paths(sources)}
 
 
 @contextmanager
@@ -302,42 +336,18 @@ def refusing_together() -> Iterator[None]:
         raise InputError(first)
 
 
-def marks_of(sources: Sources) -> list[int]:
-    """Numbers by which the same sources are known again, without naming their paths."""
-    paths = (source.get("path") if isinstance(source, dict) else source for source in sources)
-    return [zlib.crc32(bytes(Path(str(path)).resolve())) for path in paths]
-
-
-def _reading(flags: Mapping[str, Any]) -> dict[str, Any]:
-    reading = {name: flags[name] for name in READING + HOLDING_OUT if flags.get(name) is not None}
-    sources = data if isinstance(data := flags.get("data"), list) and data else [data]
-    own = [source.get("columns") if isinstance(source, dict) else None for source in sources]
-    if own[0] and own.count(own[0]) == len(own):  # All sources name the same ones.
-        reading["columns"] = own[0]
-    if "encoding" in reading:  # which holds for the run's own files alone
-        held_out = flags.get("eval_data") or []
-        reading["encoded"] = marks_of(
-            [*sources, *(held_out if type(held_out) is list else [held_out])]
-        )
-    if flags.get("objective") not in (None, DEFAULTS["objective"]):
-        reading |= {name: flags[name] for name in OBJECTIVE_FLAGS if name in flags}
-        start = {name: flags.get(name) for name in ("model", "revision", "adapter")}
-        reading["started_from"] = recipes.with_paths(start, recipes.absolute)
-    return reading
-
-
 def _checkpoint_files(place: Path) -> list[Path]:
     """In an order to remove them in: half removed, a checkpoint is not whole, but still ours."""
     if not (place / checkpoints.STATE).exists() or place.is_symlink():
         return []
-    named = _named(place, ADAPTER, MODEL, EITHER, TRAINING_STATE, re.escape(RECORD))
+    named = _files_matching(place, ADAPTER, MODEL, EITHER, TRAINING_STATE, re.escape(RECORD))
     files = {x for x in named if result.is_plain_file(place, x.relative_to(place).as_posix())}
     files.update(Result.read(place).unchanged_files(place))
     order = {checkpoints.TRAINER_STATE: -1, RECORD: 1, checkpoints.STATE: 2}
     return sorted(files, key=lambda file: order.get(file.name, 0))
 
 
-def _named(folder: Path, *patterns: str) -> list[Path]:
+def _files_matching(folder: Path, *patterns: str) -> list[Path]:
     wanted = re.compile("|".join(patterns))
     paths = [*folder.glob("*"), *folder.glob("*/*")]
     return [x for x in paths if wanted.fullmatch(x.relative_to(folder).as_posix()) and x.is_file()]

@@ -1,24 +1,138 @@
-"""`--push_to_hub`: the result's own files, and nothing else."""
+"""A result as the Hub shows it: its model card, the plot of its loss, and `--push_to_hub`."""
 
+import importlib.util
 import json
 import os
 import re
+import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCardData
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, OfflineModeIsEnabled
+from transformers import AutoModelForCausalLM, TrainerState
 
+from hf_attn import __version__
 from hf_attn.errors import as_input_error
-from hf_attn.runs import card
 from hf_attn.runs.adapters import ADAPTER_CONFIG
+from hf_attn.runs.base_model import BaseModel
 from hf_attn.runs.config import RunConfig
-from hf_attn.runs.folder import ADAPTER, EITHER, MERGED, MODEL, OLDER_TOKENIZER
-from hf_attn.runs.result import Result
+from hf_attn.runs.result import LOADED, MERGED, Result
 
+CARD, PLOT = "README.md", "loss.png"
+SIGNATURE = "plotted by hf-attn"  # in the plot's metadata
 # The Hub's errors derive from that of its HTTP library, as those of a connection do.
 REFUSALS: tuple[Any, ...] = (*HfHubHTTPError.__bases__, ValueError)
-SUPERSEDED = re.compile("|".join([ADAPTER, MODEL, EITHER, OLDER_TOKENIZER, r"pytorch_model.*"]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Losses:
+    """A run's loss on the same `samples`, such as "20 held-out samples", and the trainer's log."""
+
+    samples: str
+    before: float
+    after: float
+    state: TrainerState
+
+    def __str__(self) -> str:
+        return f"loss on {self.samples}: {self.before:.4f} before, {self.after:.4f} after"
+
+
+def write_card(run: RunConfig, base: BaseModel, losses: Losses, staging: Path) -> None:
+    """Leave out a card or a plot if the run's folder has one that the user wrote or edited."""
+    folder = Path(run.output_dir)
+    ours = own_card_and_plot(folder)
+    free = [name for name in (CARD, PLOT) if folder / name in ours or not (folder / name).exists()]
+    text = _card(run, base, losses)
+    if PLOT in free and importlib.util.find_spec("matplotlib"):
+        _plot(losses, staging / PLOT)
+        text += f"\n![The loss at each step]({PLOT})\n"
+    if CARD in free:
+        (staging / CARD).write_bytes(text.encode() + _seal(text.encode()))
+
+
+def own_card_and_plot(folder: Path) -> list[Path]:
+    """The card and the plot, if they are ours and unedited."""
+    card, plot = (x.read_bytes() if x.is_file() else b"" for x in (folder / CARD, folder / PLOT))
+    is_ours = {CARD: _is_unedited(card), PLOT: SIGNATURE.encode() in plot}
+    return [folder / name for name in is_ours if is_ours[name]]
+
+
+def _is_unedited(card: bytes) -> bool:
+    text = card[: -len(_seal(b""))]
+    return card == text + _seal(text)
+
+
+def _seal(text: bytes) -> bytes:
+    note = "hf-attn replaces this card only as long as it is unedited"
+    return f"\n<!-- {note}: {zlib.crc32(text):08x} -->\n".encode()
+
+
+def _card(run: RunConfig, base: BaseModel, losses: Losses) -> str:
+    header = ModelCardData(
+        base_model=None if os.path.exists(base.name) else base.name,  # The Hub refuses a path.
+        library_name="peft" if run.lora_rank else "transformers",
+        pipeline_tag="text-generation",
+        tags=["hf-attn", run.objective],
+    )
+    sources = [x["path"] if isinstance(x, dict) else x for x in run.data or ()]
+    kind = "An adapter" if run.lora_rank else "A model"
+    auto = base.auto_class.__name__
+    imports = f"from transformers import {auto}, AutoTokenizer"
+    loading = f"{auto}.from_pretrained(name)"
+    if run.lora_rank and base.auto_class is AutoModelForCausalLM:
+        imports = "from peft import AutoPeftModelForCausalLM\n"
+        imports += "from transformers import AutoTokenizer"
+        loading = "AutoPeftModelForCausalLM.from_pretrained(name)"
+    elif run.lora_rank:  # AutoPeftModelForCausalLM would leave the vision tower out.
+        imports = f"from peft import PeftModel\n{imports}"
+        loading = f"PeftModel.from_pretrained({auto}.from_pretrained({_shown(base.name)}), name)"
+    # Names stand in an indented block, in which Markdown and HTML mean nothing.
+    return f"""---
+{header.to_yaml()}
+---
+
+# Model card
+
+{kind} that hf-attn {__version__} trained for {losses.state.global_step:,} steps.
+
+    base model: {_shown(base.name)}
+    data: {", ".join(map(_shown, sources))}
+    objective: {run.objective}
+    {losses}
+
+## Use
+
+```python
+{imports}
+
+name = "."  # this folder, or its name on the Hub
+model = {loading}
+tokenizer = AutoTokenizer.from_pretrained(name)
+```
+"""
+
+
+def _shown(name: str) -> str:
+    """Quoted, and without the folders of the user's machine."""
+    short = Path(name).name if os.path.isabs(name) or os.path.exists(name) else name
+    return json.dumps(short, ensure_ascii=not short.isprintable())
+
+
+def _plot(losses: Losses, file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    logs = losses.state.log_history
+    trained = {log["step"]: log["loss"] for log in logs if "loss" in log}
+    measured = {0.0: losses.before}
+    measured |= {log["step"]: log["eval_loss"] for log in logs if "eval_loss" in log}
+    figure = Figure(figsize=(6.4, 3.6))
+    axes = figure.add_axes((0.11, 0.14, 0.86, 0.82), xlabel="step", ylabel="loss")
+    axes.plot(list(trained), list(trained.values()), ".-", label="training")
+    axes.plot(list(measured), list(measured.values()), "o:", label=losses.samples)
+    axes.legend()
+    figure.savefig(file, metadata={"Software": SIGNATURE})
 
 
 def create_repository(config: RunConfig) -> str:
@@ -30,7 +144,7 @@ def create_repository(config: RunConfig) -> str:
 
 
 def push(config: RunConfig, repository: str) -> None:
-    """In one commit. A card that someone has written or edited on the Hub stays."""
+    """The result's own files, in one commit. A card that was edited on the Hub stays."""
     api, folder = HfApi(token=config.hub_token), Path(config.output_dir)
     uploads: dict[str, Path | bytes] = {
         name: folder / name
@@ -44,7 +158,7 @@ def push(config: RunConfig, repository: str) -> None:
         uploads[ADAPTER_CONFIG] = json.dumps(settings, indent=2).encode()
     with as_input_error(f"the result is in {folder}, but pushing it failed", *REFUSALS):
         if _has_own_card(api, repository, config.hub_revision):
-            uploads.pop(card.NAME, None)
+            uploads.pop(CARD, None)
         operations: list[Any] = [CommitOperationAdd(*upload) for upload in uploads.items()]
         earlier = _earlier_result(api, repository, config)
         operations += [CommitOperationDelete(name) for name in earlier if name not in uploads]
@@ -63,12 +177,13 @@ def _earlier_result(api: HfApi, repository: str, config: RunConfig) -> list[str]
     except OfflineModeIsEnabled:  # The commit will say so.
         return []
     inner = f"{MERGED}/" if config.merge else ""
-    return [name for name in names if SUPERSEDED.fullmatch(name.removeprefix(inner))]
+    superseded = re.compile(f"{LOADED}|pytorch_model.*")
+    return [name for name in names if superseded.fullmatch(name.removeprefix(inner))]
 
 
 def _has_own_card(api: HfApi, repository: str, revision: str | None) -> bool:
     try:
-        file = api.hf_hub_download(repository, card.NAME, revision=revision)
+        file = api.hf_hub_download(repository, CARD, revision=revision)
     except EntryNotFoundError:
         return False
-    return not card.is_unedited(Path(file).read_bytes())
+    return not _is_unedited(Path(file).read_bytes())

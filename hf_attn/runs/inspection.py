@@ -8,6 +8,7 @@ from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
@@ -16,18 +17,21 @@ from hf_attn.data.chat.template import TAG
 from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.models.capabilities import capabilities
+from hf_attn.models.parts import model_parts
 from hf_attn.packing.sample import Sample
-from hf_attn.patches.memory_estimate import Machine
+from hf_attn.patches.apply import patched
+from hf_attn.patches.experts import FOUR_BITS, routable
+from hf_attn.patches.memory_estimate import Estimate, Machine
 from hf_attn.planning.epoch import StepSize
 from hf_attn.planning.passes import Purpose
 from hf_attn.planning.step import plan_step
 from hf_attn.runs.base_model import BaseModel
-from hf_attn.runs.config import RunConfig
+from hf_attn.runs.config import DEFAULTS, RunConfig
 from hf_attn.runs.data import count_seen_in_training, load_data
-from hf_attn.runs.gpu_memory import GIB, estimate_recipes
 from hf_attn.runs.trainable import trainable_skeleton
 from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.dataset import IndexedData, Rows, each_row
+from hf_attn.training.memory import Demand, choose_fit
 from hf_attn.training.micro_batch import collate_pass
 from hf_attn.training.objectives.base import Objective
 from hf_attn.training.rows import RowCounts, RowReader, row_name
@@ -35,9 +39,8 @@ from hf_attn.training.step_source import budget_for, cpu_max_tokens, rules_for
 
 STREAMED_ROWS = 10_000  # that are read from a stream
 SIMULATED_STEPS = 50
-REPEATS = re.compile(
-    rf"({TAG.pattern})\1{{3,}}"
-)  # the tokens of an image, which are shown as a count
+GIB = 2**30
+REPEATS = re.compile(rf"({TAG.pattern})\1{{3,}}")  # an image's tokens, which are shown as a count
 Report = dict[str, Any]  # as `--json` prints it
 Features = dict[str, str | None]  # for each of our savings, None if a run gets it, and else why not
 
@@ -55,7 +58,7 @@ def inspect(config: RunConfig, *, ranks: int, show: int, gpu_memory: float | Non
     data, held_out = load_data(config, args, base.preprocessor, pairs=len(reader.sides) == 2)
     seen = count_seen_in_training(data, held_out)
     data = list(islice(data, STREAMED_ROWS)) if config.streaming else data
-    report = _rows(data, reader, base.tokenizer, show)
+    report = _survey(data, reader, base.tokenizer, show)
     report |= {"evaluation_rows": len(held_out or ()), "seen_in_training": seen}
     report["why_not"] = features_of(model, args)
     args.share_prefixes = report["why_not"]["shared_prefixes"] is None
@@ -63,7 +66,7 @@ def inspect(config: RunConfig, *, ranks: int, show: int, gpu_memory: float | Non
     report["plan"] = corpus and _plan(corpus, args, model, ranks, objective)
     if corpus and gpu_memory:
         machine = Machine(memory=gpu_memory * GIB, ranks=ranks)
-        report["gpu_memory"] = estimate_recipes(base, config, args, corpus, machine)
+        report["gpu_memory"] = _estimate_recipes(base, config, args, corpus, machine)
     return report
 
 
@@ -120,7 +123,7 @@ def describe_seen(seen: int, evaluated: int) -> str:
     return f"{seen:,} of {evaluated:,} evaluation samples also occur in training"
 
 
-def _rows(data: Any, reader: RowReader, tokenizer: PreTrainedTokenizerBase, show: int) -> Report:
+def _survey(data: Any, reader: RowReader, tokenizer: PreTrainedTokenizerBase, show: int) -> Report:
     lengths, targets, too_long, without_target, samples = [], 0, [], [], []
     images: set[str] = set()
     for number, row in enumerate(each_row(data)):
@@ -220,3 +223,89 @@ def _plan(
         "shared_tokens": tokens - computed,
         "shared_share": 1 - computed / tokens,
     }
+
+
+def _estimate_recipes(
+    base: BaseModel,
+    config: RunConfig,
+    args: PackedTrainingArguments,
+    data: IndexedData,
+    machine: Machine,
+) -> list[dict[str, Any]]:
+    """For each way to hold the weights, with the run's other settings. The GPUs compute in bf16."""
+    adapter = {"lora_rank": config.lora_rank or DEFAULTS["lora_rank"]}
+    whole = {"lora_rank": 0, "adapter": None, "merge": False}
+    plain: dict[str, Any] = {"load_in_4bit": False, "shard": False, "tp_size": 1}
+    config = replace(config, trainer={**config.trainer, "expert_parallel": 1})
+    recipes: dict[str, dict[str, Any]] = {
+        "lora": adapter,
+        "qlora": adapter | {"load_in_4bit": True},
+        "full": whole,
+        **({"fsdp": whole | {"shard": True}} if machine.ranks > 1 else {}),
+    }
+    return [
+        {"recipe": name, **_estimate(base, replace(config, **plain | own), args, data, machine)}
+        for name, own in recipes.items()
+    ]
+
+
+def _estimate(
+    base: BaseModel,
+    config: RunConfig,
+    args: PackedTrainingArguments,
+    data: IndexedData,
+    machine: Machine,
+) -> dict[str, Any]:
+    model = trainable_skeleton(base, config)
+    _store_as_in_training(model, in_4_bits=config.load_in_4bit)
+    machine = replace(machine, is_sharded=config.shard)
+    options = args.packing_options(machine.ranks)
+    layers = model_parts(model)[1].config.num_hidden_layers
+    asks = args.gradient_checkpointing or getattr(args, "activation_checkpointing", False)
+    with patched(model):
+        rules = rules_for(model, options, config.make_objective(), machine.ranks)
+        size, cut_over = options.step_size, machine.ranks if rules.context_parallel else 1
+        demand = Demand(
+            longest=-(-int(data.lengths.max()) // cut_over),
+            step_tokens=int(size.tokens or size.samples * data.lengths.mean()) // machine.ranks,
+            max_tokens=options.max_tokens,
+            checkpointed=layers if asks else 0,
+            is_sharded=config.shard,
+        )
+        estimate = Estimate(model, torch.bfloat16, torch.device("cuda"), supposed=machine)
+        fit = choose_fit(estimate, rules, demand)
+        max_tokens = options.max_tokens or estimate.default_max_tokens(
+            fit.carried, fit.checkpointed
+        )
+        forward = min(max_tokens, demand.step_tokens)
+        forward = forward if fit.rules.chunk_samples else max(forward, demand.longest)
+        weights, peak = (estimate.bytes_taken(x, fit.checkpointed) for x in (0, forward))
+        room = estimate.tokens_that_fit(fit.checkpointed, offload=bool(fit.checkpointed))
+    return {
+        "fits": forward <= room,
+        "weights_gib": weights / GIB,
+        "peak_gib": peak / GIB,
+        "max_tokens": max_tokens,
+        "checkpointed_layers": fit.checkpointed,
+        "layers": layers,
+    }
+
+
+def _store_as_in_training(model: nn.Module, *, in_4_bits: bool) -> None:
+    """Trained weights stay in fp32. Frozen ones go to bf16, or as matrices to half a byte each."""
+    if not hasattr(model, "peft_config"):
+        return
+    root = model_parts(model)[0]
+    unquantised = {root.get_input_embeddings().weight, root.get_output_embeddings().weight}
+    for experts in routable(model) if in_4_bits else ():
+        vars(experts)[FOUR_BITS] = {}
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            is_stack = weight.ndim == 3 and FOUR_BITS in vars(module)
+            is_matrix = is_stack or (weight.ndim == 2 and isinstance(module, nn.Linear))
+            if weight.requires_grad or not weight.is_floating_point():
+                continue
+            if in_4_bits and is_matrix and weight not in unquantised:
+                weight.data = weight.new_empty(weight.numel() // 2, dtype=torch.uint8)
+            else:
+                weight.data = weight.data.bfloat16()

@@ -1,5 +1,6 @@
 """`hf-attn merge`: an adapter and its base model, saved as one plain model."""
 
+import shutil
 from copy import deepcopy
 from dataclasses import replace
 from functools import lru_cache
@@ -19,9 +20,9 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.models.parts import model_parts
-from hf_attn.runs import result, saving, verify
-from hf_attn.runs.adapters import SavedAdapter
-from hf_attn.runs.base_model import BaseModel, load_pretrained, own_class
+from hf_attn.runs import result, saving
+from hf_attn.runs.adapters import SavedAdapter, sharing_a_weight
+from hf_attn.runs.base_model import MODEL_CONFIG, BaseModel, load_pretrained, own_class
 from hf_attn.runs.config import RunConfig
 from hf_attn.runs.folder import reading_of_result
 from hf_attn.runs.result import Result
@@ -31,8 +32,8 @@ from hf_attn.runs.weights import StoredWeights, weight_files
 UNREPEATABLE_STARTS = ("astra", "corda", "loftq", "lora_ga")
 
 
-def merge(config: RunConfig) -> float | None:
-    """Returns how far the saved model is from the base with its adapter."""
+def merge(config: RunConfig) -> str:
+    """Returns how well the saved model matches the base with its adapter."""
     base, folder = BaseModel.open(config, may_be_adapter=True), Path(config.output_dir)
     with result.locked(folder) as was_killed:
         if not was_killed and not result.is_empty(folder):
@@ -42,27 +43,27 @@ def merge(config: RunConfig) -> float | None:
             return save_merged(base, staging)
 
 
-def save_merged(base: BaseModel, folder: Path) -> float | None:
+def save_merged(base: BaseModel, folder: Path) -> str:
     """Write the merged model into an empty folder, and verify it."""
     base.check_adapters_base()
-    placement = verify.wherever_it_fits(base, "auto")
+    placement = saving.wherever_it_fits(base, "auto")
     expected = _predictions(base, placement) if placement else None
     clear_device_cache(garbage_collection=True)
     if base.adapter:
         _write_merged(base, base.adapter, folder)
-    else:
-        stored = StoredWeights(base.weight_files, skeleton := base.skeleton())
-        stored.write(folder, (), stored.read)
-        saving.write_config(base, skeleton, folder)
+    else:  # so that a script can merge any run's result
+        indexes = base.folder.glob("*model.*.index.json")
+        for file in (*base.weight_files, *indexes, base.folder / MODEL_CONFIG):
+            shutil.copyfile(file, folder / file.name)
     saving.write_companions(base, folder)
-    return verify.verify(folder, base, expected, placement)
+    return saving.verify(folder, base, expected, placement)
 
 
 def check_mergeable(model: nn.Module, settings: PeftConfig) -> None:
     layers = [x.get_base_layer() for x in model.modules() if isinstance(x, LoraLayer)]
     if getattr(settings, "lora_bias", False) and any(x.bias is None for x in layers):
         reason = "lora_bias adds biases to layers that have none in this model"
-    elif not getattr(settings, "layer_replication", None) and _share_a_weight(set(layers)):
+    elif not getattr(settings, "layer_replication", None) and sharing_a_weight(set(layers)):
         reason = "it adapts layers in different ways that share one weight"
     elif getattr(settings, "alora_invocation_tokens", None):
         reason = "it is active only after its invocation tokens"
@@ -81,6 +82,7 @@ class MergedWeights:
 
     Attributes:
         changed: The names of the weights that may differ from the stored ones.
+        unreadable: Those of them that are quantised, or missing.
         tied: The names of the embeddings and the head, if the base ties them.
     """
 
@@ -113,6 +115,7 @@ class MergedWeights:
             or skeleton.get_parameter(name) is not placeholder
             or placeholder.shape != shapes[name]
         }
+        self.unreadable = sorted(name for name in self.changed if not self.stored.has(name))
 
     def value_of(self, name: str) -> Tensor:
         if path := self._wrapper_of[name]:
@@ -152,31 +155,24 @@ class MergedWeights:
         return dict(layer.state_dict())
 
 
-def _share_a_weight(layers: set[nn.Module]) -> bool:
-    """As Zamba's attention blocks do. Embeddings that are tied to the head can be untied."""
-    weights = [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
-    return len(set(weights)) < len(weights)
-
-
-def _predictions(base: BaseModel, options: dict[str, Any]) -> verify.SampleLogits:
+def _predictions(base: BaseModel, options: dict[str, Any]) -> saving.SampleLogits:
     model = base.load(**options)
     new = sorted(base.adapter.trained_tokens)[:8] if base.adapter else []
-    encoded = (base.tokenizer.encode(text) or range(3, 11) for text in verify.TEXTS)
-    samples = ([*new, *ids][: verify.TOKENS] for ids in encoded)
-    return verify.predict(model, samples, torch.bfloat16 if base.is_quantised else model.dtype)
+    encoded = (base.tokenizer.encode(text) or range(3, 11) for text in saving.TEXTS)
+    samples = ([*new, *ids][: saving.TOKENS] for ids in encoded)
+    return saving.predict(model, samples, torch.bfloat16 if base.is_quantised else model.dtype)
 
 
 def _write_merged(base: BaseModel, adapter: SavedAdapter, folder: Path) -> None:
     changes = _replicated_settings(base, adapter)
-    merged = None if changes else MergedWeights(base, adapter, base.weight_files)
     with result.scratch(folder) as plain:
-        is_packed = merged and base.is_quantised and not all(map(merged.stored.has, merged.changed))
-        if is_rebuilt := bool(changes or is_packed):
-            config = _save_plain_base(base, adapter, changes, plain)
+        merged = None if changes else MergedWeights(base, adapter, base.weight_files)
+        is_rebuilt = False
+        if merged is None or (base.is_quantised and merged.unreadable):
+            config, is_rebuilt = _save_plain_base(base, adapter, changes, plain), True
             merged = MergedWeights(replace(base, config=config), adapter, weight_files(str(plain)))
-        assert merged is not None
-        if lacking := [name for name in merged.changed if not merged.stored.has(name)]:
-            raise InputError(f"cannot load the model {base.name}: it lacks {min(lacking)}")
+        if merged.unreadable:
+            raise InputError(f"cannot load the model {base.name}: it lacks {merged.unreadable[0]}")
         tied = merged.tied if merged.changed & set(merged.tied) else []
         untied = tied if tied and not torch.equal(*map(merged.value_of, tied)) else []
         merged.stored.write(folder, merged.changed | set(tied), merged.value_of, untied=untied)

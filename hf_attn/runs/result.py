@@ -23,6 +23,18 @@ RECORD, FORMAT = "hf_attn_result.json", 1
 TEMPORARY = "_hf_attn_"  # starts the name of all that we keep in a folder only while we work
 SCRATCH, COMMITTED = f"{TEMPORARY}saving", f"{TEMPORARY}committed"
 CONFIGS = ("config.json", "adapter_config.json")  # by which a loader takes a folder for a model
+# The names that peft and transformers load as part of an adapter, of a whole model, and of either.
+ADAPTER = r"adapter_config\.json|adapter_model\.safetensors"
+MODEL = (
+    r"config\.json|model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
+    r"|(processor|preprocessor|video_preprocessor)_config\.json"
+)
+EITHER = (
+    r"(generation_config|tokenizer|tokenizer_config)\.json|chat_template\.jinja|training_args\.bin"
+    r"|additional_chat_templates/[^/]+\.jinja"
+)
+LOADED = rf"{ADAPTER}|{MODEL}|{EITHER}|(special_tokens_map|added_tokens)\.json"
+MERGED = "merged"  # the folder of a run's merged model
 Stamp = dict[str, int]  # a file's size and checksum
 
 

@@ -1,20 +1,29 @@
-"""Writing a result: the base's own files, changed only where training changed something."""
+"""Saving a result: the base's own files, changed only where training changed something.
+
+Before it is published, `verify` loads it from the disk and compares it with the trained model.
+"""
 
 import json
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
+from accelerate.utils import get_max_memory
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from hf_attn.runs.adapters import ADAPTER_CONFIG
+from hf_attn.errors import InputError, ResultError
+from hf_attn.runs.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from hf_attn.runs.base_model import (
     GENERATION_CONFIG,
+    MODEL_CONFIG,
     OTHER_FILES,
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
@@ -22,74 +31,32 @@ from hf_attn.runs.base_model import (
     read_json,
     stop_ids,
 )
+from hf_attn.runs.config import RunConfig
 from hf_attn.runs.tokenizer import PROCESSORS_TEMPLATE, load_tokenizer
-from hf_attn.runs.weights import StoredWeights, weight_files
+from hf_attn.runs.weights import StoredWeights, read_shard, weight_files
 
-MODEL_CONFIG, TEMPLATE, NAMED_TEMPLATES = (
-    "config.json",
-    "chat_template.jinja",
-    "additional_chat_templates",
-)
+TEMPLATE, NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 VOCABULARY_SIZES = ("vocab_size", "vocab_size_per_layer_input")
 
-
-def companion_files(base: BaseModel) -> dict[str, Path]:
-    """The base's files that every result gets, by their names: all but its weights and config."""
-    files = _matching(base.folder, [*TOKENIZER_FILES, *OTHER_FILES])
-    files |= _own_code(
-        base.folder, [x for name, x in files.items() if name.endswith("config.json")]
-    )
-    if base.adapter and not _extends(base.tokenizer, base.stock_tokenizer):
-        stock = _matching(base.folder, TOKENIZER_FILES)
-        files = {name: file for name, file in files.items() if name not in stock}
-        files |= _matching(base.adapter.folder, TOKENIZER_FILES)
-    if base.adapter:
-        files |= _matching(base.adapter.folder, [GENERATION_CONFIG])
-    return {name: x for name, x in files.items() if name not in (MODEL_CONFIG, ADAPTER_CONFIG)}
+SAMPLES, TOKENS = 2, 48  # that are compared: the last tokens of each, where the targets are
+# The largest difference in a token's logits, as a share of the largest logit.
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}
+HEADROOM = 1.2  # of the weights' size, for a forward
+TEXTS = (
+    "The tide turns twice a day, and the harbour is dry for 3 hours at low water.",
+    "def mean(values):\n    return sum(values) / len(values)\n",
+)
+Placement = dict[str, Any] | None  # the options with which a model loads, if it fits
 
 
-def write_companions(base: BaseModel, folder: Path) -> None:
-    """The tokenizer, the generation config, a processor's files and the licence.
-
-    A whole model's config.json must be there already.
-    """
-    for name, file in companion_files(base).items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, folder / name)
-    tokenizer, stock = base.tokenizer, base.stock_tokenizer
-    has_new_tokens = tokenizer.added_tokens_decoder.keys() != stock.added_tokens_decoder.keys()
-    has_new_template = tokenizer.chat_template != stock.chat_template
-    if (has_new_tokens or has_new_template) and (folder / "tekken.json").exists():
-        (folder / "tekken.json").unlink()  # It can hold neither, and would be loaded first.
-        if not (folder / "tokenizer.json").exists():
-            tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
-    if has_new_tokens:
-        _write_added_tokens(tokenizer, folder)
-    if has_new_template:
-        _write_template(tokenizer.chat_template, folder)
-    special = {name: getattr(tokenizer, name) for name in SPECIAL_TOKENS}
-    if base.stop_tokens:
-        special["eos_token"] = base.stop_tokens[0]  # llama.cpp's converter looks only here.
-    special = {name: token for name, token in special.items() if token != getattr(stock, name)}
-    with _editing(folder / TOKENIZER_CONFIG) as settings:
-        settings |= special
-    if (folder / "special_tokens_map.json").exists():
-        with _editing(folder / "special_tokens_map.json") as settings:
-            settings |= special
-    with _editing(folder / GENERATION_CONFIG) as settings:
-        if not settings and base.stop_tokens:
-            ids = vars(base.config.get_text_config())
-            settings |= {x: ids[x] for x in (f"{name}_id" for name in SPECIAL_TOKENS) if x in ids}
-        if missing := [token for token in _ids(base) if token not in stop_ids(settings)]:
-            settings["eos_token_id"] = [*missing, *stop_ids(settings)]
-    _name_tokenizer_class(base, folder)
-
-
-def write_trained_model(base: BaseModel, trained: Path, folder: Path) -> None:
-    """A full fine-tune in its base's layout and dtypes, from what the trainer saved in fp32."""
-    skeleton = base.skeleton()
-    settings = read_json(trained / MODEL_CONFIG)
+def write_trained(base: BaseModel, trained: Path, folder: Path) -> None:
+    """The adapter that the trainer saved in `trained`, or its fp32 model as the base is stored."""
+    if (trained / ADAPTER_CONFIG).exists():
+        for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+            shutil.copyfile(trained / name, folder / name)
+        return
+    skeleton, settings = base.skeleton(), read_json(trained / MODEL_CONFIG)
     rows = settings.get("text_config", settings).get("vocab_size")
     if rows and rows != base.config.get_text_config().vocab_size:
         skeleton.resize_token_embeddings(rows, mean_resizing=False)
@@ -121,7 +88,7 @@ def write_config(
             if name in whole or name == "tie_word_embeddings":
                 whole[name] = value
         for settings in (decoder, whole) if stop_ids(whole) else (decoder,):
-            if base.stop_tokens and (token := _ids(base)[0]) not in stop_ids(settings):
+            if base.stop_tokens and (token := base.stop_token_ids[0]) not in stop_ids(settings):
                 is_list = isinstance(settings.get("eos_token_id"), list)
                 settings["eos_token_id"] = [token, *stop_ids(settings)] if is_list else token
         if is_dequantised:
@@ -129,15 +96,86 @@ def write_config(
             decoder.pop("quantization_config", None)
 
 
-def _name_tokenizer_class(base: BaseModel, folder: Path) -> None:
-    """transformers also goes by a model's name and config, and a result may have neither."""
-    name = type(base.tokenizer).__name__
-    has_class = "tokenizer_class" in read_json(folder / TOKENIZER_CONFIG)
-    has_config = (folder / MODEL_CONFIG).exists()
-    load = partial(load_tokenizer, trust_remote_code=base.trust_remote_code)
-    if not (has_class or has_config) or type(load(str(folder))).__name__ != name:
-        with _editing(folder / TOKENIZER_CONFIG) as settings:
-            settings["tokenizer_class"] = name
+def companion_files(base: BaseModel) -> dict[str, Path]:
+    """The base's files that every result gets, by their names: all but its weights and config."""
+    files = _matching(base.folder, [*TOKENIZER_FILES, *OTHER_FILES])
+    files |= _own_code(
+        base.folder, [x for name, x in files.items() if name.endswith("config.json")]
+    )
+    if base.adapter and not _extends(base.tokenizer, base.stock_tokenizer):
+        stock = _matching(base.folder, TOKENIZER_FILES)
+        files = {name: file for name, file in files.items() if name not in stock}
+        files |= _matching(base.adapter.folder, TOKENIZER_FILES)
+    if base.adapter:
+        files |= _matching(base.adapter.folder, [GENERATION_CONFIG])
+    return {name: x for name, x in files.items() if name not in (MODEL_CONFIG, ADAPTER_CONFIG)}
+
+
+def _own_code(folder: Path, configs: list[Path]) -> dict[str, Path]:
+    """The modules that these configs name in their `auto_map`, and all that those import."""
+    maps = (str(read_json(config).get("auto_map", "")) for config in configs)
+    named = _matching(folder, [f"{x}.py" for x in re.findall(r"'(\w+)\.\w+'", " ".join(maps))])
+    imported = (Path(x) for file in named.values() for x in get_relative_import_files(file))
+    return named | {file.name: file for file in imported}
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+    files = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return {file.relative_to(folder).as_posix(): file for file in files}
+
+
+def _extends(tokenizer: PreTrainedTokenizerBase, stock: PreTrainedTokenizerBase) -> bool:
+    """Whether it differs from the stock one by no more than added tokens."""
+    if tokenizer is stock:
+        return True
+    vocabulary, known = tokenizer.get_vocab().items(), stock.get_vocab().items()
+    return known <= vocabulary and vocabulary - known <= tokenizer.get_added_vocab().items()
+
+
+def write_companions(base: BaseModel, folder: Path) -> None:
+    """The tokenizer, the generation config, a processor's files and the licence.
+
+    A whole model's config.json must be there already.
+    """
+    for name, file in companion_files(base).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, folder / name)
+    tokenizer, stock = base.tokenizer, base.stock_tokenizer
+    has_new_tokens = tokenizer.added_tokens_decoder.keys() != stock.added_tokens_decoder.keys()
+    has_new_template = tokenizer.chat_template != stock.chat_template
+    if (has_new_tokens or has_new_template) and (folder / "tekken.json").exists():
+        (folder / "tekken.json").unlink()  # It can hold neither, and would be loaded first.
+        if not (folder / "tokenizer.json").exists():
+            tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    if has_new_tokens:
+        _write_added_tokens(tokenizer, folder)
+    if has_new_template:
+        _write_template(tokenizer.chat_template, folder)
+    _write_special_tokens(base, folder)
+
+    # transformers also tells a tokenizer's class by the model's name and config, which may be gone.
+    kind = type(tokenizer).__name__
+    with _editing(folder / TOKENIZER_CONFIG) as settings:
+        can_tell = "tokenizer_class" in settings or (folder / MODEL_CONFIG).exists()
+        trust = {"trust_remote_code": base.trust_remote_code}
+        if not can_tell or type(load_tokenizer(str(folder), **trust)).__name__ != kind:
+            settings["tokenizer_class"] = kind
+
+
+def _write_special_tokens(base: BaseModel, folder: Path) -> None:
+    special = {name: getattr(base.tokenizer, name) for name in SPECIAL_TOKENS}
+    if base.stop_tokens:
+        special["eos_token"] = base.stop_tokens[0]  # llama.cpp's converter looks only here.
+    changed = {name: x for name, x in special.items() if x != getattr(base.stock_tokenizer, name)}
+    for file in (folder / TOKENIZER_CONFIG, *folder.glob("special_tokens_map.json")):
+        with _editing(file) as settings:
+            settings |= changed
+    with _editing(folder / GENERATION_CONFIG) as settings:
+        if not settings and base.stop_tokens:
+            ids = vars(base.config.get_text_config())
+            settings |= {x: ids[x] for x in (f"{name}_id" for name in SPECIAL_TOKENS) if x in ids}
+        if missing := [token for token in base.stop_token_ids if token not in stop_ids(settings)]:
+            settings["eos_token_id"] = [*missing, *stop_ids(settings)]
 
 
 def _write_added_tokens(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
@@ -176,34 +214,83 @@ def _write_template(template: str | dict[str, str], folder: Path) -> None:
                 settings["chat_template"] = listed if named is template else template
 
 
-def _own_code(folder: Path, configs: list[Path]) -> dict[str, Path]:
-    """The modules that these configs name in their `auto_map`, and all that those import."""
-    maps = (str(read_json(config).get("auto_map", "")) for config in configs)
-    named = _matching(folder, [f"{x}.py" for x in re.findall(r"'(\w+)\.\w+'", " ".join(maps))])
-    imported = (Path(x) for file in named.values() for x in get_relative_import_files(file))
-    return named | {file.name: file for file in imported}
-
-
-def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
-    files = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
-    return {file.relative_to(folder).as_posix(): file for file in files}
-
-
-def _extends(tokenizer: PreTrainedTokenizerBase, stock: PreTrainedTokenizerBase) -> bool:
-    """Whether it differs from the stock one by no more than added tokens."""
-    if tokenizer is stock:
-        return True
-    vocabulary, known = tokenizer.get_vocab().items(), stock.get_vocab().items()
-    return known <= vocabulary and vocabulary - known <= tokenizer.get_added_vocab().items()
-
-
-def _ids(base: BaseModel) -> list[int]:
-    return [base.tokenizer.get_added_vocab()[token] for token in base.stop_tokens]
-
-
 @contextmanager
 def _editing(file: Path) -> Iterator[dict[str, Any]]:
     """A JSON file's content. The file is written again only if that changes."""
     yield (settings := read_json(file))
     if settings != read_json(file):
         file.write_bytes(f"{json.dumps(settings, indent=2, ensure_ascii=False)}\n".encode())
+
+
+@dataclass(frozen=True)
+class SampleLogits:
+    """A model's logits for a few samples, and the coarsest dtype that went into them."""
+
+    samples: list[list[int]]
+    logits: Tensor
+    dtype: torch.dtype
+
+
+@torch.no_grad()
+def predict(model: Any, samples: Iterable[list[int]], dtype: torch.dtype) -> SampleLogits:
+    """With transformers' own attention, one sample at a time. A sharded model needs every rank."""
+    samples = [ids[-TOKENS:] for ids in islice(samples, SAMPLES)]
+    model.eval()
+    inputs = (torch.tensor([ids], device=model.device) for ids in samples)
+    logits = [model(input_ids=ids, use_cache=False).logits[0].float().cpu() for ids in inputs]
+    return SampleLogits(samples, torch.cat(logits), dtype)
+
+
+def wherever_it_fits(base: BaseModel, dtype: torch.dtype | str) -> Placement:
+    """Over this machine's accelerators, or else on the host. None if neither has room now."""
+    growth = dtype.itemsize / base.dtype.itemsize if isinstance(dtype, torch.dtype) else 1
+    needed = HEADROOM * growth * sum(file.stat().st_size for file in base.weight_files)
+    accelerators = get_max_memory()
+    host = accelerators.pop("cpu", 0)
+    if needed < sum(accelerators.values()):
+        return {"dtype": dtype, "device_map": "auto", "max_memory": accelerators}
+    return {"dtype": dtype} if needed < host else None
+
+
+def verify(folder: Path, base: BaseModel, expected: SampleLogits | None, where: Placement) -> str:
+    """How well the result in the folder matches, in words. It raises if that is beyond rounding.
+
+    A model that there is no room to run is only loaded without its values.
+    """
+    try:
+        config = RunConfig(model=str(folder), trust_remote_code=base.trust_remote_code)
+        saved = BaseModel.open(config, may_be_adapter=True)
+        _compare_tokenizers(saved, base)
+        if expected is None or where is None:
+            if saved.adapter is None:
+                saved.load(device_map="meta")
+            return "is too large to run"
+        found = predict(saved.load(**where), expected.samples, expected.dtype).logits
+    except InputError as error:
+        raise ResultError(f"the saved result does not load: {error}") from error
+    if found.shape != expected.logits.shape:
+        raise ResultError("the saved model has another vocabulary than the trained one")
+    shares = (found - expected.logits).abs().amax(1) / expected.logits.abs().amax(1)
+    # Not the worst token's: rounding alone can send a token to another expert.
+    difference = shares.nan_to_num(torch.inf).median().item()
+    dtypes = {expected.dtype}
+    if saved.adapter is None:
+        dtypes |= {x.dtype for file in saved.weight_files for x in read_shard(file).values()}
+    tolerance = max(TOLERANCES.get(dtype, 0) for dtype in (*dtypes, torch.float32))
+    if not difference <= tolerance:
+        raise ResultError(
+            f"the saved result's logits differ from the trained model's by {difference:.1e}, and "
+            f"rounding explains only {tolerance:.0e}"
+        )
+    return f"matches to {difference:.0e}"
+
+
+def _compare_tokenizers(saved: BaseModel, trained: BaseModel) -> None:
+    new = trained.tokenizer.get_added_vocab().keys() - trained.stock_tokenizer.get_added_vocab()
+    texts = [*TEXTS, *(f"a{token}b" for token in (*trained.stop_tokens, *new))]
+    found, expected = (
+        (x.tokenizer(texts, add_special_tokens=False).input_ids, x.tokenizer.chat_template)
+        for x in (saved, trained)
+    )
+    if found != expected:
+        raise ResultError("the saved tokenizer reads text otherwise than that of training")

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from transformers import GenerationConfig, PreTrainedModel, set_seed
 
 from hf_attn.errors import InputError
 from hf_attn.models.parts import model_parts, vision_tower
-from hf_attn.runs import adapters, lora_targets
+from hf_attn.parallel.ranks import is_sharded
+from hf_attn.runs import adapters
 from hf_attn.runs.adapters import SavedAdapter
 from hf_attn.runs.base_model import BaseModel, compute_dtype, on_device
 from hf_attn.runs.config import RunConfig
@@ -21,6 +23,7 @@ from hf_attn.training.expert_parallel import layout_for
 # Rows that pretraining never saw stay near zero or near each other. As a share of a typical row's
 # length, `<|im_end|>` lies 0.015 from another row in SmolLM2-135M, and 0.145 in its Instruct model.
 UNTRAINED = 0.05
+UNSHARD = "Unset --shard, --tp_size and --expert_parallel"
 logger = logging.getLogger("hf_attn")
 
 
@@ -43,7 +46,7 @@ def load_trainable(
             saved = SavedAdapter.read(str(checkpoint), checkpoint)
             model = adapters.initialised(model, saved.config)
         elif config.lora_rank:
-            tokens |= _untrained_stop_tokens(model, base, config)
+            tokens |= _stop_tokens_to_train(model, base, config)
             model = adapters.with_new_adapter(model, config, adapters.lora_config(config), tokens)
         elif getattr(model, "is_quantized", False):
             raise InputError(
@@ -51,7 +54,7 @@ def load_trainable(
                 "adapter with --lora_rank 16, or give the unquantised model."
             )
     if config.lora_dropout:
-        lora_targets.set_dropout(model, config.lora_dropout)
+        adapters.set_dropout(model, config.lora_dropout)
     if config.lora_rank:
         model.active_peft_config.revision = base.revision
     for weight in model.parameters():
@@ -77,9 +80,8 @@ def trainable_skeleton(base: BaseModel, config: RunConfig) -> Any:
         return adapters.with_new_adapter(model, config, settings, tokens=())
 
 
-def _sharding(
-    base: BaseModel, config: RunConfig, args: PackedTrainingArguments
-) -> dict[str, object]:
+def _sharding(base: BaseModel, config: RunConfig, args: PackedTrainingArguments) -> dict[str, Any]:
+    """The options with which transformers shards the model as it loads."""
     if args.world_size % config.tp_size:
         raise InputError(
             f"--tp_size {config.tp_size} needs a multiple of that many processes, got "
@@ -120,10 +122,10 @@ def _make_room_for_tokens(model: PreTrainedModel, base: BaseModel, config: RunCo
     tokens = {added[token] for token in (*(config.add_tokens or ()), *added.keys() - stock.keys())}
     embedding: Any = model.get_input_embeddings()
     grows = max(tokens, default=0) >= embedding.num_embeddings
-    if tokens and _is_sharded(embedding.weight) and (grows or config.lora_rank):
+    if tokens and is_sharded(model) and (grows or config.lora_rank):
         raise InputError(
-            "tokens cannot be added to embeddings that are sharded. Unset --shard, --tp_size and "
-            "--expert_parallel, or save the model with its new tokens first."
+            f"tokens cannot be added to embeddings that are sharded. {UNSHARD}, or save the model "
+            "with its new tokens first."
         )
     if grows:  # The tokenizer may have had tokens beyond the last embedding already.
         tokens |= set(range(embedding.num_embeddings, max(tokens)))
@@ -131,22 +133,19 @@ def _make_room_for_tokens(model: PreTrainedModel, base: BaseModel, config: RunCo
     return tokens
 
 
-def _untrained_stop_tokens(model: PreTrainedModel, base: BaseModel, config: RunConfig) -> set[int]:
+def _stop_tokens_to_train(model: PreTrainedModel, base: BaseModel, config: RunConfig) -> set[int]:
     """Those that LoRA could not learn to write, unless it trains their embeddings too."""
-    if not (untrained := _untrained(model, base)):
+    if model.get_output_embeddings() in adapters.named_by_flags(model, config):
         return set()
-    named = [*(config.lora_target_modules or ()), *(config.lora_modules_to_save or ())]
-    head = next(x for x, module in model.named_modules() if module is model.get_output_embeddings())
-    if any(f".{head}".endswith(f".{name}") for name in named):
-        return set()
-    if _is_sharded(model.get_input_embeddings().weight):
-        raise InputError(
-            f"{base.name} has never learnt {untrained[0]}, which ends each reply, and LoRA cannot "
-            "train single embeddings that are sharded. Unset --shard, --tp_size and "
-            "--expert_parallel, or set --lora_rank 0."
-        )
-    logger.info(f"training the embedding of {', '.join(untrained)}, which the base never learnt")
-    return {base.tokenizer.get_added_vocab()[token] for token in untrained}
+    if untrained := _untrained_stop_tokens(model, base):
+        names = ", ".join(untrained)
+        if is_sharded(model):
+            raise InputError(
+                f"{base.name} has never learnt {names}, which ends each reply, and LoRA cannot "
+                f"train single embeddings that are sharded. {UNSHARD}, or set --lora_rank 0."
+            )
+        logger.info(f"training the embedding of {names}, which the base never learnt")
+    return set(untrained.values())
 
 
 def _check_saved_adapter(
@@ -163,7 +162,7 @@ def _check_saved_adapter(
         raise InputError(f"a saved adapter cannot take on more tokens. {fix}")
     head = model.get_output_embeddings()
     if not any(weight.requires_grad for weight in head.parameters()):
-        for token in _untrained(model, base):
+        for token in _untrained_stop_tokens(model, base):
             warnings.warn(
                 f"hf_attn: the embedding of {token}, which ends each reply, looks untrained, and "
                 f"{adapter.name} leaves it frozen, so the model may never learn to stop. {fix}",
@@ -171,24 +170,20 @@ def _check_saved_adapter(
             )
 
 
-def _untrained(model: PreTrainedModel, base: BaseModel) -> list[str]:
-    added = base.tokenizer.get_added_vocab()
-    layers = (model.get_output_embeddings(), model.get_input_embeddings())
-    return [
-        token
-        for token in base.stop_tokens
-        if any(_looks_untrained(layer.weight, added[token]) for layer in layers)
-    ]
-
-
 @torch.no_grad()
-def _looks_untrained(weight: Any, token: int) -> bool:
-    weight = weight.full_tensor() if _is_sharded(weight) else weight
-    lengths = weight.norm(dim=1).float()
-    distances = torch.cat([(rows - weight[token]).norm(dim=1) for rows in weight.split(4096)])
-    distances[token] = lengths[token]  # from zero, as it is no distance from itself
-    return bool(distances.min() <= UNTRAINED * lengths.median())
+def _untrained_stop_tokens(model: PreTrainedModel, base: BaseModel) -> dict[str, int]:
+    """Their ids, by their text. Only the head's rows tell whether the model can write a token.
 
-
-def _is_sharded(weight: object) -> bool:
-    return hasattr(weight, "device_mesh")
+    Little is learnt from reading the end of a reply, so its input embedding may have barely moved.
+    """
+    if not base.stop_tokens:
+        return {}
+    head: Any = model.get_output_embeddings().weight
+    head = head.full_tensor() if isinstance(head, DTensor) else head
+    lengths, untrained = head.norm(dim=1).float(), {}
+    for text, token in zip(base.stop_tokens, base.stop_token_ids, strict=True):
+        distances = torch.cat([(rows - head[token]).norm(dim=1) for rows in head.split(4096)])
+        distances[token] = lengths[token]  # from zero, as it is no distance from itself
+        if distances.min() <= UNTRAINED * lengths.median():
+            untrained[text] = token
+    return untrained

@@ -118,6 +118,19 @@ def _sample(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1)[:: tensor.numel() // READ_BACK | 1].clone()
 
 
+def _write_shard(tensors: dict[str, Tensor], file: Path, folder: Path, *, is_changed: bool) -> Path:
+    """The new version of `file`, as safetensors."""
+    target = folder / file.name
+    if file.suffix != ".safetensors":  # Tensors in a pickle may share their memory.
+        target = folder / f"{file.stem.removeprefix('pytorch_')}.safetensors"
+        tensors = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
+    if is_changed or target.name != file.name:
+        save_file(tensors, target, {"format": "pt"})
+    else:
+        shutil.copyfile(file, target)
+    return target
+
+
 class StoredWeights:
     """A checkpoint's tensors, under the names and in the layout that they have in a model.
 
@@ -188,8 +201,7 @@ class StoredWeights:
             untied: Changed names that were tied, and now each need a tensor of their own.
             dtype: For the new values, in place of the dtypes that their keys have.
         """
-
-        exact: dict[str, Tensor] = {}
+        exact: dict[str, Tensor] = {}  # a sample of each new tensor, before it is rounded
 
         def rounded(value: Tensor, key: str, group: str) -> Tensor:
             exact[key] = _sample(value)
@@ -219,14 +231,7 @@ class StoredWeights:
                 if min(self._groups[twin]) in tensors:
                     own = revert_weight_conversion(self._skeleton, {name: value_of(name)})
                     tensors |= {key: rounded(x, key, twin) for key, x in own.items()}
-            target = folder / file.name
-            if file.suffix != ".safetensors":  # Tensors in a pickle may share their memory.
-                target = folder / f"{file.stem.removeprefix('pytorch_')}.safetensors"
-                tensors = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
-            if keys or target.name != file.name:
-                save_file(tensors, target, {"format": "pt"})
-            else:
-                shutil.copyfile(file, target)
+            target = _write_shard(tensors, file, folder, is_changed=bool(keys))
             weight_map |= dict.fromkeys(tensors, target.name)
             total_size += sum(tensor.nbytes for tensor in tensors.values())
             tensors = read_shard(target)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from hf_attn.cli.main import main
-from hf_attn.runs import card
+from hf_attn.runs import hub
 from tests.cli.support import write
 
 
@@ -29,7 +29,7 @@ def run(given, tmp_path, monkeypatch):
 def without_plots(request, monkeypatch):
     """Drawing one takes longer than a tiny run."""
     if "plot" not in request.node.name:
-        monkeypatch.setattr(card, "_plot", lambda *given: given[-1].write_text(card.SIGNATURE))
+        monkeypatch.setattr(hub, "_plot", lambda *given: given[-1].write_text(hub.SIGNATURE))
 
 
 @pytest.fixture(autouse=True)
@@ -37,3 +37,9 @@ def without_collections(request, monkeypatch):
     """So does freeing its model, in a process that has run many tests."""
     if "freed" not in request.node.name:
         monkeypatch.setattr("accelerate.utils.memory.gc", SimpleNamespace(collect=lambda: None))
+
+
+@pytest.fixture(autouse=True)
+def without_syncs(monkeypatch):
+    """So does waiting for the disk, which only a power cut would show."""
+    monkeypatch.setattr("os.fsync", lambda _: None)

@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 from hf_attn.cli.main import main
+from tests.cli.support import skip_what_is_slow
 
 FILE_EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir")
 
@@ -85,6 +86,7 @@ def try_faults(trials, rng, folder, argv):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # A pool of threads would not survive the fork.
+    skip_what_is_slow()
     trials, seed, folder, *flags = sys.argv[1:]
     argv = ["train", *flags, "--output_dir", folder]
     try_faults(int(trials), random.Random(int(seed)), Path(folder), argv)

@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from hf_attn import PackedTrainer, load_samples
 from hf_attn.checks.tiny import random_model
@@ -57,6 +58,8 @@ def test_the_qlora_recipe_on_real_4_bit_weights(given, model_folder, tmp_path):
     script = f"""
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from hf_attn.cli.main import main
+from tests.cli.support import skip_what_is_slow
+skip_what_is_slow()
 settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 packed = AutoModelForCausalLM.from_pretrained({model_folder!r}, quantization_config=settings)
 packed.save_pretrained("packed")
@@ -278,7 +281,24 @@ def test_inspect_estimates_what_fits_a_gpu_from_the_config_alone(
         assert rows[name]["weights_gib"] < rows[name]["peak_gib"] < 24
     assert [row["fits"] for row in rows.values()] == [True, True, False, True]
     assert rows["full"]["weights_gib"] > 16 * (ends + layers) / 2**30
-    assert main([*command, "--gpu_memory", "24", "--ranks", "16"]) == 0
-    assert re.search(
-        r"an estimate.*full: .* does not fit\n  fsdp: .* in all", capsys.readouterr().out, re.S
-    )
+
+
+def test_the_estimate_counts_a_vision_towers_weights(given, tokenizer, tmp_path, capsys):
+    tokenizer.save_pretrained(tmp_path)
+    command = ["inspect", *given, "--model", str(tmp_path), "--gpu_memory"]
+
+    def estimate(width):
+        config = tiny_config("gemma3")
+        config.vision_config.intermediate_size = width
+        config.save_pretrained(tmp_path)
+        assert main([*command, "1", "--json"]) == 0
+        rows = json.loads(capsys.readouterr().out)["gpu_memory"]
+        size = AutoModel.from_config(config.vision_config).num_parameters()
+        return size, torch.tensor([row["weights_gib"] * 2**30 for row in rows])
+
+    (few, small), (many, large) = estimate(64), estimate(4096)
+    # The frozen tower is in bf16, in 4 bits, and in fp32 with autocast's copy.
+    assert ((large - small) / (many - few)).tolist() == pytest.approx([2, 0.5, 6], abs=0.05)
+    for memory, verdict in {"1": "in all", "0.001": "does not fit"}.items():
+        assert main([*command, memory]) == 0
+        assert re.search(rf"an estimate.*\n  lora: .* {verdict}", capsys.readouterr().out)

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from hf_attn.cli.main import main
 from hf_attn.data.chat.template import CALL, CALLED, QUESTION, ChatTemplate
 from hf_attn.data.load import load_pairs
-from hf_attn.runs.grading import calls_in
+from hf_attn.runs.measuring import calls_in
 from tests.cli.support import LOSSES, parsed, with_data, write
 from tests.short_runs import load
 

@@ -257,7 +257,7 @@ def test_a_push_holds_the_result_and_nothing_private(remote_card, run, monkeypat
 
 
 def test_a_failure_after_the_last_step_leaves_the_trained_weights(run, monkeypatch):
-    monkeypatch.setattr("hf_attn.runs.verify.predict", lambda *_: 1 / 0)
+    monkeypatch.setattr("hf_attn.runs.saving.predict", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run("--max_steps 1 --save_strategy no")
     [kept] = OUT.rglob("*.safetensors")

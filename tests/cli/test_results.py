@@ -8,18 +8,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from tokenizers import normalizers
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.cli.main import main
-from hf_attn.runs import base_model, verify, weights
+from hf_attn.models.parts import auto_class
+from hf_attn.runs import adapters, base_model, saving, weights
+from hf_attn.runs.config import RunConfig
 from hf_attn.runs.merge import check_mergeable
 from tests.cli.support import contents, write
 from tests.helpers import tiny_config
-from tests.short_runs import load
+from tests.short_runs import assert_same_weights, load
 from tools.sweep.job import KINDS, check_job
 
 IDS = torch.arange(3, 30)[None]
@@ -137,8 +139,8 @@ def test_adapters_that_peft_made_merge_across_shards(family, settings, save_base
 def test_a_model_that_there_is_no_room_to_run_still_merges(save_base, monkeypatch, capsys):
     save_base("mixtral")
     adapted = adapter_by_peft(LoraConfig(target_modules=["q_proj"]))
-    monkeypatch.setattr(verify, "get_max_memory", lambda: {"cpu": 1000})
-    monkeypatch.delattr(verify, "predict")
+    monkeypatch.setattr(saving, "get_max_memory", lambda: {"cpu": 1000})
+    monkeypatch.delattr(saving, "predict")
     assert main(MERGE) == 0 and "too large to run" in capsys.readouterr().out
     assert_same_logits(load("merged"), adapted)
     rewrite("base/model.safetensors", lambda x: {k: x[k] for k in x if "1.self_attn.o" not in k})
@@ -329,6 +331,43 @@ def test_a_base_model_that_never_saw_the_end_of_a_turn_learns_to_stop(flags, giv
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     answer = load(folder).generate(**prompt, max_new_tokens=9)[0, prompt.input_ids.shape[1] :]
     assert tokenizer.decode(answer) == "ok<|im_end|>"
+
+
+@pytest.mark.parametrize("key", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_only_the_head_tells_whether_a_stop_token_is_trained(key, run, save_base):
+    """SmolVLM writes its stop token, whose input embedding has barely left those of spare ones."""
+    save_base()
+    saved = load_file("base/model.safetensors")
+    saved[key][2] = saved[key][0] + 1e-4
+    save_file(saved, "base/model.safetensors", {"format": "pt"})
+    assert run("--model base --max_steps 1 --save_strategy no") == 0
+    assert bool(LoraConfig.from_pretrained("out").trainable_token_indices) == ("head" in key)
+
+
+def test_shared_experts_whose_names_peft_would_garble_are_adapted(run, save_base, capsys):
+    save_base("laguna")
+    assert run("--model base --max_steps 2 --save_steps 1 --merge") == 0
+    assert "\n  the routers stay as they are" in capsys.readouterr().out
+    base, merged, unbroken = tensors("base"), tensors("out/merged"), tensors("out")
+    shared = [key for key in base if "shared_expert" in key]
+    assert shared and not any(torch.equal(merged[key], base[key]) for key in shared)
+    assert_same_logits(PeftModel.from_pretrained(load("base"), "out"), load("out/merged"))
+    resume = "--resume_from_checkpoint out/checkpoint-1 --merge false"
+    assert main(f"train out/settings.yaml {resume}".split()) == 0
+    assert_same_weights(tensors("out"), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("family", "left_out"),
+    [("jamba", "mamba.out_proj"), ("mistral_large4", "shared_experts.up_proj")],
+)
+def test_a_run_names_the_layers_that_the_default_leaves_out(family, left_out):
+    with torch.device("meta"):
+        model = auto_class(config := tiny_config(family)).from_config(config)
+        settings = RunConfig()
+        model = adapters.with_new_adapter(model, settings, adapters.lora_config(settings), ())
+    adapted, frozen = adapters.describe_adapter(model)
+    assert "o_proj" in adapted and left_out in frozen and "o_proj" not in frozen
 
 
 def test_a_new_template_and_its_tokens_reach_every_file_that_holds_them(run, save_base):

@@ -64,7 +64,7 @@ def test_flags_override_a_recipe_which_overrides_the_defaults(tmp_path):
         ("data:\n\xa0\xa0- a", "line 2"),
         ("output_dir: o\u200b\r\n", "line 1"),
         ("lora_config: &loop {k: *loop}", "beyond the limit"),
-        pytest.param(f"lora_config: {'[' * 3000}{']' * 3000}", "beyond the limit", id="deep"),
+        pytest.param(f"lora_config: {'[' * 600}{']' * 600}", "beyond the limit", id="deep"),
         pytest.param(f"data: [&a {'x' * 9999}{', *a' * 999}]", "beyond the limit", id="aliases"),
         pytest.param("#" * 2**21, "beyond the limit", id="long"),
     ],

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 import hf_attn
 from hf_attn.cli.main import main
-from hf_attn.runs import card
+from hf_attn.runs import hub
 from hf_attn.training.objectives.preference import DPO
 from tests.cli.support import write
 from tests.experts.support import BALANCED, lora_on_experts, loss_of_one_forward, mixture, saved
@@ -104,7 +104,7 @@ def the_command_gives_the_same_adapter_with_spread_experts(rank, ranks, folder):
     for size in (1, 2):
         torch.distributed.barrier()
         own = f"--learning_rate 0.3 --expert_parallel {size} --output_dir {folder}/{size}"
-        with mock.patch.object(card, "_plot", lambda *given: given[-1].write_text(card.SIGNATURE)):
+        with mock.patch.object(hub, "_plot", lambda *given: given[-1].write_text(hub.SIGNATURE)):
             assert main(f"train moe {flags} {own}".split()) == 0
     torch.distributed.barrier()
     whole, spread = (load_file(f"{folder}/{size}/adapter_model.safetensors") for size in (1, 2))

@@ -14,7 +14,7 @@ import hf_attn
 from hf_attn.layers.four_bits import BLOCK, SCALES_BLOCK, FourBitStack
 from hf_attn.patches import experts
 from hf_attn.patches.memory_estimate import Estimate
-from hf_attn.runs.lora_targets import set_default_targets, set_dropout
+from hf_attn.runs.adapters import set_default_targets, set_dropout
 from hf_attn.training import finite
 from tests.pretend_gpu.device import GPU, H100
 from tests.short_runs import arguments
