@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,13 @@ SLOW_FILES = ("test_cases.py", "test_ranks.py")
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """accelerate collects garbage in every run, which would walk all that was ever imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
