@@ -29,10 +29,11 @@ ROW_WISE_LOSSES = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 def patch_trainer(trainer: AnyTrainer) -> AnyTrainer:
     """Make a trainer skip padding and repeated prompts, in place. Returns the trainer.
 
-    It suits `Trainer`, and TRL's `SFTTrainer`, `DPOTrainer` and `GRPOTrainer`. The model, and any
-    reference model or teacher, is patched with `share_prefixes=True`. The logs gain `tokens_saved`:
-    the tokens, padding included, that were not computed since the last entry. For GRPO, the rows
-    of each optimizer step are regrouped so that a prompt's completions share a micro-batch.
+    It suits `Trainer`, and TRL's trainers for SFT, DPO, KTO, ORPO, CPO, GRPO, RLOO, GKD,
+    distillation and reward models. The model, and any reference model or teacher, is patched with
+    `share_prefixes=True`. The logs gain `tokens_saved`: the tokens, padding included, that were not
+    computed since the last entry. For GRPO, the rows of each optimizer step are regrouped so that a
+    prompt's completions share a micro-batch.
 
     >>> import tempfile
     >>> from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments

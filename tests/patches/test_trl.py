@@ -1,15 +1,15 @@
 """The real TRL: its packed batches, its trainers with one added line, and its DPO loss."""
 
 import json
+from collections import Counter
+from importlib import import_module
 
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, PeftModel
-from transformers import Trainer, TrainingArguments, set_seed
+from transformers import AutoModelForSequenceClassification, Trainer, TrainingArguments, set_seed
 from trl import (
-    DistillationConfig,
-    DistillationTrainer,
     DPOConfig,
     DPOTrainer,
     GRPOConfig,
@@ -136,6 +136,10 @@ def test_one_line_shares_the_prompts(build, when, model_folder, tokenizer, tmp_p
     assert fewer < tokens / 2
 
 
+def reward_by_ids(completion_ids, **_):
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
+
 def grpo_run(model_folder, tokenizer, folder, change, **settings):
     """The weights, the tokens computed with gradients, and the logs."""
     model, tokens = load(model_folder), []
@@ -146,7 +150,7 @@ def grpo_run(model_folder, tokenizer, folder, change, **settings):
     sizes |= {"gradient_accumulation_steps": 4, "gradient_checkpointing": False, "max_steps": 1}
     trainer = GRPOTrainer(
         model,
-        lambda completion_ids, **_: [float(sum(ids) % 7) for ids in completion_ids],
+        reward_by_ids,
         # With many tokens that end a completion, the lengths differ.
         GRPOConfig(
             str(folder),
@@ -196,28 +200,77 @@ def test_patch_trainer_leaves_the_order_where_the_loss_depends_on_it(
     assert_same_weights(ours, theirs)
 
 
-@pytest.mark.parametrize("kind", ["sft", "dpo"])
-def test_patch_trainer_keeps_the_weights_and_logs_the_saving(
+CHATS = [{"messages": [*PAIRS[3]["prompt"], *pair["chosen"]]} for pair in PAIRS]
+PROMPTS = [{"prompt": PAIRS[3]["prompt"]}] * 8
+VERDICTS = [
+    {"prompt": pair["prompt"], "completion": pair[side], "label": side == "chosen"}
+    for pair in PAIRS
+    for side in ("chosen", "rejected")
+]
+SAMPLING = {"max_completion_length": 4}
+TRAINERS = {  # by the start of the classes' names: their module, rows and settings
+    "SFT": ("trl", CHATS, {}),
+    "DPO": ("trl", PAIRS, {}),
+    "Reward": ("trl", PAIRS, {}),
+    "KTO": ("trl", VERDICTS, {}),
+    "ORPO": ("trl.experimental.orpo", PAIRS, {}),
+    "CPO": ("trl.experimental.cpo", PAIRS, {}),
+    "GKD": ("trl.experimental.gkd", CHATS, {"lmbda": 0.0}),
+    "Distillation": ("trl", PROMPTS, SAMPLING),
+    "RLOO": ("trl", PROMPTS, SAMPLING | {"num_generations": 4}),
+}
+
+
+def trl_trainer(kind, model_folder, tokenizer, folder, **others):
+    module, rows, settings = TRAINERS[kind]
+    cls, config = (getattr(import_module(module), kind + part) for part in ("Trainer", "Config"))
+    set_seed(0)
+    if kind == "Reward":
+        model = AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=1)
+    else:
+        model = load(model_folder)
+    if kind == "RLOO":
+        others["reward_funcs"] = reward_by_ids
+    if kind in ("GKD", "Distillation") and not others:
+        others["teacher_model"] = teacher = load(model_folder)
+        teacher.lm_head.weight.data *= 0.5
+    return cls(
+        model=model,
+        args=config(str(folder), **PLAIN | {"max_steps": 2} | settings),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tokenizer,
+        **others,
+    )
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_patch_trainer_keeps_the_weights_and_spares_every_model_tokens(
     kind, model_folder, tokenizer, tmp_path
 ):
     def trained(change):
-        chats = [{"messages": row["prompt"] + row["chosen"]} for row in PAIRS]
-        cls, config, rows = (
-            (SFTTrainer, SFTConfig, chats) if kind == "sft" else (DPOTrainer, DPOConfig, PAIRS)
-        )
-        trainer = cls(
-            load(model_folder),
-            args=config(str(tmp_path), **PLAIN | {"max_steps": 1}),
-            train_dataset=Dataset.from_list(rows),
-            processing_class=tokenizer,
-        )
+        trainer, tokens = trl_trainer(kind, model_folder, tokenizer, tmp_path), Counter()
+        models = {x: getattr(trainer, x, None) for x in ("model", "ref_model", "teacher_model")}
+        for name, model in (models | getattr(trainer, "teacher_models", {})).items():
+            if model is not None:
+                model.model.norm.register_forward_pre_hook(
+                    lambda _, x, name=name: tokens.update({name: x[0].shape[:2].numel()})
+                )
+        start = weights(trainer.model)
         change(trainer).train()
-        return trainer
+        return start, weights(trainer.model), tokens, vars(trainer.state)
 
-    ours, theirs = trained(patch_trainer), trained(lambda trainer: trainer)
-    assert_same_weights(weights(ours.model), weights(theirs.model))
-    assert ours.state.log_history[0]["tokens_saved"] > 50
-    assert kind == "sft" or ours.ref_model.config._attn_implementation == "hf_attn"
+    start, ours, fewer, state = trained(patch_trainer)
+    _, theirs, tokens, stock_state = trained(lambda trainer: trainer)
+    assert largest_difference(ours, theirs) < 1e-6 < 1e-4 < largest_difference(ours, start)
+    assert losses(state) == pytest.approx(losses(stock_state), abs=6e-6)
+    assert len(tokens) == (1 if kind in ("SFT", "Reward", "ORPO", "CPO") else 2)
+    assert fewer.pop("model") < tokens["model"]  # which may generate, and saves nothing there
+    assert all(count < tokens[name] / 2 for name, count in fewer.items())
+    assert state["log_history"][0]["tokens_saved"] > 50
+
+
+def largest_difference(ours, theirs):
+    return max(float((ours[name] - weight).abs().max()) for name, weight in theirs.items())
 
 
 def test_patch_trainer_leaves_a_subclass_its_logits(model_folder, tmp_path):
@@ -250,41 +303,8 @@ def test_the_dpo_recipe_follows_dpo_trainer(model_folder, tokenizer, tmp_path):
     assert_same_weights(weights(ours), weights(theirs.model))
 
 
-def gkd_trainer(student, teacher, tokenizer, folder):
-    from trl.experimental.gkd import GKDConfig, GKDTrainer
-
-    chats = [{"messages": [*PAIRS[3]["prompt"], *pair["chosen"]]} for pair in PAIRS]
-    settings = GKDConfig(str(folder), lmbda=0.0, **PLAIN | {"max_steps": 1})
-    data = Dataset.from_list(chats)
-    return GKDTrainer(student, teacher, settings, train_dataset=data, processing_class=tokenizer)
-
-
-def distillation_trainer(student, teacher, tokenizer, folder):
-    settings = DistillationConfig(str(folder), max_completion_length=4, **PLAIN | {"max_steps": 1})
-    data = Dataset.from_list([{"prompt": PAIRS[3]["prompt"]}] * 8)
-    return DistillationTrainer(student, teacher, settings, data, processing_class=tokenizer)
-
-
-@pytest.mark.parametrize("build", [gkd_trainer, distillation_trainer])
-def test_patch_trainer_patches_a_teacher(build, model_folder, tokenizer, tmp_path):
-    def trained(change):
-        student, teacher, tokens = load(model_folder), load(model_folder), []
-        teacher.lm_head.weight.data *= 0.5
-        teacher.model.norm.register_forward_pre_hook(
-            lambda _, x: tokens.append(x[0].shape[:2].numel())
-        )
-        trainer = change(build(student, teacher, tokenizer, tmp_path))
-        set_seed(0)
-        trainer.train()
-        return weights(student), sum(tokens)
-
-    (ours, fewer), (theirs, tokens) = trained(patch_trainer), trained(lambda trainer: trainer)
-    assert_same_weights(ours, theirs)
-    assert not torch.equal(ours["lm_head.weight"], weights(load(model_folder))["lm_head.weight"])
-    assert fewer < tokens / 2
-
-
 def test_a_teacher_that_cannot_be_patched_is_left_as_it_is(model_folder, tokenizer, tmp_path):
     teacher = random_model(tiny_config("bloom"), "eager")
+    trainer = trl_trainer("GKD", model_folder, tokenizer, tmp_path, teacher_model=teacher)
     with pytest.warns(UserWarning, match="leaves teacher_model as it is"):
-        patch_trainer(gkd_trainer(load(model_folder), teacher, tokenizer, tmp_path)).train()
+        patch_trainer(trainer).train()
