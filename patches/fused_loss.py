@@ -22,7 +22,7 @@ from hf_attn.integration.entry import patch_options, state_of
 from hf_attn.integration.guards import Unavailable
 from hf_attn.integration.layout import CONTEXT, Arguments, KnownTargets, request_in
 from hf_attn.loss.chunked import IGNORE_INDEX, Head, Logits, summed_loss
-from hf_attn.models.capabilities import of_backbone, why_own_loss
+from hf_attn.models.capabilities import backbone_capabilities, why_own_loss
 from hf_attn.models.families import family_of
 from hf_attn.models.parts import is_stock
 from hf_attn.patches.forwards import (
@@ -161,7 +161,7 @@ def causal_lm_forward(
 def can_fuse(model: PreTrainedModel) -> bool:
     """Asked at each call, since others may replace the forward or the loss at any time."""
     backbone = state_of(model).backbones[0]
-    if of_backbone(backbone.config, type(backbone), patched=True).why_not_fuse_loss:
+    if backbone_capabilities(backbone.config, type(backbone), patched=True).why_not_fuse_loss:
         return False
     if why_own_loss(model) is not None or not runs_stock_forward(model):
         return False

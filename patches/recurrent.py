@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_attn.attention.backends.common import load
-from hf_attn.attention.boundaries import Ints, upload
+from hf_attn.attention.boundaries import Ints, jumps, upload
 from hf_attn.attention.seq_info import predecessors
 from hf_attn.errors import UnsupportedError
 from hf_attn.integration.layout import CONTEXT, Arguments, BatchLayout, Call, layout_in
@@ -44,7 +44,10 @@ class RecurrentState:
 
 
 class BranchCache:
-    """Passes for the cache in one call of a layer, on pieces that each continue from a state.
+    """A stand-in for the cache in one call of a layer, on pieces that each continue from a state.
+
+    The layer takes states only from a cache, and transformers' caches overwrite theirs in place,
+    which would lose their gradients.
 
     fla's kernel takes several pieces `together`, with a state for each. The convolution does not,
     so each piece is followed by a gap, which is then filled with the next piece's history. To the
@@ -307,17 +310,13 @@ def _redo_starts(
     reach: int = vars(layer)["short_conv_state_len"] + n_grams["context_len"]
     own = {(layer, "hidden"): args[0][0].to(device), (layer, "ids"): args[1][0].to(device)}
     if (carry := layout.carry) is None:
-        earlier, previous, (hidden, ids) = (
-            range(0),
-            predecessors(layout.slices.seq_info),
-            own.values(),
-        )
+        earlier, previous = range(0), predecessors(layout.slices.seq_info)
+        hidden, ids = own.values()
     else:
         earlier, previous = carry.joined(reach)
         hidden, ids = (torch.cat([*carry.earlier(key, earlier), x]) for key, x in own.items())
 
-    jumps = np.flatnonzero(previous != np.arange(len(previous)) - 1)
-    starts = np.union1d(len(earlier), jumps)
+    starts = np.union1d(len(earlier), jumps(previous))
     first = starts[:, None] + np.arange(reach)
     redone = np.arange(reach) < np.diff(starts, append=len(previous))[:, None]
     windows = np.where(redone, first, -1)
@@ -352,10 +351,9 @@ def _with_boundaries(kwargs: Arguments) -> BatchLayout | None:
 
 def _pieces(previous: Ints, forks: list[int]) -> list[RowPiece]:
     """`previous` is as in `Carry`. A piece also ends at each of `forks`."""
-    jumps = np.flatnonzero(previous != np.arange(len(previous)) - 1)
-    cuts = np.unique(
-        [0, *jumps, *(previous[jumps] + 1).clip(min=0), *forks, len(previous)]
-    ).tolist()
+    starts = jumps(previous)
+    after_parents = (previous[starts] + 1).clip(min=0)
+    cuts = np.unique([0, *starts, *after_parents, *forks, len(previous)]).tolist()
     ending_at = {stop - 1: number for number, stop in enumerate(cuts[1:])}
     pieces: list[RowPiece] = []
     for start, stop in pairwise(cuts):

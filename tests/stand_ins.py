@@ -294,6 +294,6 @@ def install(monkeypatch, capability):
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     monkeypatch.setattr(flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
     monkeypatch.setattr(flex, "has_triton", lambda: True)
-    monkeypatch.setattr(flex, "_compiled", lambda: flex_kernel(flex._capped))
+    monkeypatch.setattr(flex, "_compiled", lambda: flex_kernel(flex._kernel))
     monkeypatch.setattr(flex, "FEWEST_BLOCKS", 1)
     CALLS.clear()

@@ -105,6 +105,11 @@ def positions_within(lengths: Ints) -> Ints:
     return index
 
 
+def jumps(previous: Ints) -> Ints:
+    """The tokens whose predecessor, as `previous` gives it, is not the one beside them."""
+    return np.flatnonzero(previous != np.arange(len(previous)) - 1)
+
+
 def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
     """The array on the device. Only CUDA can copy it without making the host wait."""
     return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")

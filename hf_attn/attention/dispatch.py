@@ -67,11 +67,11 @@ def run_attention(
     config, context = config or AttentionConfig(), context or AttentionContext()
     q, k, v = checked_inputs(q, k, v, context)
     attend = _compiled if torch.compiler.is_compiling() else eager.attend
-    given = _boundaries(context), context.attention_mask
+    given = _slices_of(context, q, k), context.attention_mask, context.sinks, context.indices
     if torch.is_autocast_enabled(q.device.type):
         with torch.autocast(q.device.type, enabled=False):
-            return attend(q, k, v, config, *given, context.sinks, context.indices)
-    return attend(q, k, v, config, *given, context.sinks, context.indices)
+            return attend(q, k, v, config, *given)
+    return attend(q, k, v, config, *given)
 
 
 def select_attention_backend(
@@ -90,7 +90,8 @@ def select_attention_backend(
     """
     config, context = config or AttentionConfig(), context or AttentionContext()
     q, k, v = checked_inputs(q, k, v, context)
-    slices, mask = eager.slices_or_mask(q, k, config, _boundaries(context), context.attention_mask)
+    given = _slices_of(context, q, k), context.attention_mask
+    slices, mask = eager.slices_or_mask(q, k, config, *given)
     config, seq_info = eager.kernel_config(q, k, slices, config), seq_info_of(slices)
     masked = mask is not None
     if context.indices is not None and not masked:  # Samples above k keys need the blocks of sdpa.
@@ -98,9 +99,14 @@ def select_attention_backend(
     return select(q, k, v, seq_info, config, context.sinks, masked)[0]
 
 
-def _boundaries(context: AttentionContext) -> eager.Boundaries:
-    slices = context.slices if isinstance(context, SlicedContext) else None
-    return context.seq_info if slices is None else slices
+def _slices_of(context: AttentionContext, q: Tensor, k: Tensor) -> Slices | None:
+    if isinstance(context, SlicedContext) and context.slices is not None:
+        return context.slices
+    if context.seq_info is None:
+        return None
+    if context.attention_mask is None or context.attention_mask.ndim != 2:  # so there is no padding
+        check_totals(context.seq_info, q.shape[0] * q.shape[1], k.shape[0] * k.shape[1])
+    return Slices(context.seq_info)
 
 
 def _compiled(
@@ -108,13 +114,12 @@ def _compiled(
     k: Tensor,
     v: Tensor,
     config: AttentionConfig,
-    given: eager.Boundaries,
+    slices: Slices | None,
     mask: Tensor | None,
     sinks: Tensor | None,
     indices: Tensor | None,
 ) -> Tensor:
     """`eager.attend`, reading so little of the boundaries that a new packing reuses the graph."""
-    slices = Slices(given) if isinstance(given, SeqInfo) else given
     seq_info = seq_info_of(slices)
     if slices is not None and slices.depends_on_places(config):
         out: Tensor = _uncompiled(q, k, v, config, slices, mask, sinks, indices)
@@ -123,30 +128,23 @@ def _compiled(
         return eager.under_mask(q, k, v, config, mask, sinks, indices)
     if mask is not None:
         return opaque.attend(q, k, v, config, seq_info, mask, sinks, indices)
-    if isinstance(given, SeqInfo):
-        check_totals(given, q.shape[0] * q.shape[1], k.shape[0] * k.shape[1])
     plain = sinks is None and indices is None and config.chunk_size is None
     if slices is None:
         plain = plain and q.shape[1] <= k.shape[1]
     else:
-        plain = (
-            plain
-            and not slices.seq_info.segments.is_tree
-            and slices.suits_kernels(config, q.device)
-        )
+        is_tree = slices.seq_info.segments.is_tree
+        plain = plain and not is_tree and slices.suits_kernels(config, q.device)
     if plain and (kernel := select(q, k, v, seq_info, config, None)[1]).traceable:
         return eager.on_gathered_tokens(
             q, k, v, slices, lambda q, k, v: kernel.attend(q, k, v, seq_info, config, None)
         )
     if slices is not None and indices is not None:
         indices = sparse.packed_indices(indices, slices, k.shape[1])
-    return eager.on_gathered_tokens(
-        q,
-        k,
-        v,
-        slices,
-        lambda q, k, v: opaque.attend(q, k, v, config, seq_info, None, sinks, indices),
-    )
+
+    def in_one_op(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return opaque.attend(q, k, v, config, seq_info, None, sinks, indices)
+
+    return eager.on_gathered_tokens(q, k, v, slices, in_one_op)
 
 
 _uncompiled = torch.compiler.disable(eager.attend, reason=BUILD_BEFOREHAND)

@@ -16,11 +16,9 @@ from hf_attn.attention import boundaries, lse_merge, sparse, tree_parts
 from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.backends.sdpa_blocks import attend_masked, chosen_mask
 from hf_attn.attention.selection import on_best_kernel, select
-from hf_attn.attention.seq_info import SeqInfo
-from hf_attn.attention.slices import Slices, check_totals, seq_info_of
+from hf_attn.attention.seq_info import SeqInfo, whole_rows
+from hf_attn.attention.slices import Slices, seq_info_of
 from hf_attn.errors import InputError, UnsupportedError
-
-Boundaries = Slices | SeqInfo | None
 
 
 def attend(
@@ -28,13 +26,13 @@ def attend(
     k: Tensor,
     v: Tensor,
     config: AttentionConfig,
-    given: Boundaries,
+    slices: Slices | None,
     mask: Tensor | None,
     sinks: Tensor | None,
     indices: Tensor | None,
 ) -> Tensor:
     """`run_attention`, for arguments that have been checked."""
-    slices, mask = slices_or_mask(q, k, config, given, mask)
+    slices, mask = slices_or_mask(q, k, config, slices, mask)
     seq_info, asked = seq_info_of(slices), config
     config = kernel_config(q, k, slices, asked)
     if mask is not None:
@@ -55,7 +53,7 @@ def attend(
         parts = tree_parts.plan(seq_info, asked, q.device)
         run = partial(_on_tree, tree=seq_info, parts=parts)
     elif indices is not None:
-        slices = slices or Slices(lse_merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device))
+        slices = slices or Slices(whole_rows(q, k))
         indices = sparse.packed_indices(indices, slices, k.shape[1])
         run = partial(sparse.attend, indices=indices, seq_info=slices.seq_info)
     else:
@@ -89,7 +87,7 @@ def plan_parts(
     backward: bool,
 ) -> tuple[lse_merge.Passes, list[lse_merge.Part], AttentionConfig]:
     """What `lse_merge.forward` and `lse_merge.backward` need to run a call that has no mask."""
-    rows = seq_info or lse_merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device)
+    rows = seq_info or whole_rows(q, k)
     slices = Slices(rows).for_kernels(config, q.device)
     if rows.segments.is_tree:
         parts = tree_parts.plan(rows, config, q.device)
@@ -137,24 +135,20 @@ def _on_tree(
 
 
 def slices_or_mask(
-    q: Tensor, k: Tensor, config: AttentionConfig, given: Boundaries, mask: Tensor | None
+    q: Tensor, k: Tensor, config: AttentionConfig, slices: Slices | None, mask: Tensor | None
 ) -> tuple[Slices | None, Tensor | None]:
     """Slices that any kernel can run, or a 4-D mask. With neither, each row is a sample."""
-    slices = given if isinstance(given, Slices) else None
-    seq_info = given.seq_info if isinstance(given, Slices) else given
+    seq_info = seq_info_of(slices)
     if mask is not None and seq_info is not None and seq_info.segments.is_tree:
         raise UnsupportedError("an attention mask cannot follow shared prefixes: switch them off")
     if mask is not None and mask.ndim == 2:
         slices, mask = _slices_of_padded_rows(mask, q, config, seq_info), None
-    elif isinstance(given, SeqInfo):
-        check_totals(given, q.shape[0] * q.shape[1], k.shape[0] * k.shape[1])
-        slices = Slices(given)
     if mask is not None:
         return None, mask if slices is None else boundaries.restrict(mask, slices.same_slice(q, k))
     if slices is None:
         if config.chunk_size is None and q.shape[1] <= k.shape[1]:
             return None, None
-        slices = Slices(lse_merge.whole_rows(len(q), q.shape[1], k.shape[1], q.device))
+        slices = Slices(whole_rows(q, k))
     if slices.needs_dense_mask(config):
         return None, slices.dense_mask(config, q, k)
     return slices.for_kernels(config, q.device), None

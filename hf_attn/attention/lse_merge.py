@@ -13,7 +13,6 @@ Tensors are [tokens, heads, dim] here, and a log-sum-exp is [tokens, heads] in a
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from torch import Tensor
 
 from hf_attn.attention.attention_config import AttentionConfig, seeded
 from hf_attn.attention.first_order import first_order_only
-from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.attention.seq_info import SeqInfo, whole_rows
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 Index = Tensor | slice | None  # which tokens; `None` is all of them
@@ -75,16 +74,9 @@ def attend_whole(
     sinks: Tensor | None,
 ) -> Tensor:
     """`attend` with one part, for tensors as `Kernel.attend` takes and returns them."""
-    part = Part(seq_info=seq_info or whole_rows(len(q), q.shape[1], k.shape[1], q.device))
+    part = Part(seq_info=seq_info or whole_rows(q, k))
     out = attend(passes, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), [part], config, sinks)
     return out.view(*q.shape[:-1], v.shape[-1])
-
-
-@lru_cache(maxsize=8)
-def whole_rows(rows: int, queries: int, keys: int, device: torch.device) -> SeqInfo:
-    """The boundaries of a batch with one sample a row. All layers get the same object."""
-    with torch.inference_mode(False):
-        return SeqInfo((queries,) * rows, (keys,) * rows).to(device, non_blocking=True)
 
 
 def forward(

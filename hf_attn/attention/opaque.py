@@ -8,7 +8,6 @@ gives no log-sum-exp, backward repeats the forward instead.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,8 @@ from torch import Tensor
 from hf_attn.attention import eager, lse_merge
 from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.backends import common
-from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.attention.seq_info import SeqInfo, shared_seq_info
+from hf_attn.attention.slices import Slices
 from hf_attn.errors import UnsupportedError
 
 _SCHEMA = (
@@ -92,7 +92,7 @@ class _OpArguments(NamedTuple):
     def seq_info(self) -> SeqInfo | None:
         if self.boundaries is None:
             return None
-        return _seq_info(tuple(tuple(row[1:]) for row in self.boundaries.tolist()), self.q.device)
+        return shared_seq_info(self.q.device, *(tuple(row[1:]) for row in self.boundaries.tolist()))
 
     @property
     def keeps_lse(self) -> bool:
@@ -114,16 +114,9 @@ class _OpArguments(NamedTuple):
         ):
             given = [x for x in (self.q, self.k, self.v, self.sinks) if x is not None]
             q, k, v, *sinks = [x.detach().requires_grad_() if self.training else x for x in given]
-            more = self.seq_info, self.mask, sinks[0] if sinks else None, self.indices
+            slices = None if (seq_info := self.seq_info) is None else Slices(seq_info)
+            more = slices, self.mask, sinks[0] if sinks else None, self.indices
             return eager.attend(q, k, v, self.config, *more), [q, k, v, *sinks]
-
-
-@lru_cache(maxsize=8)
-def _seq_info(table: tuple[tuple[int, ...], ...], device: torch.device) -> SeqInfo:
-    """One object for all layers, so that they share what it has worked out."""
-    with torch.inference_mode(False):
-        parents = table[2] if len(table) > 2 else None
-        return SeqInfo(table[0], table[1], parents=parents).to(device, non_blocking=True)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from enum import Enum
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import Any
@@ -20,7 +21,7 @@ INT32_MAX = 2**31 - 1
 
 
 class Segments(SharedByLayers):
-    """What hf_attn's own modules know about a pack's segments, besides their lengths.
+    """The internal side of a `SeqInfo`: what is known of its segments, besides their lengths.
 
     All of it is on the host, so the copies of a `SeqInfo` on several devices share one. Compiled
     code reads only the first six attributes: the lengths would tie a graph to one packing.
@@ -94,19 +95,19 @@ class SeqInfo:
     cu_seqlens_k: Tensor
     max_seqlen_q: int
     max_seqlen_k: int
-    segments: Segments  # for hf_attn's own modules
+    segments: Segments  # not part of the public interface
 
     def __init__(
         self,
         lengths: tuple[int, ...],
         kv_lengths: tuple[int, ...],
         filler: int = 0,
-        given: tuple[int, ...] | None = None,
+        sample_lengths: tuple[int, ...] | None = None,
         parents: tuple[int, ...] | None = None,
     ) -> None:
         sums = [[0, *accumulate(lengths)], [0, *accumulate(kv_lengths)]]
         host = torch.tensor(sums, dtype=torch.int32, device="cpu")
-        segments = Segments(lengths, kv_lengths, filler, given, parents)
+        segments = Segments(lengths, kv_lengths, filler, sample_lengths, parents)
         vars(self).update(
             lengths=lengths,
             kv_lengths=kv_lengths,
@@ -214,6 +215,23 @@ def tree_seq_info(
     """
     queries, keys = _checked(lengths, "lengths"), _checked(kv_lengths, "kv_lengths")
     return SeqInfo(queries, keys, parents=tuple(map(int, parents)))
+
+
+@lru_cache(maxsize=16)
+def shared_seq_info(
+    device: torch.device,
+    lengths: tuple[int, ...],
+    kv_lengths: tuple[int, ...],
+    parents: tuple[int, ...] | None = None,
+) -> SeqInfo:
+    """One object for all the layers that ask, so that they share what it has worked out."""
+    with torch.inference_mode(False):
+        return SeqInfo(lengths, kv_lengths, parents=parents).to(device, non_blocking=True)
+
+
+def whole_rows(q: Tensor, k: Tensor) -> SeqInfo:
+    """The boundaries of q [B, T, ...] and k [B, S, ...], with one sample a row."""
+    return shared_seq_info(q.device, (q.shape[1],) * len(q), (k.shape[1],) * len(q))
 
 
 def predecessors(seq_info: SeqInfo) -> boundaries.Ints:

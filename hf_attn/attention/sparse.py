@@ -14,7 +14,7 @@ from hf_attn.attention.attention_config import AttentionConfig, visible
 from hf_attn.attention.backends.sdpa_blocks import attend_in_blocks, chosen_mask
 from hf_attn.attention.boundaries import Bools, positions_within, to_host, upload
 from hf_attn.attention.selection import on_best_kernel, select
-from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.attention.seq_info import SeqInfo, shared_seq_info
 from hf_attn.attention.slices import Slices
 
 CHECKED_AT_ONCE = 2**20  # indices
@@ -39,7 +39,8 @@ def attend(
 
     outputs: dict[int, Tensor] = {}
     if ordinary.any():
-        together = _kept_segments(seq_info, ordinary, q.device)
+        lengths = (tuple(compress(x, ordinary)) for x in (seq_info.lengths, seq_info.kv_lengths))
+        together = shared_seq_info(q.device, *lengths)
         q, k, v = (torch.cat([*compress(x, ordinary)], dim=1) for x in (queries, keys, values))
         results = on_best_kernel(q, k, v, together, config, sinks).split(together.lengths, dim=1)
         outputs.update(zip(np.flatnonzero(ordinary).tolist(), results, strict=True))
@@ -111,11 +112,3 @@ def _chooses_all_it_sees(indices: Tensor, seq_info: SeqInfo, config: AttentionCo
     ordinary = short.copy()
     ordinary[short] = ~np.logical_or.reduceat(to_host(torch.cat(misses)), starts)
     return ordinary
-
-
-def _kept_segments(seq_info: SeqInfo, kept: Bools, device: torch.device) -> SeqInfo:
-    def compute() -> SeqInfo:
-        lengths = (tuple(compress(x, kept)) for x in (seq_info.lengths, seq_info.kv_lengths))
-        return SeqInfo(next(lengths), next(lengths)).to(device, non_blocking=True)
-
-    return seq_info.segments.cached(("only", kept.tobytes(), device), compute)

@@ -176,7 +176,10 @@ def reference_attention(
     config: AttentionConfig,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """q [T, H, D], k [S, Hkv, D] and v [S, Hkv, Dv] give [T, H, Dv]."""
+    """Attention in float64, and so on the CPU, since Apple GPUs have none.
+
+    q [T, H, D], k [S, Hkv, D] and v [S, Hkv, Dv] give [T, H, Dv].
+    """
     group = q.shape[1] // k.shape[1]
     k, v = (x.cpu().double().repeat_interleave(group, dim=1) for x in (k, v))
     scale = q.shape[-1] ** -0.5 if config.scale is None else config.scale
@@ -209,9 +212,8 @@ def relative_error(result: Tensor, expected: Tensor) -> float:
     result, expected = (x.detach().cpu().double() for x in (result, expected))
     error = (result - expected).abs()
     size = expected.abs().max().item()
-    return error.nan_to_num(nan=torch.inf).max().item() / (
-        size if size > 1e-12 else 1.0
-    )  # below that, 0 was expected
+    size = size if size > 1e-12 else 1.0  # Below that, 0 was expected.
+    return error.nan_to_num(nan=torch.inf).max().item() / size
 
 
 class GridPack(NamedTuple):
@@ -227,7 +229,7 @@ class GridPack(NamedTuple):
 def masked_sdpa(
     q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Tensor], scale: float | None = None
 ) -> Tensor:
-    """One call for each sample of a pack, in `neighborhood_attention`'s layouts."""
+    """The reference for `neighborhood_attention`, in its layouts: one call for each sample."""
     samples = (x.split([len(mask) for mask in masks], dim=2) for x in (q, k, v))
     grouped = q.shape[1] > k.shape[1]
     outputs = [

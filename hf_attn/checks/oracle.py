@@ -214,10 +214,6 @@ def packed(
     return logit_errors(model, model(**inputs, use_cache=use_cache).logits[0], expected)
 
 
-def packed_in_eval_mode(model: PreTrainedModel, expected: Expected) -> RelativeErrors | None:
-    return packed(model.eval(), expected)
-
-
 def padded(model: PreTrainedModel, expected: Expected) -> RelativeErrors:
     batch = pad(expected.samples, "right")
     logits = model(**batch, use_cache=False).logits
@@ -243,7 +239,7 @@ def own_loss(
 # All run in training mode, unless their name says otherwise or they generate.
 FLAG_CASES: dict[str, ModelCase] = {
     "packed": packed,
-    "packed, in eval mode": packed_in_eval_mode,
+    "packed, in eval mode": lambda model, expected: packed(model.eval(), expected),
     "packed, positions only, cache on": partial(
         packed, keys=("input_ids", "position_ids"), use_cache=True
     ),

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hf_attn.attention.boundaries import Ints, SharedByLayers
 from hf_attn.attention.seq_info import INT32_MAX
+from hf_attn.errors import InputError
 
 PerAxis = int | Sequence[int | None] | None
 Setting = PerAxis | Sequence[PerAxis]
@@ -38,7 +39,7 @@ Grid = tuple[Axis, ...]
 
 
 class GridLayout(SharedByLayers):
-    """The grids of a pack.
+    """The internal side of a `GridInfo`.
 
     Attributes:
         grids: Each sample's axes.
@@ -87,7 +88,7 @@ class GridInfo:
     """
 
     # Neither a tuple nor a dataclass: Trainer and FSDP take those apart and rebuild them.
-    layout: GridLayout  # for hf_attn's own modules
+    layout: GridLayout  # not part of the public interface
 
     def __init__(self, grids: tuple[Grid, ...]):
         vars(self).update(layout=GridLayout(grids))
@@ -161,24 +162,24 @@ def _is_integer(value: object) -> bool:
 
 def _read_shapes(shapes: Any) -> list[tuple[int, ...]]:
     if not _is_sequence(shapes) or not shapes:
-        raise ValueError(f"shapes must be a list with a shape for each sample, got {shapes!r}")
+        raise InputError(f"shapes must be a list with a shape for each sample, got {shapes!r}")
     for index, shape in enumerate(shapes):
         if not (
             _is_sequence(shape)
             and 1 <= len(shape) <= 3
             and all(_is_integer(length) and length > 0 for length in shape)
         ):
-            raise ValueError(
+            raise InputError(
                 f"the shape of sample {index} must be 1, 2 or 3 positive integers, got {shape!r}. "
                 "Write one image as [(height, width)], and one sequence as [(length,)]."
             )
         if len(shape) != len(shapes[0]):
-            raise ValueError(
+            raise InputError(
                 f"all shapes need the same number of axes, but sample 0 is {shapes[0]} and sample "
                 f"{index} is {shape}. Give the shorter one leading axes of length 1."
             )
     if (total := sum(np.prod(shapes, axis=1, dtype=object))) > INT32_MAX:
-        raise ValueError(
+        raise InputError(
             f"the shapes hold {total} tokens, but kernels count in int32 (at most {INT32_MAX}). "
             "Split the pack."
         )
@@ -190,12 +191,12 @@ def _for_each_sample(value: Any, name: str, count: int, rank: int) -> list[tuple
     if not nested and not isinstance(value, list):
         return [_for_each_axis(value, name, rank)] * count
     if rank > 1 and not nested and any(item is not None for item in value):
-        raise ValueError(
+        raise InputError(
             f"{name}={value} could be one value an axis or one a sample. Pass a tuple for all "
             "samples, or a list with a tuple for each."
         )
     if len(value) != count:
-        raise ValueError(
+        raise InputError(
             f"{name} lists {len(value)} samples, but shapes lists {count}. Pass a tuple for all "
             "samples, or a list with a tuple for each."
         )
@@ -206,14 +207,14 @@ def _for_each_axis(value: Any, name: str, rank: int) -> tuple[Any, ...]:
     if not _is_sequence(value):
         return (value,) * rank
     if len(value) != rank:
-        raise ValueError(f"{name} needs one value for each of the shapes' {rank} axes, got {value}")
+        raise InputError(f"{name} needs one value for each of the shapes' {rank} axes, got {value}")
     return tuple(value)
 
 
 def _read_causal(causal: object, rank: int) -> tuple[bool, ...]:
     flags = _for_each_axis(causal, "causal", rank)
     if not all(isinstance(flag, bool) for flag in flags):
-        raise ValueError(f"causal must be True or False, or one of them an axis, got {causal!r}")
+        raise InputError(f"causal must be True or False, or one of them an axis, got {causal!r}")
     return flags
 
 
@@ -223,16 +224,16 @@ def _axis(where: str, length: int, window: Any, stride: Any, dilation: Any, caus
     for name, value in (("window", window), ("stride", stride), ("dilation", dilation)):
         if not _is_integer(value) or value < 1:
             default = "-1 or None for the whole axis" if name == "window" else "None for 1"
-            raise ValueError(
+            raise InputError(
                 f"{name} must be a positive integer, or {default}, got {value!r} on {where}"
             )
     if window * dilation > length:
-        raise ValueError(
+        raise InputError(
             f"a window of {window} with dilation {dilation} needs {window * dilation} tokens, and "
             f"does not fit {where}. Lower one of them; a list gives each sample its own."
         )
     if stride > window:
-        raise ValueError(
+        raise InputError(
             f"a stride of {stride} is more than the window of {window} on {where}, so some tokens "
             "would not see themselves. Lower the stride."
         )

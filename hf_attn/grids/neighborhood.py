@@ -15,6 +15,7 @@ from hf_attn.attention.boundaries import upload
 from hf_attn.attention.dispatch import AttentionContext, checked_inputs, run_attention
 from hf_attn.attention.selection import requested_backend
 from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.errors import InputError
 from hf_attn.grids import tiles
 from hf_attn.grids.info import Axis, Grid, GridInfo, GridLayout, size
 
@@ -51,7 +52,7 @@ def neighborhood_attention(
     torch.Size([1, 136, 4, 16])
     """
     if not isinstance(grid_info, GridInfo):
-        raise ValueError(
+        raise InputError(
             f"grid_info must be a GridInfo, got {type(grid_info).__name__}. Build one with "
             "GridInfo.from_shapes."
         )
@@ -69,7 +70,7 @@ def neighborhood_attention(
 def _attend(q: Tensor, k: Tensor, v: Tensor, layout: GridLayout, config: AttentionConfig) -> Tensor:
     """Tensors are [tokens, heads, dim], here and below."""
     if not len(q) == len(k) == layout.tokens:
-        raise ValueError(
+        raise InputError(
             f"{GridInfo(layout.grids)} holds {layout.tokens} tokens, but there are {len(q)} "
             f"queries and {len(k)} keys. Pass the grids' tokens alone, without padding or class "
             "tokens."

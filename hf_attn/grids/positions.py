@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_attn.errors import InputError
 from hf_attn.packing.pixels import IMAGES, inputs_alone
 from hf_attn.packing.sample import read_column, read_sample
 
@@ -29,12 +30,12 @@ def multimodal_position_ids(model: nn.Module, sample: Mapping[str, Any]) -> Tens
     """
     owner: Any = next((m for m in model.modules() if hasattr(m, "get_rope_index")), None)
     if owner is None:
-        raise ValueError(
+        raise InputError(
             f"{type(model).__name__} has no multi-axis positions: pass a whole Qwen-VL model, or "
             "leave position_ids out of the sample."
         )
     if "input_ids" not in sample:
-        raise ValueError(f"the sample has no input_ids, only {list(sample)}. Process it first.")
+        raise InputError(f"the sample has no input_ids, only {list(sample)}. Process it first.")
     if sample.get(IMAGES) is not None:
         read = read_sample(sample, "the sample")
         sample = inputs_alone(read.ids, read.images)
@@ -47,7 +48,7 @@ def multimodal_position_ids(model: nn.Module, sample: Mapping[str, Any]) -> Tens
 
     numbers = column("attention_mask", torch.ones_like(ids))
     if (numbers > 1).any():
-        raise ValueError("the attention_mask numbers several samples: pass one at a time")
+        raise InputError("the attention_mask numbers several samples: pass one at a time")
     real = numbers > 0
     count = (real.cumsum(0) - 1).clamp(min=0)[None]
     media = {
@@ -58,7 +59,7 @@ def multimodal_position_ids(model: nn.Module, sample: Mapping[str, Any]) -> Tens
     if not media.keys() & GRIDS:
         return count.repeat(4, 1)
     if sample.get("mm_token_type_ids") is None:
-        raise ValueError(
+        raise InputError(
             "the sample has images or videos, but no mm_token_type_ids to say where they are. "
             "Keep all that the processor returns."
         )
@@ -68,7 +69,7 @@ def multimodal_position_ids(model: nn.Module, sample: Mapping[str, Any]) -> Tens
             ids[None], mm_token_type_ids=kinds[None], attention_mask=real[None], **media
         )
     except (RuntimeError, StopIteration, TypeError) as error:
-        raise ValueError(
+        raise InputError(
             "the sample's image and video tokens do not match its image_grid_thw and "
             "video_grid_thw. Pass one whole sample, and do not truncate inside an image."
         ) from error

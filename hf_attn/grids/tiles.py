@@ -10,19 +10,19 @@ Tensors are [tokens, heads, dim].
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask
 from torch.utils._triton import has_triton
 
 from hf_attn.attention.attention_config import AttentionConfig
-from hf_attn.attention.backends.common import HALF
-from hf_attn.attention.backends.flex import BLOCK, compiler_settings, listed_blocks
+from hf_attn.attention.backends.common import HALF, capability
+from hf_attn.attention.backends.flex import BLOCK, attend_blocks, listed_blocks
 from hf_attn.attention.backends.sdpa_blocks import attend_masked
 from hf_attn.attention.boundaries import Bools, Ints, upload
 from hf_attn.attention.first_order import first_order_only
@@ -231,29 +231,15 @@ def flex_supports(q: Tensor, v: Tensor) -> bool:
 
 
 def _has_flex(device: torch.device) -> bool:
-    nvidia = device.type == "cuda" and torch.version.hip is None
-    return nvidia and torch.cuda.get_device_capability(device) >= (8, 0) and has_triton()
+    return (capability(device) or (0, 0)) >= (8, 0) and has_triton()
 
 
 def attend_on_flex(
     q: Tensor, k: Tensor, v: Tensor, plan: BlockPlan, config: AttentionConfig
 ) -> Tensor:
-    """Tensors are [tokens, heads, dim]."""
-    q, k, v = (x.index_select(0, plan.tokens)[None].transpose(1, 2) for x in (q, k, v))
-    with compiler_settings():
-        out: Tensor = _compiled()(q, k, v, plan.block_mask, config.scale)
-    return out.transpose(1, 2).squeeze(0).index_select(0, plan.slots)
-
-
-@cache
-def _compiled() -> Callable[..., Any]:
-    """Uncompiled, flex attention builds all scores. `fullgraph` makes that an error."""
-    return torch.compile(_kernel, fullgraph=True, dynamic=False)
-
-
-def _kernel(q: Tensor, k: Tensor, v: Tensor, block_mask: BlockMask, scale: float | None) -> Any:
-    grouped = q.shape[1] != k.shape[1]
-    return flex_attention(q, k, v, block_mask=block_mask, scale=scale, enable_gqa=grouped)
+    """Local attention over the blocks that `plan_blocks` gave."""
+    q, k, v = (x.index_select(0, plan.tokens) for x in (q, k, v))
+    return attend_blocks(q, k, v, plan.block_mask, config)[0].index_select(0, plan.slots)
 
 
 def plan_blocks(grids: Sequence[Grid], device: torch.device) -> BlockPlan:

@@ -6,7 +6,7 @@ finished masks in place of what the caller gave.
 
 `enter` runs on the backbone. It reads the call, packs the batch if the model is patched, refuses
 what cannot be exact, and passes a `BatchLayout` on. `leave` gives the outputs back in the caller's
-shape.
+shape. `attach` puts these hooks on a model, as it is built, switched to the flag or patched.
 """
 
 import inspect
@@ -44,14 +44,12 @@ from hf_attn.integration.layout import (
 from hf_attn.integration.mask_function import LayoutCarrier, lazy_masks_in
 from hf_attn.integration.unpadding import PatchOptions
 from hf_attn.models.capabilities import (
+    backbone_capabilities,
     neftune_embedding,
-    of_backbone,
-    why_mixes_tokens,
     why_row_wise,
 )
 from hf_attn.models.families import family_of
-from hf_attn.models.parts import text_backbones, why_never_called
-from hf_attn.packing.prefix_tree import PrefixTree
+from hf_attn.models.parts import is_peft_model, text_backbones, why_never_called
 
 STATE = "_hf_attn_hooks"
 MEDIA = ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs")
@@ -118,44 +116,22 @@ def enter_outer(model: nn.Module, args: tuple[object, ...], kwargs: Arguments) -
     by_row = why_row_wise(model) or why_row_wise(inner)
     if arguments.get("start_positions") is not None:
         by_row = "the loss for question answering takes one answer a row"
-    reason = f"{by_row}. {guards.PAD_INSTEAD}" if by_row else guards.why_not_replicated(model)
-    if reason:
-        if _holds_more_than_rows(arguments):
-            raise UnsupportedError(reason)
+    if reason := f"{by_row}. {guards.PAD_INSTEAD}" if by_row else guards.why_not_replicated(model):
+        guards.check_one_sample_a_row(arguments, reason)
         arguments.pop("seq_info", None)  # which would not count a prompt's virtual tokens
     if arguments.get("seq_info") is not None and arguments.get("labels") is not None:
         guards.check_shifts_labels(inner, backbone)
-    _check_adapters(inner, arguments)
+    guards.check_adapters(inner, arguments)
 
     prompted = getattr(model, "_is_prompt_learning", False)
-    keep_rows = model is not inner and bool(by_row) and not prompted
-    keep_rows = keep_rows or arguments.get("adapter_names") is not None
-    if state.takes_keywords and keep_rows:
+    adapts_by_row = model is not inner and bool(by_row) and not prompted
+    if state.takes_keywords and (adapts_by_row or arguments.get("adapter_names") is not None):
         arguments[CONTEXT] = request_in(arguments).replace(outer=OuterInputs(keep_rows=True))
     if state.takes_keywords and model is inner and model.config is not backbone.config:
         _note_composite_inputs(model, backbone, arguments)
     if model is inner and family_of(model.config.model_type).head_drops_keywords:
         arguments["output_attentions"] = DroppedKeywords(arguments)
     return state.as_call(args, arguments)
-
-
-def _holds_more_than_rows(arguments: Arguments) -> bool:
-    """Whether a row holds several samples, or a sample and the collator's filler."""
-    if isinstance(arguments.get("position_ids"), PrefixTree):
-        return True
-    if (tokens := reading.tokens_of(arguments)) is None:
-        return False
-    layout, seq_info = _read(arguments, tokens), arguments.get("seq_info")
-    filled = seq_info is not None and seq_info.segments.filler > 0 and len(seq_info.lengths) > 1
-    return layout.is_packed or filled
-
-
-def _check_adapters(model: nn.Module, arguments: Arguments) -> None:
-    if why_mixes_tokens(model, training=model.training and torch.is_grad_enabled()):
-        unpacked = dict(arguments)
-        unpadding.take_tree(unpacked)
-        if (tokens := reading.tokens_of(unpacked)) is not None:
-            guards.check_adapters(model, _read(unpacked, tokens))
 
 
 def _note_composite_inputs(
@@ -175,22 +151,13 @@ def _note_composite_inputs(
     )
     arguments[CONTEXT] = request.replace(outer=outer)
     if known and patch_options(backbone) is not None:
-        unpadding.take_tree(arguments)
+        reading.take_tree(arguments)
         unwanted = backbone.training or request_in(arguments).tree is not None
         if unwanted and arguments.get("use_cache") is None and reading.cache_of(arguments) is None:
             arguments["use_cache"] = False  # SmolVLM would make one, and a cache prevents packing.
     noisy = backbone.training and neftune_embedding(backbone) is not None
-    if noisy and (tokens := reading.tokens_of(arguments)) is not None:
-        per_sample.scale_noise(backbone, _read(arguments, tokens))
-
-
-def _read(arguments: Arguments, tokens: Tensor) -> BatchLayout:
-    read = _read_on_host if reading.needs_host(arguments, tokens) else reading.read_layout
-    layout: BatchLayout = read(arguments, tokens)
-    return layout
-
-
-_read_on_host = torch.compiler.disable(reading.read_layout, reason=BUILD_BEFOREHAND)
+    if noisy and (layout := reading.peek(arguments)) is not None:
+        per_sample.scale_noise(backbone, layout)
 
 
 def enter(backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments) -> Call | None:
@@ -207,7 +174,7 @@ def enter(backbone: PreTrainedModel, args: tuple[object, ...], kwargs: Arguments
     if tokens is None or reading.is_paged(arguments):
         layout = BatchLayout(request=request, memo={})
     else:
-        unpadding.take_tree(arguments)
+        reading.take_tree(arguments)
         on_host = reading.needs_host(arguments, tokens)
         on_host = on_host or unpadding.needs_host(state.options, arguments)
         prepare = _prepare_on_host if on_host else _prepare
@@ -235,12 +202,12 @@ def _prepare(
 ) -> tuple[Arguments, BatchLayout]:
     """The arguments that the backbone is to run on, and their layout."""
     config, cls, state = backbone.config, type(backbone), state_of(backbone)
-    can = of_backbone(config, cls, patched=state.options is not None)
+    can = backbone_capabilities(config, cls, patched=state.options is not None)
     layout = reading.read_layout(arguments, tokens)
     if (reason := guards.why_not_replicated(backbone)) and layout.is_packed:
         raise UnsupportedError(reason)
     guards.check_checkpointing(backbone)
-    _check_adapters(backbone, arguments)
+    guards.check_adapters(backbone, arguments)
     layout = layout.replace(router_filler=_router_filler(backbone, arguments))
     if "position_ids" in state.parameters:
         per_sample.fill_in_positions(can, layout, arguments)
@@ -251,7 +218,9 @@ def _prepare(
     if layout.request.outer.has_media and (redo := vision.image_attention(masks, layout)):
         arguments["attention_mask"], layout = None, layout.replace(image_attention=redo)
     if layout.repacking is None and can.family is not None and can.family.recurrent:
-        can = of_backbone(config, cls, patched=False)  # Only a repacked row is kept apart.
+        can = backbone_capabilities(
+            config, cls, patched=False
+        )  # Only a repacked row is kept apart.
     if can.may_pack_by_cu_seq_lens and arguments.get("cu_seq_lens_q") is not None:
         can = replace(can, why_not_pack=None)  # Attention checks what the indexer has chosen.
     # In this order, compiled code does not ask, and keeps one graph for one sample and for many.
@@ -383,8 +352,7 @@ def _hook(module: nn.Module, backbones: list[PreTrainedModel]) -> None:
 
 
 def _is_model(module: nn.Module) -> bool:
-    """Whether it is a transformers model or a `PeftModel`."""
-    return isinstance(module, PreTrainedModel) or hasattr(type(module), "active_peft_config")
+    return isinstance(module, PreTrainedModel) or is_peft_model(module)
 
 
 def _has_flag(model: PreTrainedModel) -> bool:

@@ -126,9 +126,21 @@ def why_not_replicated(module: nn.Module) -> str | None:
     )
 
 
-def check_adapters(model: nn.Module, layout: BatchLayout) -> None:
-    """For a model with an adapter that mixes a forward's tokens, which must all be one sample's."""
-    reason = why_mixes_tokens(model, training=True)
+def check_one_sample_a_row(arguments: Arguments, reason: str) -> None:
+    """Refuse, for `reason`, a row with several samples or with the collator's filler."""
+    if (layout := reading.peek(arguments)) is None:
+        return
+    info = arguments.get("seq_info")
+    filled = info is not None and info.segments.filler > 0 and len(info.lengths) > 1
+    if layout.request.tree is not None or layout.is_packed or filled:
+        raise UnsupportedError(reason)
+
+
+def check_adapters(model: nn.Module, arguments: Arguments) -> None:
+    """Under an adapter that mixes a forward's tokens, they must all be one sample's."""
+    reason = why_mixes_tokens(model, training=model.training and torch.is_grad_enabled())
+    if reason is None or (layout := reading.peek(arguments)) is None:
+        return
     if layout.request.dp_metadata is not None and depends_on_first_forward(model):
         raise UnsupportedError(
             'with init_type="batch_average_once", VeLoRA would depend on which sample each rank '

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig
 
-from hf_attn.attention.boundaries import Ints, upload
+from hf_attn.attention.boundaries import Ints, jumps, upload
 from hf_attn.attention.seq_info import predecessors
 from hf_attn.integration.layout import CONTEXT, Arguments, BatchLayout, Call, layout_in
 from hf_attn.integration.reading import cache_of
@@ -177,8 +177,7 @@ def _segments(layout: BatchLayout) -> tuple[int, list[tuple[Ints, int]]]:
     earlier, previous = range(0), predecessors(slices.seq_info)
     if layout.carry is not None:
         earlier, previous = layout.carry.joined(None)
-    jumps = np.flatnonzero(previous != np.arange(len(previous)) - 1)
-    starts = np.union1d([0, len(earlier)], jumps).tolist()
+    starts = np.union1d([0, len(earlier)], jumps(previous)).tolist()
     paths: list[Ints] = []
     for start, stop in pairwise([*starts, len(previous)]):
         before = np.arange(0)

@@ -13,12 +13,13 @@ from torch import Tensor
 from transformers import Cache
 
 from hf_attn.attention import boundaries
-from hf_attn.attention.boundaries import Ints
+from hf_attn.attention.boundaries import BUILD_BEFOREHAND, Ints
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices, check_totals
 from hf_attn.errors import InputError
-from hf_attn.integration.layout import BatchLayout, request_in
+from hf_attn.integration.layout import CONTEXT, Arguments, BatchLayout, request_in
 from hf_attn.integration.mask_function import lazy_masks_in
+from hf_attn.packing.prefix_tree import PrefixTree
 
 EXPLICIT_BOUNDARIES = ("seq_info", "cu_seq_lens_q", "seq_idx")
 
@@ -54,6 +55,34 @@ def read_layout(arguments: Mapping[str, Any], tokens: Tensor) -> BatchLayout:
     if numbers.all() and seq_info.lengths == (width,) * rows:
         return layout
     return layout.replace(slices=Slices.of_rows(numbers > 0, numbers > 0, seq_info, tokens.device))
+
+
+_read_on_host = torch.compiler.disable(read_layout, reason=BUILD_BEFOREHAND)
+
+
+def peek(arguments: Arguments) -> BatchLayout | None:
+    """The layout of a call that stays as it is, or None if the call has no tokens."""
+    if (tokens := tokens_of(arguments)) is None:
+        return None
+    arguments = dict(arguments)
+    take_tree(arguments)
+    read = _read_on_host if needs_host(arguments, tokens) else read_layout
+    layout: BatchLayout = read(arguments, tokens)
+    return layout
+
+
+def take_tree(arguments: Arguments) -> None:
+    """Move the collator's prefix tree, which stands in for `position_ids`, to the request."""
+    if isinstance(tree := arguments.get("position_ids"), PrefixTree):
+        tokens, positions = tokens_of(arguments), tree.repacking.positions
+        assert tokens is not None and positions is not None
+        if tokens.shape[:2] != positions.shape[-2:] or arguments.get("attention_mask") is not None:
+            raise InputError(
+                f"this batch is a tree of {positions.shape[-1]} tokens: pass its input_ids as the "
+                f"collator made them, and no attention_mask. Got shape {tuple(tokens.shape)}."
+            )
+        arguments[CONTEXT] = request_in(arguments).replace(tree=tree)
+        arguments["position_ids"] = positions.to(tokens.device)
 
 
 def needs_host(arguments: Mapping[str, Any], tokens: Tensor) -> bool:

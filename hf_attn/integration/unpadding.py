@@ -13,9 +13,9 @@ from hf_attn.attention import boundaries
 from hf_attn.attention.boundaries import Ints
 from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices
-from hf_attn.errors import InputError, UnsupportedError
+from hf_attn.errors import UnsupportedError
 from hf_attn.integration import guards, reading
-from hf_attn.integration.layout import CONTEXT, Arguments, BatchLayout, request_in
+from hf_attn.integration.layout import Arguments, BatchLayout, request_in
 from hf_attn.integration.mask_function import lazy_masks_in
 from hf_attn.models.capabilities import (
     NEFTUNE,
@@ -41,20 +41,6 @@ class PatchOptions:
     unpad: bool
     fused_loss: bool
     share_prefixes: bool
-
-
-def take_tree(arguments: Arguments) -> None:
-    """Move the collator's prefix tree, which stands in for `position_ids`, to the request."""
-    if isinstance(tree := arguments.get("position_ids"), PrefixTree):
-        tokens, positions = reading.tokens_of(arguments), tree.repacking.positions
-        assert tokens is not None and positions is not None
-        if tokens.shape[:2] != positions.shape[-2:] or arguments.get("attention_mask") is not None:
-            raise InputError(
-                f"this batch is a tree of {positions.shape[-1]} tokens: pass its input_ids as the "
-                f"collator made them, and no attention_mask. Got shape {tuple(tokens.shape)}."
-            )
-        arguments[CONTEXT] = request_in(arguments).replace(tree=tree)
-        arguments["position_ids"] = positions.to(tokens.device)
 
 
 def needs_host(options: PatchOptions | None, arguments: Arguments) -> bool:

@@ -25,7 +25,8 @@ from hf_attn.attention.seq_info import SeqInfo
 from hf_attn.attention.slices import Slices
 from hf_attn.errors import UnsupportedError
 from hf_attn.integration.layout import CONTEXT, NAME, Arguments, BatchLayout, Call
-from hf_attn.integration.mask_function import LazyMask
+from hf_attn.integration.mask_function import ImageOverlay, LazyMask
+from hf_attn.packing.repacking import Repacking
 
 # Each model's folder in transformers.
 FOLDERS = (
@@ -114,18 +115,12 @@ def image_attention(
     overlays = [x for mask in general if mask.padding is None and (x := mask.image_overlay())]
     if len(overlays) < len(general) and layout.request.tree is not None:
         raise UnsupportedError("this model's mask cannot follow shared prefixes: switch them off")
-    slices, repacking = layout.slices, layout.repacking
-    if slices is None or layout.has_past or len(overlays) < len(general):
+    if (slices := layout.slices) is None or layout.has_past or len(overlays) < len(general):
         return {}
     return {
-        window: ImageBlocks.of(
-            repacking.gather(numbers) if repacking else numbers,
-            slices.seq_info,
-            window,
-            whole_images=whole_images,
-        ).attend
-        for numbers, window, whole_images in overlays
-        if len(numbers) == 1
+        overlay.window: ImageBlocks.of(overlay, slices.seq_info, layout.repacking).attend
+        for overlay in overlays
+        if len(overlay.numbers) == 1
     }
 
 
@@ -146,9 +141,10 @@ class ImageBlocks(NamedTuple):
 
     @classmethod
     def of(
-        cls, numbers: Tensor, seq_info: SeqInfo, window: int | None, *, whole_images: bool
+        cls, overlay: ImageOverlay, seq_info: SeqInfo, repacking: Repacking | None
     ) -> "ImageBlocks":
-        """`numbers` has each token's image, or -1. With `whole_images`, no window hides one."""
+        numbers, window, whole_images = overlay
+        numbers = numbers if repacking is None else repacking.gather(numbers)
         images = list(_images(to_host(numbers).ravel(), seq_info))
         if window is not None:
             images = [(size, path[-(size + window - 1) :]) for size, path in images]

@@ -12,7 +12,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, mas
 from transformers.loss import loss_utils
 
 from hf_attn.models.families import FAMILIES, Family, family_of
-from hf_attn.models.parts import is_stock, layer_kinds, model_parts
+from hf_attn.models.parts import is_peft_model, is_stock, layer_kinds, model_parts
 
 ATTENTION_LAYERS = (
     "attention",
@@ -92,7 +92,7 @@ class Capabilities:
 def capabilities(model: nn.Module) -> Capabilities:
     """What `model` gets under the patch, with its head and adapters. It may be on meta."""
     root, decoder = model_parts(model)
-    found = of_backbone(decoder.config, type(decoder), patched=True)
+    found = backbone_capabilities(decoder.config, type(decoder), patched=True)
     mixing = why_mixes_tokens(root, training=True)
     by_row = mixing or next(filter(None, map(why_row_wise, model.modules())), None)
     unchecked = None
@@ -111,7 +111,7 @@ def capabilities(model: nn.Module) -> Capabilities:
     )
 
 
-def of_backbone(
+def backbone_capabilities(
     config: PreTrainedConfig, cls: type[PreTrainedModel], *, patched: bool
 ) -> Capabilities:
     """What a text backbone of class `cls` gets, whatever head or adapter is around it."""
@@ -129,7 +129,7 @@ def of_backbone(
         unpackable = f"{name} chooses what to attend to by itself, among all the tokens of a row"
     if not PACKS_COMPRESSED_KEYS and family is not None and family.top_k == "groups":
         unpackable = f"{name} cannot tell its indexer of packed samples: upgrade transformers"
-    unshareable = unknown or _why_not_branch(config) or unpackable
+    unshareable = unknown or _why_prefix_varies(config) or unpackable
 
     rope, rope_limit = _length_dependent_rope(config)
     by_position = any(each.get("llama_4_scaling_beta") for each in _ropes(config))
@@ -182,7 +182,7 @@ def _max_left_padded_tokens(config: PreTrainedConfig, cls: type[PreTrainedModel]
 
 def why_row_wise(module: nn.Module) -> str | None:
     """Why this head or PEFT wrapper takes each row of a batch for one sample, or None."""
-    if hasattr(type(module), "active_peft_config"):
+    if is_peft_model(module):
         return _why_row_wise_adapter(getattr(module, "active_peft_config", None))
     if isinstance(module, PreTrainedModel):
         for cls in type(module).__mro__:
@@ -299,7 +299,7 @@ def _why_unknown(root: PreTrainedModel) -> str | None:
     return f"hf_attn does not know all of {type(root).__name__}"
 
 
-def _why_not_branch(config: PreTrainedConfig) -> str | None:
+def _why_prefix_varies(config: PreTrainedConfig) -> str | None:
     two_way = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     if two_way or not getattr(config, "is_causal", True):
         return "its attention is bidirectional, so a prefix depends on what follows it"

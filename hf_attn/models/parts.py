@@ -42,6 +42,11 @@ def model_parts(model: nn.Module) -> tuple[PreTrainedModel, PreTrainedModel]:
     return root, decoders[0]
 
 
+def is_peft_model(module: nn.Module) -> bool:
+    """Whether it is a `PeftModel`, without importing peft."""
+    return hasattr(type(module), "active_peft_config")
+
+
 def vision_tower(model: nn.Module) -> PreTrainedModel | None:
     """The encoder of a model's images, without the projector that may follow it."""
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
@@ -126,7 +131,7 @@ def spread_over(model: nn.Module) -> int:
 
 
 def auto_class(config: PreTrainedConfig) -> AutoClass:
-    """Some text decoders, such as Mistral 4's, are listed only with the multimodal models."""
+    """The class that loads it as a language model. Mistral 4's is listed only as multimodal."""
     multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if multimodal and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return AutoModelForImageTextToText

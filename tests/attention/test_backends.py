@@ -284,7 +284,7 @@ def compile_flex(gpu, monkeypatch):
     def use(backend):
         gpu()
         torch.compiler.reset()
-        compiled = torch.compile(flex._capped, fullgraph=True, dynamic=False, backend=backend)
+        compiled = torch.compile(flex._kernel, fullgraph=True, dynamic=False, backend=backend)
         monkeypatch.setattr(flex, "_compiled", lambda: compiled)
         monkeypatch.setattr(flex, "_failures", [])
         monkeypatch.setattr(flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", False)

@@ -5,11 +5,12 @@ that the fused kernel follows. So those are checked on their own.
 """
 
 import math
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
 from torch.nn.attention import flex_attention
+from torch.utils.checkpoint import checkpoint
 
 from hf_attn import GridInfo, neighborhood_attention
 from hf_attn.attention.backends import flex
@@ -34,7 +35,7 @@ def graphs(monkeypatch):
     real = torch.compile
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     monkeypatch.setattr(tiles, "_has_flex", lambda device: True)
-    monkeypatch.setattr(tiles, "_compiled", cache(tiles._compiled.__wrapped__))
+    monkeypatch.setattr(flex, "_compiled", cache(flex._compiled.__wrapped__))
     monkeypatch.setattr(torch, "compile", lambda f, **kw: real(f, **{"backend": backend, **kw}))
     torch._dynamo.reset()
     # The unfused form uses vmap, which fails inside an op while this check watches.
@@ -74,12 +75,13 @@ def test_the_lists_stay_narrow_on_a_large_grid():
 
 @pytest.mark.parametrize(("name", "compiled"), [("clips", False), ("images", True)])
 def test_outputs_and_gradients_equal_masked_sdpa(name, compiled, graphs):
-    attend = neighborhood_attention
+    attend = partial(checkpoint, neighborhood_attention, use_reentrant=False)
     if compiled:
-        attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
+        attend = torch.compile(neighborhood_attention, fullgraph=True, backend="aot_eager")
     error = worst_grid_error(GRID_PACKS[name], attend, CPU, torch.float32, 16)
     assert error < TOLERANCES[torch.float32]
     assert graphs and all("flex_attention" in graph.code for graph in graphs)
+    assert not flex._failures
 
 
 def test_packs_of_a_similar_size_share_a_kernel_and_keep_their_own_windows(graphs, monkeypatch):
@@ -108,7 +110,7 @@ def test_tiles_take_over_with_a_warning_if_flex_fails_to_compile(graphs, monkeyp
         raise OSError("no C compiler")
 
     monkeypatch.setattr(flex, "_failures", [])
-    monkeypatch.setattr(tiles, "_compiled", lambda: torch.compile(tiles._kernel, backend=fail))
+    monkeypatch.setattr(flex, "_compiled", lambda: torch.compile(flex._kernel, backend=fail))
     with pytest.warns(UserWarning, match="(?s)runs on sdpa.*no C compiler"):
         error = worst_grid_error(
             GRID_PACKS["clips"], neighborhood_attention, CPU, torch.float32, 16

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
+from hf_attn.checks.conformance import relative_error
 from hf_attn.cli.main import main
 from tools.sweep.model_types import save_tiny_model
 
@@ -53,7 +54,7 @@ def _check_adapter(folder: Path, model_class: type[PreTrainedModel]) -> None:
 
     _run(f"train --model {base} --data {folder}/rows.jsonl --output_dir {run} {FLAGS}")
     trained = adapted(run / "checkpoint-2")
-    if _difference(_logits(model_class.from_pretrained(base)), trained) < 10 * TOLERANCE:
+    if relative_error(_logits(model_class.from_pretrained(base)), trained) < 10 * TOLERANCE:
         raise JobFailed("in plain peft, the adapter changes nothing")
     shutil.rmtree(run / "checkpoint-2")
     (run / "adapter_model.safetensors").unlink()
@@ -94,12 +95,8 @@ def _logits(model: Any) -> Tensor:
     return logits
 
 
-def _difference(found: Tensor, expected: Tensor) -> float:
-    return float((found - expected).abs().max() / expected.abs().max())
-
-
 def _compare(what: str, found: Tensor, expected: Tensor) -> None:
-    if not (difference := _difference(found, expected)) < TOLERANCE:
+    if not (difference := relative_error(found, expected)) < TOLERANCE:
         raise JobFailed(f"{what} is off by {difference:.0e}")
 
 

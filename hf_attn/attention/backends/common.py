@@ -99,6 +99,17 @@ def needs_gpu(call: Call, oldest: tuple[int, int]) -> str | None:
     return None
 
 
+def flash_limits(call: Call, *, any_head_size: bool = False) -> str | None:
+    """Why no flash kernel can run a call. One that pads its heads takes `any_head_size` to 256."""
+    if call.dtype not in HALF:
+        return f"needs fp16 or bf16, got {call.dtype}"
+    if call.padded_dim > 256 or (call.padded_dim % 8 and not any_head_size):
+        return f"needs a head size that is a multiple of 8, up to 256, got {call.padded_dim}"
+    if call.window and call.surplus_queries:
+        return "cannot place a window when there are more queries than keys"
+    return None
+
+
 def has_small_shared_memory(capability: tuple[int, int] | None) -> bool:
     """Whether a GPU from Ampere on gives a block only 99 KiB, as all consumer cards do."""
     return capability is not None and ((8, 6) <= capability < (9, 0) or capability[0] == 12)

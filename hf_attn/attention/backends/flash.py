@@ -18,9 +18,9 @@ from torch import Tensor
 
 from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.backends.common import (
-    HALF,
     Call,
     Kernel,
+    flash_limits,
     flash_window,
     has_small_shared_memory,
     load,
@@ -125,15 +125,13 @@ def _load_problem(build: Build) -> str | None:
 def _installed_library(version: int) -> ModuleType | str:
     module, fix = SOURCES[version]
     # flash-attn 2.8 ships an old `flash_attn.cute`, and version 4 alone also makes a `flash_attn`.
-    if version == 4 and not _is_installed("flash-attn-4"):
-        return f"is not installed ({fix})"
-    if version == 2 and _is_installed("flash-attn-4") and not _is_installed("flash-attn"):
+    has_2, has_4 = (
+        any(True for _ in importlib.metadata.distributions(name=name))
+        for name in ("flash-attn", "flash-attn-4")
+    )
+    if (version == 4 and not has_4) or (version == 2 and has_4 and not has_2):
         return f"is not installed ({fix})"
     return load(module, fix)
-
-
-def _is_installed(distribution: str) -> bool:
-    return any(True for _ in importlib.metadata.distributions(name=distribution))
 
 
 def why_hub_is_off() -> str | None:
@@ -163,50 +161,30 @@ def load_from_hub(repository: str) -> ModuleType | str:
 
 def _unsupported(build: Build, dense: bool, call: Call) -> str | None:
     """The build is loaded last, so that nothing is downloaded for a call that it cannot run."""
+    if reason := needs_gpu(call, (8, 0)) or _card_problem(build, call.capability or (0, 0)):
+        return reason
+    if dense and call.packed:
+        return "runs only batches without packing or padding (flash_varlen runs those)"
+    pads_heads = build.version == 2 and not call.merged  # in its public functions alone
     return (
-        needs_gpu(call, (8, 0))
-        or _card_problem(build, call.capability or (0, 0))
-        or _limits_of_all(build.version, dense, call)
-        or {2: _limits_of_2, 3: _limits_of_3, 4: _limits_of_4}[build.version](call)
+        flash_limits(call, any_head_size=pads_heads)
+        or _limits_of_version(build.version, call)
         or _load_problem(build)
         or _limits_of_release(build, call)
     )
 
 
-def _limits_of_all(version: int, dense: bool, call: Call) -> str | None:
-    if dense and call.packed:
-        return "runs only batches without packing or padding (flash_varlen runs those)"
-    if call.dtype not in HALF:
-        return f"needs fp16 or bf16, got {call.dtype}"
-    # Version 2 pads other sizes by itself, but only in its public functions.
-    if call.padded_dim > 256 or ((version > 2 or call.merged) and call.padded_dim % 8):
-        return f"needs a head size that is a multiple of 8, up to 256, got {call.padded_dim}"
-    if call.window and call.surplus_queries:
-        return "cannot place a window when there are more queries than keys"
-    return None
-
-
-def _limits_of_2(call: Call) -> str | None:
+def _limits_of_version(version: int, call: Call) -> str | None:
+    trains_large_heads = call.backward and call.padded_dim > 192
+    if call.dropout and version > 2:
+        return "has no dropout"
     if call.dropout and call.softcap:
         return "cannot combine dropout with softcap"
-    large_heads = call.padded_dim > 192 and has_small_shared_memory(call.capability)
-    if call.backward and call.dropout and large_heads:
+    if call.dropout and trains_large_heads and has_small_shared_memory(call.capability):
         return "cannot train head sizes above 192 with dropout on this GPU"
-    return None
-
-
-def _limits_of_3(call: Call) -> str | None:
-    if call.dropout:
-        return "has no dropout"
-    if call.backward and call.deterministic and call.padded_dim > 192:
+    if version == 3 and call.deterministic and trains_large_heads:
         return "has no deterministic backward for head sizes above 192"
-    return None
-
-
-def _limits_of_4(call: Call) -> str | None:
-    if call.dropout:
-        return "has no dropout"
-    if call.capability != (9, 0) and call.padded_dim > 128:
+    if version == 4 and call.capability != (9, 0) and call.padded_dim > 128:
         return f"needs a head size up to 128 on Blackwell, got {call.padded_dim}"
     return None
 

@@ -5,8 +5,7 @@ padding are in no list, and the kernel skips them.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any, ParamSpec, TypeVar
 
@@ -23,8 +22,8 @@ from hf_attn.attention.attention_config import AttentionConfig
 from hf_attn.attention.backends import common, sdpa
 from hf_attn.attention.backends.common import HALF, Call, Kernel, needs_gpu
 from hf_attn.attention.boundaries import Ints, positions_within, upload
-from hf_attn.attention.lse_merge import Gradients, Passes, whole_rows
-from hf_attn.attention.seq_info import SeqInfo
+from hf_attn.attention.lse_merge import Gradients, Passes
+from hf_attn.attention.seq_info import SeqInfo, whole_rows
 
 BLOCK = 128  # the size that all of flex attention's own kernel settings divide
 FEWEST_BLOCKS = 8  # in a padded pack
@@ -59,7 +58,7 @@ def _unsupported(call: Call) -> str | None:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo | None, config: AttentionConfig
 ) -> Tensor:
-    seq_info = seq_info or whole_rows(len(q), q.shape[1], k.shape[1], q.device)
+    seq_info = seq_info or whole_rows(q, k)
     out, _ = _forward(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), seq_info, config)
     return out.view(*q.shape[:-1], v.shape[-1])
 
@@ -70,15 +69,12 @@ def _forward(
     key = ("flex", config.causal, config.sliding_window, q.device)
     block_mask = seq_info.segments.cached(key, lambda: _block_mask(seq_info, config, q.device))
     queries, keys = block_mask.seq_lengths
-    padded = (
-        F.pad(x, (0, 0, 0, 0, 0, length - len(x)))[None].transpose(1, 2)
+    padded_q, padded_k, padded_v = (
+        F.pad(x, (0, 0, 0, 0, 0, length - len(x)))
         for x, length in ((q, queries), (k, keys), (v, keys))
     )
-    is_tight = q.shape[-1] > 128 and common.has_small_shared_memory(common.capability(q.device))
-    options = SMALL_BACKWARD_BLOCKS if is_tight else None
-    with compiler_settings():
-        out, lse = _compiled()(*padded, block_mask, config.scale, config.softcap, options)
-    return out.squeeze(0).transpose(0, 1)[: len(q)], lse.squeeze(0).T[: len(q)]
+    out, lse = attend_blocks(padded_q, padded_k, padded_v, block_mask, config)
+    return out[: len(q)], lse[: len(q)]
 
 
 def _backward(
@@ -103,36 +99,39 @@ def _backward(
     return dq, dk, dv
 
 
-@contextmanager
-def compiler_settings() -> Iterator[None]:
-    """For a call of compiled flex attention.
-
-    Backward is compiled together with forward, so that its failure too reaches `or_on_sdpa`.
-    """
+def attend_blocks(
+    q: Tensor, k: Tensor, v: Tensor, block_mask: BlockMask, config: AttentionConfig
+) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp under a block mask. Tensors are [tokens, heads, dim]."""
+    is_tight = q.shape[-1] > 128 and common.has_small_shared_memory(common.capability(q.device))
+    options = SMALL_BACKWARD_BLOCKS if is_tight else None
+    inputs = (x[None].transpose(1, 2) for x in (q, k, v))
     with (
         torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS),
+        # Backward is compiled together with forward, so that its failure too reaches `or_on_sdpa`.
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
     ):
-        yield
+        out, lse = _compiled()(*inputs, block_mask, config.scale, config.softcap, options)
+    return out.squeeze(0).transpose(0, 1), lse.squeeze(0).T
 
 
 @cache
 def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
     """Uncompiled, flex attention builds all scores. `fullgraph` makes that an error."""
-    return torch.compile(_capped, fullgraph=True, dynamic=False)
+    return torch.compile(_kernel, fullgraph=True, dynamic=False)
 
 
-def _capped(
+def _kernel(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     block_mask: BlockMask,
     scale: float | None,
-    softcap: float,
+    softcap: float | None,
     kernel_options: Any,
 ) -> tuple[Tensor, Tensor]:
     def cap(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return torch.tanh(score / softcap) * softcap
+        return score if softcap is None else torch.tanh(score / softcap) * softcap
 
     grouped = q.shape[1] != k.shape[1]
     out, more = flex_attention(

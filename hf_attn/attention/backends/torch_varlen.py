@@ -22,6 +22,7 @@ from hf_attn.attention.backends.common import (
     HALF,
     Call,
     Kernel,
+    flash_limits,
     flash_window,
     has_small_shared_memory,
     needs_gpu,
@@ -41,27 +42,19 @@ BLOCK = 64  # The workspace holds a segment's tokens in whole blocks.
 MOST_PADDING, SMALL_CALL = 4, 16384
 
 
-def _lacks_option(call: Call) -> str | None:
-    return "has no softcap" if call.softcap else None
-
-
 def _flash_unsupported(call: Call) -> str | None:
-    if reason := needs_gpu(call, (8, 0)) or _lacks_option(call):
+    if reason := needs_gpu(call, (8, 0)) or flash_limits(call):
         return reason
+    if call.softcap:
+        return "has no softcap"
     if not torch.backends.cuda.is_flash_attention_available():
         return "is not part of this build of torch"
-    if call.dtype not in HALF:
-        return f"needs fp16 or bf16, got {call.dtype}"
-    if call.padded_dim > 256 or call.padded_dim % 8:
-        return f"needs a head size that is a multiple of 8, up to 256, got {call.padded_dim}"
     # torch's own rule. With dropout, the launcher would silently start no backward kernel.
     if call.backward and call.padded_dim > 192 and has_small_shared_memory(call.capability):
         if call.padded_dim <= 224:
             return f"cannot train head sizes from 193 to 224 on this GPU, got {call.padded_dim}"
         if call.dropout:
             return "cannot train head sizes above 192 with dropout on this GPU"
-    if call.window and call.surplus_queries:
-        return "cannot place a window when there are more queries than keys"
     return None
 
 
@@ -115,8 +108,10 @@ def _flash_options(config: AttentionConfig) -> dict[str, float | None]:
 
 def _efficient_unsupported(call: Call) -> str | None:
     oldest = (8, 0) if call.dtype == torch.bfloat16 else (5, 0)
-    if reason := needs_gpu(call, oldest) or _lacks_option(call):
+    if reason := needs_gpu(call, oldest):
         return reason
+    if call.softcap:
+        return "has no softcap"
     if call.dtype not in (*HALF, torch.float32):
         return f"needs fp32, fp16 or bf16, got {call.dtype}"
     step = 16 // call.dtype.itemsize
