@@ -26,6 +26,7 @@ from hf_attn.layers.products import compute_dtype
 from hf_attn.layers.recompute import TILE_TOKENS
 from hf_attn.models.capabilities import capabilities
 from hf_attn.models.parts import model_parts, text_backbones, vision_tower
+from hf_attn.parallel.ranks import fsdp_units
 from hf_attn.patches import experts, forwards, lean_layers, memory_estimate, recurrent
 from hf_attn.patches.fused_loss import causal_lm_forward
 
@@ -182,8 +183,7 @@ def _masks_all_images(tower: Any, args: tuple[object, ...], kwargs: dict[str, An
     """
     if tower.config.model_type != "pixtral" or len(args) != 1 or kwargs.get("output_attentions"):
         return False
-    is_sharded = any(hasattr(module, "unshard") for module in tower.modules())
-    return kwargs.get("image_sizes") is not None and not is_sharded
+    return kwargs.get("image_sizes") is not None and not fsdp_units(tower)
 
 
 def _needs_offloading(decoder: Any, tokens: Tensor) -> bool:

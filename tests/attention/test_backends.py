@@ -89,7 +89,9 @@ def test_conformance(label, gpu):
         dtypes.append(torch.bfloat16)
     with only_kernel(backend, kernel):
         for dtype in dtypes:
-            for name, case in CASES.items():
+            # A stand-in computes in fp32 whatever it gets, so the further dtypes take fewer cases.
+            step = 1 if dtype == dtypes[0] or backend == "sdpa" else 5
+            for name, case in list(CASES.items())[::step]:
                 calls.clear()
                 error = run_case(case, backend, CPU, dtype)
                 if error is None:
@@ -419,7 +421,9 @@ def test_lora_under_autocast_runs_on_flash(gpu):
 
 
 def doctor(capsys):
-    status = main(["doctor", "--json"])
+    few = {name: CASES[name] for name in ("plain, window", "sinks and softcap")}
+    with mock.patch.dict(CASES, few, clear=True):  # `test_conformance` runs them all.
+        status = main(["doctor", "--json"])
     rows = json.loads(capsys.readouterr().out)["kernels"]
     return status, {f"{row['backend']}: {row['kernel']}": row for row in rows}
 

@@ -3,8 +3,6 @@
 import math
 import pickle
 import random
-import subprocess
-import sys
 import tracemalloc
 
 import numpy as np
@@ -269,8 +267,3 @@ def test_the_benchmark_compares_results_before_timing(monkeypatch):
     monkeypatch.setattr(neighborhood, "_kind", lambda grid: "whole")
     with pytest.raises(SystemExit, match="differs from masked SDPA"):
         next(operators.bench_grids(Setup()))
-
-
-def test_the_text_path_does_not_import_the_grids():
-    script = "import sys, hf_attn; sys.exit('hf_attn.grids' in sys.modules)"
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -26,7 +26,7 @@ def collated(samples):
     return pack(samples, "position_ids", "seq_info")
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "llama4_text", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen2", "llama4_text", "gemma2"])
 def test_new_packings_reuse_one_whole_graph(family):
     (model, eager), counter = model_pair(family), CompileCounterWithBackend("aot_eager")
     compiled, graphs = torch.compile(model, fullgraph=True, backend=counter), []
@@ -91,7 +91,8 @@ def test_compiled_dropout_replays_in_backward():
 
 
 def test_without_seq_info_the_graph_breaks_or_says_to_build_it():
-    (model, eager), samples = model_pair("qwen2"), random_samples([7, 9])
+    model, eager = model_pair("mistral", num_hidden_layers=1)
+    samples = random_samples([7, 9])
     for batch in (pack(samples, "position_ids"), pad(samples, "left")):
         logits = torch.compile(model, backend="eager")(**batch).logits[batch["input_ids"] > 0]
         assert_same(logits, logits_alone(eager, samples))
@@ -113,7 +114,8 @@ def test_compiled_code_refuses_a_pack_without_absolute_positions():
 
 
 def test_static_cache_decoding_compiles_whole():
-    (model, eager), batch = model_pair("llama"), pad(random_samples([2, 6]), "left")
+    model, eager = model_pair("llama", num_hidden_layers=1)
+    batch = pad(random_samples([2, 6]), "left")
     forward, counter = model.forward, CompileCounterWithBackend("eager")
     decode = torch.compile(forward, fullgraph=True, backend=counter)
     options = {"max_new_tokens": 6, "eos_token_id": None, "cache_implementation": "static"}

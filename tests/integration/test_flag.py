@@ -206,13 +206,15 @@ def test_virtual_tokens_are_exact_when_padded_and_refused_when_packed(method):
 
 
 def test_a_saved_model_loads_without_hf_attn(tmp_path):
+    """The same fresh process shows that importing hf_attn leaves the grids out."""
     model, _ = model_pair("llama")
     model.save_pretrained(tmp_path)
     script = (
         "import sys, torch, transformers;"
         "model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]);"
         "assert 'hf_attn' not in sys.modules;"
-        "torch.save(model(torch.tensor([[5, 6, 7]])).logits, sys.argv[1] + '/logits.pt')"
+        "torch.save(model(torch.tensor([[5, 6, 7]])).logits, sys.argv[1] + '/logits.pt');"
+        "import hf_attn; assert 'hf_attn.grids' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
     assert_same(model(torch.tensor([[5, 6, 7]])).logits, torch.load(tmp_path / "logits.pt"))

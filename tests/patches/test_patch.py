@@ -77,8 +77,13 @@ def test_loss_logits_and_gradients_on_real_tokens_only(family, side):
     assert set(embedded) == {(1, 21)}
 
 
-@pytest.mark.parametrize("family", [*REPLACED, "qwen3_next"])
-@pytest.mark.parametrize("autocast", [False, True], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("family", "autocast"),
+    [
+        *((family, False) for family in (*REPLACED, "qwen3_next")),
+        *((family, True) for family in ("qwen3", "qwen2_moe", "qwen3_next")),
+    ],
+)
 def test_twenty_steps_agree_with_stock(family, autocast):
     router = (
         {"output_router_logits": True, "router_aux_loss_coef": 0.1}

@@ -124,7 +124,7 @@ def test_a_saved_model_is_a_stock_one(tmp_path):
 @pytest.mark.parametrize("packed", [True, False])
 def test_torch_compile(packed):
     torch.compiler.reset()
-    model, stock = patched_pair("qwen3")
+    model, stock = patched_pair("qwen3", num_hidden_layers=1, layer_types=["full_attention"])
     compiled = torch.compile(model, fullgraph=packed, backend="aot_eager")
     loss, expected = (
         compiled(**(PackingCollator()(SAMPLES) if packed else BATCH)).loss,
