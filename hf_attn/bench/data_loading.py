@@ -1,72 +1,48 @@
 """The benchmark of loading data."""
 
-import copy
 import json
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import datasets
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from hf_attn.bench.measure import Table, Work, in_fresh_process, race
+from hf_attn.bench.measure import Table, in_fresh_process, race
 from hf_attn.bench.setup import Setup
-from hf_attn.data.load import CHUNK_ROWS, load_samples, worker_count
-from hf_attn.data.shapes.messages import Message
-from hf_attn.planning.epoch import StepSize
-from hf_attn.training.dataset import open_data
+from hf_attn.data.load import load_samples
 from hf_attn.training.metrics import peak_memory
-from hf_attn.training.rows import RowReader
 
 WORDS = "the a of model token sample pack rank step loss learns reads writes 7 42 , . why".split()
-STEP = StepSize(tokens=4096, samples=1)
-TEMPLATE_WITH_TOOL_CALLS = (  # A model's own may leave them out, and such a record is refused.
-    "{% for m in messages %}{{ m.role }}:\n{{ m.content }}"
-    "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant:\n{% endif %}"
-)
+TOKENIZER_BATCH = 1000
 
 
 def bench_loading(setup: Setup) -> Iterator[Table]:
-    """A first load against the tokenizer alone, a start from the cache, and how work scales."""
+    """How a load grows with the rows, and a first load against the tokenizer alone."""
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "rows.jsonl")
-        yield _by_size(setup, path)
+        path, table = Path(folder, "rows.jsonl"), Table("loading prompts and completions")
+        for rows in map(setup.scaled, (10**5, 10**6)):
+            pairs = _conversations(rows, 1)
+            _save(path, ({"prompt": q["content"], "completion": a["content"]} for q, a in pairs))
+            figures = in_fresh_process(partial(_load_twice, path, setup.tokenizer))
+            table.add(f"{rows:,} rows", figures)
+        yield table
         for turns in (1, 4):
             yield _against_the_tokenizer(setup, path, turns)
-        yield _scaling(setup, path)
 
 
-def _by_size(setup: Setup, path: Path) -> Table:
-    table = Table(f"loading JSON Lines on {worker_count()} cores")
-    table.notes.append("A start loads from the cache, surveys the rows and plans an epoch.")
-    for rows in map(setup.scaled, (10**5, 10**6)):
-        exchanges = _conversations(rows, 1)
-        _save(path, ({"prompt": q["content"], "completion": a["content"]} for q, a in exchanges))
-        table.add(f"{rows:,} rows", in_fresh_process(_load_and_start, path, setup.tokenizer))
-    return table
-
-
-def _load_and_start(path: Path, tokenizer: PreTrainedTokenizerBase) -> dict[str, float]:
+def _load_twice(path: Path, tokenizer: PreTrainedTokenizerBase) -> dict[str, float]:
     datasets.config.HF_DATASETS_CACHE = path.parent / "cache"
-    before, start = peak_memory("cpu"), time.perf_counter()
-    rows = len(load_samples(path, tokenizer))
-    seconds, peak = time.perf_counter() - start, peak_memory("cpu")
-    reader = RowReader(max_length=None, overlong="error", vocabulary=len(tokenizer))
-    cached = _cpu_ms(
-        lambda: next(open_data(load_samples(path, tokenizer), reader).batches(STEP, 0, 0))
-    )
-    return {
-        "rows": rows,
-        "seconds": seconds,
-        "start, ms of CPU": cached,
-        "added MiB": (peak - before) / 2**20,
-    }
+    before, figures = peak_memory("cpu"), {}
+    for column in ("first load, ms", "from the cache, ms"):
+        start = time.perf_counter()
+        load_samples(path, tokenizer)
+        figures[column] = 1e3 * (time.perf_counter() - start)
+    return figures | {"added MiB": (peak_memory("cpu") - before) / 2**20}
 
 
 def _against_the_tokenizer(setup: Setup, path: Path, turns: int) -> Table:
@@ -76,8 +52,8 @@ def _against_the_tokenizer(setup: Setup, path: Path, turns: int) -> Table:
     _save(path, ({"messages": messages} for messages in conversations))
 
     def template_alone() -> None:
-        for start in range(0, rows, CHUNK_ROWS):
-            tokenizer.apply_chat_template(conversations[start : start + CHUNK_ROWS])
+        for start in range(0, rows, TOKENIZER_BATCH):
+            tokenizer.apply_chat_template(conversations[start : start + TOKENIZER_BATCH])
 
     def first_load() -> None:
         with (
@@ -91,66 +67,7 @@ def _against_the_tokenizer(setup: Setup, path: Path, turns: int) -> Table:
     return race(title, contenders, setup.rounds, warm=True)
 
 
-def _scaling(setup: Setup, path: Path) -> Table:
-    """Whether ten times the size costs ten times as much. A case prepares work of one size."""
-    tokenizer = copy.copy(setup.tokenizer)
-    tokenizer.chat_template = TEMPLATE_WITH_TOOL_CALLS
-
-    def one_record(turn: list[Message], turns: int) -> Work:
-        _save(path, [{"messages": [{"role": "user", "content": "Go."}, *turn * turns]}])
-        return partial(list, load_samples(path, tokenizer, streaming=True))
-
-    reply = {"role": "assistant", "content": "One more step."}
-    call = {**reply, "tool_calls": [{"name": "look", "arguments": {"at": "this"}}]}
-    cases: dict[str, tuple[Callable[[int], Work], int]] = {
-        "tool turns in a record": (
-            partial(one_record, [call, {"role": "tool", "content": "7"}]),
-            99,
-        ),
-        "replies in a row": (partial(one_record, [reply]), 199),
-        "tokens of a split document": (_split_document, 100_000),
-        "rows of 100 tokens before the first step": (_first_step, 100_000),
-        "samples in a stream's step": (_streamed_step, 5_000),
-    }
-    table = Table("ten times the size, in ms of CPU")
-    for name, (prepare, full_size) in cases.items():
-        size = min(setup.scaled(full_size), full_size)
-        once, tenfold = (
-            min(_cpu_ms(work) for _ in range(setup.rounds + 1))
-            for work in map(prepare, (size, 10 * size))
-        )
-        table.add(name, {"size": size, "once": once, "tenfold": tenfold, "ratio": tenfold / once})
-    return table
-
-
-def _split_document(tokens: int) -> Work:
-    data = datasets.Dataset.from_dict({"input_ids": [np.full(tokens, 5)]})
-    reader = RowReader(max_length=256, overlong="split", vocabulary=8)
-
-    def epoch() -> None:
-        for batch in open_data(data, reader).batches(STEP, 0, 0):
-            list(map(batch.fetch, range(len(batch.lengths))))
-            if batch.ends_epoch:
-                return
-
-    return epoch
-
-
-def _first_step(rows: int) -> Work:
-    ids = np.arange(100, dtype=np.int32)
-    some = datasets.Dataset.from_dict({name: [ids] * 1000 for name in ("input_ids", "labels")})
-    data = datasets.concatenate_datasets([some] * -(-rows // 1000))
-    reader = RowReader(max_length=None, overlong="error", vocabulary=100)
-    return lambda: next(open_data(data, reader).batches(STEP, 0, 0))
-
-
-def _streamed_step(samples: int) -> Work:
-    reader = RowReader(max_length=None, overlong="error", vocabulary=8)
-    rows, step = [{"input_ids": [5, 6, 7]}] * samples, StepSize(tokens=None, samples=samples)
-    return lambda: next(open_data(iter(rows), reader).batches(step, 0, 0))
-
-
-def _conversations(rows: int, turns: int) -> Iterator[list[Message]]:
+def _conversations(rows: int, turns: int) -> Iterator[list[dict[str, str]]]:
     rng = random.Random(0)
     for _ in range(rows):
         yield [
@@ -162,9 +79,3 @@ def _conversations(rows: int, turns: int) -> Iterator[list[Message]]:
 def _save(path: Path, records: Iterable[object]) -> None:
     with path.open("w") as file:
         file.writelines(f"{json.dumps(record)}\n" for record in records)
-
-
-def _cpu_ms(work: Work) -> float:
-    start = time.process_time()
-    work()
-    return 1e3 * (time.process_time() - start)

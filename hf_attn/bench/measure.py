@@ -4,12 +4,13 @@ import ctypes
 import gc
 import multiprocessing
 import platform
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import TypeVar
 
 import torch
@@ -27,10 +28,9 @@ FORMATS = {  # by a column's name; any other is a count
     "time / frozen": ".2f",
     "kept / frozen": ".2f",
     "of floor": ".0%",
-    "peak share": ".0%",
-    "added share": ".0%",
     "imbalance": ".1%",
 }
+INK, BAR = "#747d88", "#e8792b"  # Both show on a light page and on a dark one.
 
 T = TypeVar("T")
 Work = Callable[[], object]
@@ -44,6 +44,8 @@ class Table:
     title: str
     rows: dict[str, dict[str, float]] = field(default_factory=dict)  # by contender, then by column
     notes: list[str] = field(default_factory=list)
+    baseline: str = ""  # the contender that the speedups are against
+    label: str = ""  # of its bar, if it belongs in the chart of the lead over TRL
 
     def add(self, name: str, figures: dict[str, float]) -> None:
         self.rows.setdefault(name, {}).update(figures)
@@ -63,21 +65,34 @@ class OwnTiming(float):
     """Seconds that a piece of work has measured by itself, so as to leave its set-up out."""
 
 
-def race(title: str, contenders: Mapping[str, Work], rounds: int, *, warm: bool = False) -> Table:
-    """Warm up, run the contenders in turns, and compare each with the first, round by round."""
+def race(
+    title: str, contenders: Mapping[str, Work], rounds: int, warm: bool = False, against: str = ""
+) -> Table:
+    """Warm up, run the contenders in turns, and compare each with a baseline, round by round.
+
+    That is the fastest whose name starts with `against`, or else the first.
+    """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + (not warm)):
         for name, work in contenders.items():
             start = device_time()
             result = work()
             times[name].append(result if isinstance(result, OwnTiming) else device_time() - start)
-    table, baseline = Table(title), next(iter(times.values()))[-rounds:]
+    times = {name: seconds[-rounds:] for name, seconds in times.items()}
+    rivals = [name for name in times if against and name.startswith(against)]
+    baseline = min(rivals, key=lambda name: median(times[name]), default=next(iter(times)))
+    table = Table(title, baseline=baseline)
     for name, seconds in times.items():
-        ratios = [theirs / ours for theirs, ours in zip(baseline, seconds[-rounds:], strict=True)]
-        median, speedup = statistics.median(seconds[-rounds:]), statistics.median(ratios)
+        ratios = [theirs / ours for theirs, ours in zip(times[baseline], seconds, strict=True)]
         spread = {"lowest": min(ratios), "highest": max(ratios)}
-        table.add(name, {"seconds": median, "speedup": speedup, **spread})
+        table.add(name, {"seconds": median(seconds), "speedup": median(ratios), **spread})
     return table
+
+
+def require_agreement(what: str, error: float, tolerance: float) -> None:
+    """A contender that computes something else is not timed."""
+    if not error < tolerance:
+        raise RuntimeError(f"{what} differs from the first contender's by {error:.1e}")
 
 
 def device_time() -> float:
@@ -88,27 +103,21 @@ def device_time() -> float:
 
 
 def add_memory(table: Table, contenders: Mapping[str, Prepare], device: torch.device) -> Table:
-    """Add each contender's peak memory and its rise, also as shares of the first one's."""
-    first = None
+    """Add each contender's peak memory, and how far its work raised the peak."""
     for name, prepare in contenders.items():
-        # Only a tensor allocator's peak can be reset.
-        if device.type == "cpu":
-            peak, added = in_fresh_process(_memory, prepare, device)
-        else:
-            peak, added = _memory(prepare, device)
-        first = first or (peak, added)
-        table.add(name, {"peak MiB": peak / 2**20, "peak share": peak / first[0]})
-        table.add(name, {"added MiB": added / 2**20, "added share": added / max(first[1], 1)})
+        measure = partial(_memory, prepare, device)  # Only a tensor allocator's peak can be reset.
+        peak, added = in_fresh_process(measure) if device.type == "cpu" else measure()
+        table.add(name, {"peak MiB": peak / 2**20, "added MiB": added / 2**20})
     return table
 
 
-def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
+def in_fresh_process(function: Callable[[], T]) -> T:
     """Call the function in a new process, whose peak of memory is its own."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":  # It keeps freed gigabytes that the other process needs.
         ctypes.CDLL(None).malloc_trim(0)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
+        return process.submit(function).result()
 
 
 def _memory(prepare: Prepare, device: torch.device) -> tuple[int, int]:
@@ -121,27 +130,32 @@ def _memory(prepare: Prepare, device: torch.device) -> tuple[int, int]:
     return peak_memory(device.type), peak_memory(device.type) - before
 
 
-def plot(tables: list[Table], file: Path) -> None:
-    """A bar for each speedup, with its range."""
+def plot(tables: list[Table], conditions: str, file: Path) -> None:
+    """A bar for each labelled table, or else for each race: the last contender's speedup."""
     from matplotlib.figure import Figure
 
-    timed = {x.title: {n: row for n, row in x.rows.items() if "speedup" in row} for x in tables}
-    timed = {title: rows for title, rows in timed.items() if rows}
-    if not timed:
+    races = [x for x in tables if x.label] or [x for x in tables if x.baseline]
+    if not races:
         raise InputError("these benchmarks have no speedups to plot")
-    heights = [0.9 + 0.3 * len(rows) for rows in timed.values()]
-    figure = Figure(figsize=(8, sum(heights)), layout="constrained")
-    panels = figure.subplots(len(timed), squeeze=False, height_ratios=heights)[:, 0]
-    for panel, (title, rows) in zip(panels, timed.items(), strict=True):
-        speedups = [row["speedup"] for row in rows.values()]
-        below = [row["speedup"] - row["lowest"] for row in rows.values()]
-        above = [row["highest"] - row["speedup"] for row in rows.values()]
-        colours = ["tab:orange" if "hf_attn" in name else "silver" for name in rows]
-        bars = panel.barh(list(rows), speedups, xerr=[below, above], color=colours)
-        panel.bar_label(bars, [f"{speedup:.1f}x" for speedup in speedups], padding=4)
-        panel.set_title(title, fontsize=9, loc="right")
-        panel.set_xlabel(f"speed against {next(iter(rows))}")
-        panel.margins(x=0.1)
-        panel.invert_yaxis()
-        panel.spines[["top", "right"]].set_visible(False)
-    figure.savefig(file, metadata={"Date": None} if file.suffix == ".svg" else None)
+    labels = [x.label or x.title.partition(":")[0] for x in races]
+    rows = [[row for row in x.rows.values() if "speedup" in row][-1] for x in races]
+    rival = "TRL's fastest" if all(x.baseline.startswith("TRL") for x in races) else "the baseline"
+    caption = [f"{x.title}. Against {x.baseline}." for x in races] + [conditions]
+
+    figure = Figure(figsize=(8, 1.2 + 0.55 * len(races)), layout="constrained")
+    axes = figure.subplots()
+    axes.barh(range(len(rows)), [x["speedup"] for x in rows], 0.62, tick_label=labels, color=BAR)
+    for place, row in enumerate(rows):
+        axes.hlines(place, row["lowest"], row["highest"], INK)
+        text = f"  {row['speedup']:.1f}\N{MULTIPLICATION SIGN}"
+        axes.text(row["highest"], place, text, va="center", color=INK, size=12, weight="bold")
+    axes.axvline(1, color=INK, linestyle="--", linewidth=1)
+    axes.set_xticks([1], [rival])
+    axes.set_title(f"hf_attn's speed against {rival}", loc="left", color=INK, weight="bold")
+    axes.tick_params(length=0, labelcolor=INK, labelsize=11)
+    axes.margins(x=0.12)
+    axes.invert_yaxis()
+    axes.spines[:].set_visible(False)
+    figure.supxlabel("\n".join(caption), x=0.01, ha="left", color=INK, size=7.5, linespacing=1.5)
+    metadata = {"Date": None} if file.suffix == ".svg" else None
+    figure.savefig(file, transparent=True, bbox_inches="tight", metadata=metadata)

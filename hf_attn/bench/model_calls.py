@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, Cache, PreTrainedModel
 
-from hf_attn.bench.measure import Table, Work, add_memory, race
-from hf_attn.bench.setup import LOSS_TOLERANCES, Setup, count_tokens, padded_batch
+from hf_attn.bench.measure import Table, Work, add_memory, race, require_agreement
+from hf_attn.bench.setup import Setup, lengths_of, padded_batch
 from hf_attn.integration.entry import attach
 from hf_attn.packing.collator import PackingCollator
 from hf_attn.patches.apply import patch
@@ -78,25 +78,18 @@ def bench_patch(setup: Setup) -> Iterator[Table]:
     """One LoRA training loop over padded batches, stock and with `hf_attn.patch`."""
     losses: dict[str, list[float]] = {"stock": [], "hf_attn.patch": []}
     contenders = {way: partial(_prepare_loop, setup, way != "stock", losses[way]) for way in losses}
-    title = (
-        f"padded batches of {setup.batch_size}, {count_tokens(setup.typical_rows):,} real tokens"
-    )
+    title = f"padded batches of {setup.batch_size}: {sum(lengths_of(setup.typical_rows)):,} tokens"
     table = race(title, {way: prepare() for way, prepare in contenders.items()}, setup.rounds)
     difference = max(abs(a / b - 1) for a, b in zip(*losses.values(), strict=True))
-    if not difference < LOSS_TOLERANCES[setup.dtype]:
-        raise SystemExit(f"the losses differ by {difference:.1e}")
-    table.notes.append(f"The losses of all steps agree within {difference:.1e}.")
+    require_agreement("the patched loss", difference, setup.tolerance)
     yield add_memory(table, contenders, setup.device) if setup.memory else table
 
 
 def _prepare_loop(setup: Setup, patched: bool, losses: list[float]) -> Work:
-    model, size = setup.with_lora().train(), setup.batch_size
+    model, size, rows = setup.with_lora().train(), setup.batch_size, setup.typical_rows
     model = patch(model) if patched else model
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=2e-4)
-    batches = [
-        padded_batch(setup.typical_rows[n : n + size])
-        for n in range(0, len(setup.typical_rows), size)
-    ]
+    batches = [padded_batch(rows[start : start + size]) for start in range(0, len(rows), size)]
 
     def work() -> None:
         for batch in batches:
@@ -113,18 +106,11 @@ def bench_top_k(setup: Setup) -> Iterator[Table]:
     """A small DeepSeek-V3.2's top-k attention layer on a pack, forward and backward."""
     tokens, sample, k = (setup.scaled(size) for size in (PACK_TOKENS, SAMPLE_TOKENS, TOP_K))
     prepare = partial(_prepare_top_k, setup.device, sample, k)
-    contenders = {
-        "stock": partial(prepare, tokens, False),
-        "hf_attn": partial(prepare, tokens, True),
-    }
+    contenders = {way: partial(prepare, tokens, way != "stock") for way in ("stock", "hf_attn")}
     title = f"a DeepSeek-V3.2 layer on {tokens:,} tokens in samples of about {sample}, k = {k}"
     table = race(title, {name: build() for name, build in contenders.items()}, setup.rounds)
-    if setup.memory:
-        larger = {
-            f"hf_attn, {n} times the tokens": partial(prepare, n * tokens, True) for n in (2, 4)
-        }
-        add_memory(table, contenders | larger, setup.device)
-    yield table
+    contenders["hf_attn, 4 times the tokens"] = partial(prepare, 4 * tokens, True)
+    yield add_memory(table, contenders, setup.device) if setup.memory else table
 
 
 def _prepare_top_k(device: torch.device, sample: int, k: int, tokens: int, patched: bool) -> Work:

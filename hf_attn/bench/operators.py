@@ -1,24 +1,23 @@
-"""Benchmarks of single operators, forward and backward: attention, grids and the loss."""
+"""Benchmarks of single operators, forward and backward: attention, grids, experts, the loss."""
 
 import math
 import random
-from collections.abc import Callable, Iterator
-from functools import cache, partial
-from importlib import import_module
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from transformers import Qwen3MoeConfig
 from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
-from hf_attn.attention.attention_config import AttentionConfig
-from hf_attn.attention.backends.common import repeat_heads, varlen_arguments
-from hf_attn.attention.dispatch import AttentionContext, run_attention, select_attention_backend
+from hf_attn.attention.dispatch import AttentionContext, run_attention
 from hf_attn.attention.seq_info import SeqInfo
-from hf_attn.bench.measure import Table, Work, add_memory, race
-from hf_attn.bench.setup import Setup
+from hf_attn.bench.measure import Table, Work, add_memory, race, require_agreement
+from hf_attn.bench.setup import Setup, lengths_of
 from hf_attn.checks.conformance import (
     TOLERANCES,
     GridPack,
@@ -26,13 +25,13 @@ from hf_attn.checks.conformance import (
     masked_sdpa,
     relative_error,
 )
-from hf_attn.grids import tiles
 from hf_attn.grids.info import GridInfo
 from hf_attn.grids.neighborhood import neighborhood_attention
 from hf_attn.loss.chunked import Logits, summed_loss
+from hf_attn.patches import experts
 
 HEADS, KV_HEADS, HEAD_DIM = 9, 3, 64  # SmolLM2-135M's
-Steps = dict[str, Callable[[], object]]
+Step = Callable[[], Sequence[Tensor]]  # a forward and a backward, which give their results
 
 WINDOW, GRID_HEADS = 7, 8
 Shapes = list[tuple[int, ...]]
@@ -40,29 +39,27 @@ GRIDS: Shapes = [(64, 64), (48, 80), (32, 32)]
 # Ten times the tokens in as many grids. Thirty small grids would hide a cost quadratic in one.
 LARGER_GRIDS: Shapes = [(160, 256), (160, 240), (80, 128)]
 
-LOSSES = ("stock", "hf_attn, frozen head", "hf_attn, trained head", "hf_attn, any head")
+EXPERT_STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+FROZEN = "frozen experts, no adapter"
+
+LOSSES = ("stock", "hf_attn, frozen head", "hf_attn, trained head")
 TARGETS, VOCABULARY, WIDTH = 8192, 151936, 896  # Qwen2.5-0.5B's head
 
 
 def bench_attention(setup: Setup) -> Iterator[Table]:
     """Attention over packs, against SDPA with transformers' stock mask."""
-    rng, tokens = random.Random(0), setup.scaled(4096 if setup.device.type == "cpu" else 16384)
-    short = [rng.randint(4, 24) for _ in range(tokens)]
-    # Many packs, since one's time depends on whether it drew the longest sample.
-    given = _fill_packs([len(row["labels"]) for row in setup.rows], tokens)[
-        : 32 if setup.data else 4
-    ]
+    tokens = setup.scaled(4096 if setup.device.type == "cpu" else 16384)
+    rng = random.Random(0)
+    # Several packs, since one's time depends on whether it drew the longest sample.
     workloads = {
-        setup.data or "generated chats": given,
-        "4 to 24 tokens": _fill_packs(short, tokens)[:1],
+        setup.data or "generated chats": (lengths_of(setup.rows), 32 if setup.data else 4),
+        "4 to 24 tokens": ([rng.randint(4, 24) for _ in range(tokens)], 1),
     }
-    for title, packs in workloads.items():
-        steps = [_attention_steps(lengths, setup.device, setup.dtype) for lengths in packs]
-        yield race(
-            f"attention, {title}: {sum(map(len, packs))} samples in {len(packs)} x {tokens:,}",
-            {name: partial(_run_all, steps, name) for name in steps[0]},
-            setup.rounds * (1 if setup.device.type == "cpu" else 5),
-        )
+    for name, (lengths, count) in workloads.items():
+        packs = _fill_packs(lengths, tokens)[:count]
+        stock, ours = zip(*(_attention_steps(pack, setup) for pack in packs), strict=True)
+        title = f"attention, {name}: {sum(map(len, packs))} samples in {len(packs)} x {tokens:,}"
+        yield _race_steps(title, {"SDPA, stock mask": stock, "hf_attn": ours}, setup)
 
 
 def _fill_packs(lengths: list[int], tokens: int) -> list[list[int]]:
@@ -74,165 +71,121 @@ def _fill_packs(lengths: list[int], tokens: int) -> list[list[int]]:
     return packs
 
 
-def _run_all(steps: list[Steps], name: str) -> None:
-    for contenders in steps:
-        contenders[name]()
-
-
-def _attention_steps(lengths: list[int], device: torch.device, dtype: torch.dtype) -> Steps:
-    """Each contender's forward and backward on one pack, checked to give the same results."""
-    tokens = sum(lengths)
-    q, k, v = (
-        torch.randn(1, tokens, heads, HEAD_DIM, device=device, dtype=dtype)
-        .transpose(1, 2)
-        .requires_grad_()
-        for heads in (HEADS, KV_HEADS, KV_HEADS)
-    )
-    grad = torch.randn(1, tokens, HEADS, HEAD_DIM, device=device, dtype=dtype)
-    sample = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(device)
+def _attention_steps(lengths: list[int], setup: Setup) -> tuple[Step, Step]:
+    """Stock SDPA's, and ours."""
+    inputs = _attention_inputs(sum(lengths), HEADS, KV_HEADS, setup)
+    sample = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(setup.device)
     mask = (sample[:, None] == sample).tril()[None, None]
-    context = AttentionContext(seq_info=(seq_info := SeqInfo.from_lengths(lengths).to(device)))
+    context = AttentionContext(seq_info=SeqInfo.from_lengths(lengths).to(setup.device))
 
-    def stock() -> Tensor:  # With a mask, transformers repeats K and V.
-        keys, values = (x.repeat_interleave(HEADS // KV_HEADS, dim=1) for x in (k, v))
-        return F.scaled_dot_product_attention(q, keys, values, mask).transpose(1, 2)
+    def stock(q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # With a mask, transformers repeats them.
+        k, v = (x.repeat_interleave(HEADS // KV_HEADS, dim=1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
 
-    def step(forward: Callable[[], Tensor]) -> tuple[Tensor, ...]:
-        return (out := forward()), *torch.autograd.grad(out, (q, k, v), grad)
-
-    backend = select_attention_backend(q, k, v, context=context)
-    forwards: dict[str, Callable[[], Tensor]] = {
-        "SDPA, stock mask": stock,
-        f"hf_attn ({backend})": partial(run_attention, q, k, v, context=context),
-    }
-    rivals = direct_gpu_kernels(q, k, v, seq_info, sample) if device.type == "cuda" else {}
-    expected = step(stock)
-    for name, forward in (forwards | rivals).items():
-        try:
-            error = max(map(relative_error, step(forward), expected))
-        except (RuntimeError, TypeError, ImportError) as failure:
-            if name not in rivals:
-                raise
-            print(f"{name} does not run here: {str(failure).splitlines()[0]}")
-            continue
-        if error > 2 * TOLERANCES[dtype]:
-            raise SystemExit(f"{name} differs from SDPA by {error:.1e}")
-        forwards[name] = forward
-    return {name: partial(step, forward) for name, forward in forwards.items()}
+    ours = partial(run_attention, context=context)
+    return partial(_attention_step, stock, inputs), partial(_attention_step, ours, inputs)
 
 
-def direct_gpu_kernels(
-    q: Tensor, k: Tensor, v: Tensor, seq_info: SeqInfo, sample: Tensor
-) -> dict[str, Callable[[], Tensor]]:
-    """GPU kernels called directly, to show our overhead and whether another kernel would win.
+def _attention_inputs(tokens: int, heads: int, kv_heads: int, setup: Setup) -> list[Tensor]:
+    """q, k and v, token-major as a linear layer leaves them."""
+    draw = partial(torch.randn, dtype=setup.dtype, device=setup.device, requires_grad=True)
+    return [draw(1, tokens, x, HEAD_DIM).transpose(1, 2) for x in (heads, kv_heads, kv_heads)]
 
-    Each runs causal attention on q, k and v [1, H, T, D]. `sample` numbers each token's sample.
-    """
-    bounds = varlen_arguments(seq_info)
 
-    def tokens() -> list[Tensor]:
-        return [x.squeeze(0).transpose(0, 1) for x in (q, k, v)]
+def _attention_step(attend: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    out = attend(*inputs)
+    return [out, *torch.autograd.grad(out, inputs, out.detach())]
 
-    def torch_flash() -> Any:
-        attend = torch.ops.aten._flash_attention_forward
-        return attend(*tokens(), *bounds, 0.0, True, False)[0][None]
 
-    def flash_attn() -> Any:
-        attend = import_module("flash_attn").flash_attn_varlen_func
-        return attend(*tokens(), *bounds, causal=True)[None]
+def _race_steps(title: str, contenders: Mapping[str, Sequence[Step]], setup: Setup) -> Table:
+    """Time each contender's steps. The warm-up shows that the second agrees with the first."""
+    for theirs, ours, *others in zip(*contenders.values(), strict=True):
+        error = max(map(relative_error, ours(), theirs()))
+        require_agreement("hf_attn's result", error, 2 * TOLERANCES[setup.dtype])  # Both round.
+        _run_all(others)
+    works = {name: partial(_run_all, steps) for name, steps in contenders.items()}
+    return race(title, works, setup.rounds * (1 if setup.device.type == "cpu" else 5), warm=True)
 
-    def cudnn() -> Any:
-        inputs = (repeat_heads(x[None], q.shape[1]).squeeze(0) for x in tokens())
-        attend = torch.ops.aten._cudnn_attention_forward
-        return attend(*inputs, None, *bounds, True, 0.0, True, False)[0][None]
 
-    @cache
-    def flex_setup() -> tuple[Any, BlockMask]:
-        def seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (sample[query] == sample[key]) & (key <= query)
-
-        mask = create_block_mask(seen, None, None, len(sample), len(sample), device=q.device)
-        return torch.compile(flex_attention, dynamic=False), mask
-
-    def flex() -> Any:
-        attend, mask = flex_setup()
-        return attend(q, k, v, block_mask=mask, enable_gqa=True).transpose(1, 2)
-
-    return {
-        "torch flash, direct": torch_flash,
-        "flash-attn 2, direct": flash_attn,
-        "cuDNN varlen": cudnn,
-        "flex attention": flex,
-    }
+def _run_all(steps: Sequence[Step]) -> None:
+    for step in steps:
+        step()
 
 
 def bench_grids(setup: Setup) -> Iterator[Table]:
     """Local windows on a pack of three grids, against masked SDPA on each."""
-    contenders = _grid_contenders(setup)
-    expected, *others = (step() for step in contenders.values())
-    for name, results in zip(list(contenders)[1:], others, strict=True):
-        error = max(relative_error(*pair) for pair in zip(results, expected, strict=True))
-        if not error < 2 * TOLERANCES[expected[0].dtype]:  # Both sides round.
-            raise SystemExit(f"{name} differs from masked SDPA by {error:.1e}")
-    title = f"window {WINDOW}x{WINDOW}, {GRID_HEADS} heads of {HEAD_DIM}"
-    yield race(f"grids {GRIDS}, {title}", contenders, 2 * setup.rounds)
-    sizes = {
-        f"{_grid_tokens(x):,} tokens": partial(_prepare_grids, x, setup)
-        for x in (GRIDS, LARGER_GRIDS)
-    }
-    if setup.memory:
-        yield add_memory(Table(f"hf_attn on grids, {title}"), sizes, setup.device)
-
-
-def _grid_contenders(setup: Setup) -> dict[str, Callable[[], list[Tensor]]]:
-    q, k, v, _ = inputs = _grid_inputs(GRIDS, setup)
     ones, window = [(1, 1)] * len(GRIDS), [(WINDOW,) * 2] * len(GRIDS)
     pack = GridPack(GRIDS, list(window), list(ones), list(ones), (False, False))
-    info = GridInfo.from_shapes(*pack)
     # Additive and built beforehand, which is SDPA's best case.
-    masks = [torch.where(x, 0.0, -torch.inf).to(q.dtype) for x in dense_masks(pack, q.device)]
-    ways: dict[str, Callable[[], Tensor]] = {
-        "masked SDPA, each sample": lambda: masked_sdpa(q, k, v, masks),
-        "hf_attn": lambda: neighborhood_attention(q, k, v, info),
-        "hf_attn, with a new GridInfo": lambda: neighborhood_attention(
-            q, k, v, GridInfo.from_shapes(*pack)
-        ),
-    }
-    if tiles.flex_supports(q, v):  # to show whether it is the right choice
-        groups, config = (
-            tiles.plan_groups(info.layout.grids, q.device),
-            AttentionConfig(causal=False),
-        )
-        ways["hf_attn's SDPA tiles"] = lambda: tiles.attend_on_sdpa(
-            q[0].transpose(0, 1), k[0].transpose(0, 1), v[0].transpose(0, 1), groups, config
-        )[None]
-    return {name: partial(_grid_step, way, inputs) for name, way in ways.items()}
+    masks = [torch.where(x, 0, -torch.inf).to(setup.dtype) for x in dense_masks(pack, setup.device)]
+    ours = _prepare_grids(GRIDS, setup)
+    stock = _prepare_grids(GRIDS, setup, lambda q, k, v, _: masked_sdpa(q, k, v, masks))
+    title = f"grids {GRIDS}, window {WINDOW}x{WINDOW}, {GRID_HEADS} heads of {HEAD_DIM}"
+    table = _race_steps(title, {"masked SDPA, each sample": [stock], "hf_attn": [ours]}, setup)
+    sizes = {"hf_attn": GRIDS, "hf_attn, 10 times the tokens": LARGER_GRIDS}
+    prepared = {name: partial(_prepare_grids, shapes, setup) for name, shapes in sizes.items()}
+    yield add_memory(table, prepared, setup.device) if setup.memory else table
 
 
-def _prepare_grids(shapes: Shapes, setup: Setup) -> Callable[[], object]:
-    q, k, v, _ = inputs = _grid_inputs(shapes, setup)
+def _prepare_grids(
+    shapes: Shapes, setup: Setup, attend: Callable[..., Tensor] = neighborhood_attention
+) -> Step:
+    torch.manual_seed(0)
+    inputs = _attention_inputs(sum(map(math.prod, shapes)), GRID_HEADS, GRID_HEADS, setup)
     info = GridInfo.from_shapes(shapes, WINDOW)
-    return partial(_grid_step, partial(neighborhood_attention, q, k, v, info), inputs)
+    return partial(_attention_step, lambda q, k, v: attend(q, k, v, info), inputs)
 
 
-def _grid_step(forward: Callable[[], Tensor], inputs: list[Tensor]) -> list[Tensor]:
-    out = forward()
-    return [out, *torch.autograd.grad(out, inputs[:3], inputs[3].transpose(1, 2))]
+def mixture_sizes(setup: Setup) -> dict[str, Any]:
+    widths = {"hidden_size": 16 * setup.scaled(64), "moe_intermediate_size": 16 * setup.scaled(24)}
+    return {"num_experts": 64, "num_experts_per_tok": 8, **widths}
 
 
-def _grid_inputs(shapes: Shapes, setup: Setup) -> list[Tensor]:
-    """q, k, v and the output's gradient, token-major as a linear layer leaves them."""
-    size = (1, _grid_tokens(shapes), GRID_HEADS, HEAD_DIM)
-    return [
-        torch.randn(size, dtype=setup.dtype, device=setup.device)
-        .transpose(1, 2)
-        .requires_grad_(n < 3)
-        for n in range(4)
-    ]
+def bench_expert_layer(setup: Setup) -> Iterator[Table]:
+    """One layer's router and experts with LoRA, against peft's own way."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    config = Qwen3MoeConfig(**mixture_sizes(setup))
+    config._experts_implementation, width = "grouped_mm", config.hidden_size
+    frozen = Qwen3MoeSparseMoeBlock(config).to(setup.device, setup.dtype).requires_grad_(False)
+    for weight in frozen.parameters():
+        weight.normal_(std=width**-0.5)
+    shared = {id(weight): weight for weight in frozen.parameters()}
+    lora = LoraConfig(
+        r=16, target_modules=[], target_parameters=EXPERT_STACKS, init_lora_weights=False
+    )
+    blocks: dict[str, nn.Module] = {}
+    for name in ("peft", "hf_attn"):
+        torch.manual_seed(0)
+        blocks[name] = inject_adapter_in_model(lora, deepcopy(frozen, dict(shared)))
+    experts.rewrite(blocks["hf_attn"])
+    blocks[FROZEN] = frozen
+    for tokens in map(setup.scaled, (512, 2048)):
+        x = torch.randn(1, tokens, width, dtype=setup.dtype, device=setup.device).requires_grad_()
+        title = f"{config.num_experts} experts of {width} x {config.moe_intermediate_size}"
+        title += f", top {config.num_experts_per_tok}, rank {lora.r}: {tokens} tokens"
+        steps = {name: [partial(_expert_step, block, x)] for name, block in blocks.items()}
+        table = _race_steps(title, steps, setup)
+        kept = {name: _kept_bytes(block, x) for name, block in blocks.items()}
+        for name, row in table.rows.items():
+            row["time / frozen"] = row["seconds"] / table.rows[FROZEN]["seconds"]
+            row |= {"kept MiB": kept[name] / 2**20, "kept / frozen": kept[name] / kept[FROZEN]}
+        yield table
 
 
-def _grid_tokens(shapes: Shapes) -> int:
-    return sum(map(math.prod, shapes))
+def _expert_step(block: nn.Module, x: Tensor) -> Sequence[Tensor]:
+    trained = [weight for weight in block.parameters() if weight.requires_grad]
+    return torch.autograd.grad(block(x), [x, *trained], x.detach())
+
+
+def _kept_bytes(block: nn.Module, x: Tensor) -> int:
+    """Of all that a forward saves for backward, other than the weights."""
+    saved: list[Tensor] = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: x):
+        block(x)
+    sizes = {kept.untyped_storage().data_ptr(): kept.untyped_storage().nbytes() for kept in saved}
+    weights = {weight.untyped_storage().data_ptr() for weight in block.parameters()}
+    return sum(size for address, size in sizes.items() if address not in weights)
 
 
 def bench_loss(setup: Setup) -> Iterator[Table]:
@@ -245,10 +198,9 @@ def bench_loss(setup: Setup) -> Iterator[Table]:
 
 def _prepare_loss(way: str, device: torch.device, count: int, vocabulary: int, width: int) -> Work:
     with device:
-        linear = nn.Linear(width, vocabulary, bias=False).requires_grad_("trained" in way)
+        head = nn.Linear(width, vocabulary, bias=False).requires_grad_("trained" in way)
         hidden = torch.randn(count, width, requires_grad=True)
         targets = torch.randint(vocabulary, (count,))
-    head = nn.Sequential(linear) if "any" in way else linear
 
     def work() -> None:
         if way == "stock":

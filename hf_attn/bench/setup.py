@@ -3,8 +3,8 @@
 import copy
 import random
 import warnings
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -17,6 +17,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     LlamaConfig,
+    PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
 
@@ -24,13 +25,12 @@ from hf_attn.errors import InputError
 from hf_attn.loss.chunked import IGNORE_INDEX
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHAPES = {  # vocabulary, width, MLP width, layers, query heads, KV heads
-    "smollm2-135m": (49152, 576, 1536, 30, 9, 3),
-    "llama-1b": (128256, 2048, 8192, 16, 32, 8),
+SIZES = "hidden_size intermediate_size num_attention_heads num_key_value_heads".split()
+SHAPES = {  # those sizes, the layers and the vocabulary
+    "smollm2-135m": (576, 1536, 9, 3, 30, 49152),
+    "llama-1b": (2048, 8192, 32, 8, 16, 128256),
 }
 Row = dict[str, Any]  # one tokenised sample
-# How far the losses and gradient norms of two contenders may differ, as a share.
-LOSS_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2, torch.float16: 5e-2}
 
 
 @dataclass(kw_only=True)
@@ -48,6 +48,7 @@ class Setup:
     rounds: int = 3
     scale: float = 1.0
     memory: bool = True
+    lora_targets: dict[str, Any] = field(default_factory=lambda: {"target_modules": "all-linear"})
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "base"}
@@ -62,6 +63,11 @@ class Setup:
             return torch.float32
         return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
 
+    @property
+    def tolerance(self) -> float:
+        """How far the losses and gradient norms of two contenders may differ, as a share."""
+        return 1e-3 if self.dtype == torch.float32 else 5e-2
+
     @cached_property
     def config(self) -> Any:
         if self.model not in SHAPES:
@@ -70,9 +76,8 @@ class Setup:
             except OSError:
                 if self.model != SMOLLM:
                     raise
-        names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
         sizes = SHAPES.get(self.model, SHAPES["smollm2-135m"])
-        settings: Any = dict(zip([*names.split(), "num_key_value_heads"], sizes, strict=True))
+        settings: Any = dict(zip([*SIZES, "num_hidden_layers", "vocab_size"], sizes, strict=True))
         return LlamaConfig(**settings, tie_word_embeddings=True, max_position_embeddings=8192)
 
     @cached_property
@@ -84,31 +89,31 @@ class Setup:
                 return model.to(self.device).requires_grad_(False)
             except OSError:
                 warnings.warn(f"{self.model} has no weights here: using random ones", stacklevel=1)
-        torch.manual_seed(0)
-        with self.device:
-            model = AutoModelForCausalLM.from_config(self.config, dtype=self.dtype)
-        return model.requires_grad_(False)
+        return self._random_model(self.config)
 
-    def thinned(self, layers: int, model_type: str = "llama") -> "Setup":
-        """With a random model of this one's widths, a few layers and their share of its tokens."""
-        names = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-        sizes = {name: getattr(self.config, name) for name in names}
-        heads = sizes["num_attention_heads"]
-        sizes |= {"num_hidden_layers": layers, "head_dim": sizes["hidden_size"] // heads}
-        share = min(1, layers / self.config.num_hidden_layers)
-        sizes |= {"vocab_size": int(share * self.config.vocab_size), "pad_token_id": None}
-        if model_type != "llama":  # a hybrid, whose recurrent layers get as many heads as attention
-            sizes |= dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), heads)
-            sizes |= dict.fromkeys(
-                ("linear_key_head_dim", "linear_value_head_dim"), sizes["head_dim"]
-            )
-        config = AutoConfig.for_model(model_type, **sizes, max_position_embeddings=2**20)
+    def _random_model(self, config: PreTrainedConfig) -> Any:
         torch.manual_seed(0)
         with self.device:
-            base = AutoModelForCausalLM.from_config(config, dtype=self.dtype)
-        thin = replace(self)
-        vars(thin).update(config=config, base=base.requires_grad_(False))
-        return thin
+            return AutoModelForCausalLM.from_config(config, dtype=self.dtype).requires_grad_(False)
+
+    def using(self, model: Any, **changes: Any) -> "Setup":
+        """A copy with this base. No other process could load it, so its memory is not measured."""
+        other = replace(self, memory=False, **changes)
+        other.config, other.base = model.config, model.to(self.device).requires_grad_(False)
+        return other
+
+    def thinned(self, layers: int, model_type: str = "llama", **changes: float) -> "Setup":
+        """With a random model of this one's widths, a few layers and their share of its tokens."""
+        sizes = {name: getattr(self.config, name) for name in SIZES} | changes
+        heads = sizes["num_attention_heads"]
+        head_dim = sizes["hidden_size"] // heads
+        share = min(1, layers / self.config.num_hidden_layers)
+        sizes |= {"num_hidden_layers": layers, "head_dim": head_dim, "pad_token_id": None}
+        sizes |= {"vocab_size": int(share * self.config.vocab_size)}
+        for part in ("key", "value"):  # of a hybrid's recurrent layers
+            sizes |= {f"linear_num_{part}_heads": heads, f"linear_{part}_head_dim": head_dim}
+        config = AutoConfig.for_model(model_type, **sizes, max_position_embeddings=2**20)
+        return self.using(self._random_model(config))
 
     def with_lora(self, attention: str = "sdpa") -> Any:
         """A model of its own, with the same adapter each time, over the same frozen weights."""
@@ -117,7 +122,7 @@ class Setup:
         model = copy.deepcopy(self.base, {id(x): x for x in self.base.parameters()})
         model.set_attn_implementation(attention)
         torch.manual_seed(0)
-        return get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
+        return get_peft_model(model, LoraConfig(r=16, lora_alpha=16, **self.lora_targets))
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -129,11 +134,9 @@ class Setup:
         if self.data is None:
             rng = random.Random(0)
             lengths = [min(int(rng.lognormvariate(4.6, 0.7)) + 2, 1400) for _ in range(4096)]
-            system = self.random_ids(24, rng)
-            rows = [
-                make_row(system + self.random_ids(n // 2, rng), self.random_ids(n - n // 2, rng))
-                for n in lengths
-            ]
+            text = partial(rng.choices, range(3, self.config.vocab_size))
+            system = text(k=24)
+            rows = [make_row(system + text(k=n // 2), text(k=n - n // 2)) for n in lengths]
         else:
             from hf_attn.data.load import load_samples  # Only a file needs the data libraries.
 
@@ -161,15 +164,16 @@ class Setup:
 
     def _profile(self, draw: list[Row]) -> list[float]:
         """What a draw costs: its tokens, padded tokens, attention and targets."""
-        lengths = np.array([len(x["labels"]) for x in draw])
+        lengths = np.array(lengths_of(draw))
         longest = [
             lengths[n : n + self.batch_size].max() for n in range(0, len(draw), self.batch_size)
         ]
         ignored = sum(x["labels"].count(IGNORE_INDEX) for x in draw)
         return [lengths.sum(), sum(longest), (lengths**2).sum() ** 0.5, lengths.sum() - ignored]
 
-    def random_ids(self, count: int, rng: random.Random) -> list[int]:
-        return rng.choices(range(3, self.config.vocab_size), k=count)
+    def random_text(self, rng: random.Random, length: int) -> list[int]:
+        """Token ids, as many as `length` times `--scale`."""
+        return rng.choices(range(3, self.config.vocab_size), k=self.scaled(length))
 
 
 def make_row(prompt: list[int], answer: list[int]) -> Row:
@@ -177,8 +181,8 @@ def make_row(prompt: list[int], answer: list[int]) -> Row:
     return {"input_ids": prompt + answer, "labels": [IGNORE_INDEX] * len(prompt) + answer}
 
 
-def count_tokens(samples: list[Row]) -> int:
-    return sum(len(x["input_ids"]) for x in samples)
+def lengths_of(samples: list[Row]) -> list[int]:
+    return [len(x["input_ids"]) for x in samples]
 
 
 def padded_batch(samples: list[Row]) -> dict[str, Tensor]:

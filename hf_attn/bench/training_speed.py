@@ -1,138 +1,84 @@
-"""Benchmarks of trainers: each runs one epoch of LoRA on the same samples."""
+"""Benchmarks of training: on chats, shared prefixes, episodes, experts, images and pairs."""
 
-import contextlib
-import gc
 import importlib.util
-import io
-import math
 import random
-import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, TrainingArguments
+from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer
 
-from hf_attn.attention.backends import common, flash
-from hf_attn.bench.measure import OwnTiming, Table, Work, add_memory, device_time, race
-from hf_attn.bench.setup import LOSS_TOLERANCES, Row, Setup, count_tokens, make_row, padded_batch
-from hf_attn.errors import InputError
+from hf_attn.bench.measure import Table, device_time
+from hf_attn.bench.operators import EXPERT_STACKS, bench_expert_layer, mixture_sizes
+from hf_attn.bench.setup import SMOLLM, Row, Setup, lengths_of, make_row
+from hf_attn.bench.trainer_race import (
+    WITHOUT_ONEDNN,
+    CommonArguments,
+    TrainerFactory,
+    best_stock_flash,
+    in_batches_of,
+    packed_trainer,
+    race_trainers,
+    stock_trainer,
+    trl_contenders,
+    trl_trainer,
+)
+from hf_attn.errors import InputError, as_input_error
 from hf_attn.layers.products import linear
 from hf_attn.loss.chunked import IGNORE_INDEX
-from hf_attn.packing.prefix_tree import sort_by_prefix
+from hf_attn.models.parts import model_parts
 from hf_attn.patches.apply import patch
-from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.objectives.preference import DPO
-from hf_attn.training.trainer import PackedTrainer
 
 SHARING = "hf_attn, share_prefixes"
-TURNS = 8
-EPISODE_TURNS, EPISODE_LAYERS = 32, 4  # Every fourth layer of Qwen3.5 has attention.
-
-CommonArguments = dict[str, Any]  # the training arguments that all contenders are given
-TrainerFactory = Callable[[Setup, CommonArguments], Trainer]
+LAYERS = 4  # of the random models. Every fourth layer of Qwen3.5 has attention.
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def bench_training(setup: Setup) -> Iterator[Table]:
-    """LoRA training against the best that Trainer and TRL can do, and against the floor."""
+    """Chats, against the best that Trainer and TRL can do, and against the floor."""
     samples = [{key: x[key] for key in ("input_ids", "labels")} for x in setup.typical_rows]
-    tokens = count_tokens(samples)
-    # With max_tokens, those that pack get forwards of that size too.
-    flat = round(setup.max_tokens * len(samples) / tokens) if setup.max_tokens else setup.batch_size
-    stock = partial(stock_trainer, samples)
+    lengths, stock = lengths_of(samples), partial(stock_trainer, samples)
     builders: dict[str, TrainerFactory] = {
         f"Trainer, padded, batch {setup.batch_size}": stock,
-        "Trainer, group_by_length": partial(stock, strategy="group_by_length"),
         "Trainer, batch_rebalance": partial(
             stock, strategy="batch_rebalance", size=max(1, setup.batch_size // 4)
         ),
-        "Trainer, one sample at a time": partial(stock, size=1),
-        "Trainer, flattening on SDPA": partial(stock, size=flat, flatten="sdpa"),
     }
-    if attention := best_stock_flash(setup.device):
-        builders["Trainer, flattening on flash-attn"] = partial(stock, size=flat, flatten=attention)
-    if importlib.util.find_spec("trl"):
-        builders["TRL, one sample at a time"] = partial(_trl_sft_trainer, samples, max_length=None)
-        shortest = 128 * math.ceil(max(len(x["labels"]) for x in samples) / 128)  # cuts nothing
-        for length in sorted({shortest, max(shortest, setup.max_tokens or 1024)}):
-            builders[f"TRL, packing to {length}"] = partial(
-                _trl_sft_trainer, samples, max_length=length
-            )
-    builders["hf_attn"] = partial(packed_trainer, samples)
-    builders["hf_attn, share_prefixes"] = partial(packed_trainer, samples, share_prefixes=True)
+    if flash := best_stock_flash(setup.device):
+        size = setup.max_tokens and round(setup.max_tokens * len(lengths) / sum(lengths))
+        builders["Trainer, flattening on flash-attn"] = partial(stock, size=size, flatten=flash)
+    # On SDPA, TRL pays for a mask over the whole pack, so short packs are its fastest.
+    builders |= trl_contenders(samples, None, setup.max_tokens or 1)
+    for name, share in (("hf_attn", False), (SHARING, True)):
+        ours = partial(packed_trainer, samples, share_prefixes=share)
+        builders |= {f"{name}, {WITHOUT_ONEDNN}": ours} if setup.device.type == "cpu" else {}
+        builders[name] = ours
 
-    rate = _best_rate(setup)
-    table = race_trainers("training", setup, builders, len(samples), tokens)
-    rate = max(rate, _best_rate(setup))
-    floor = _needed_operations(setup, samples) / rate
+    before = _product_rates(setup)
+    table = race_trainers(f"{Path(setup.model).name} on chats", setup, builders, lengths)
+    stock_rate, our_rate = map(max, before, _product_rates(setup))
+    operations, best_rate = needed_operations(setup, samples), max(stock_rate, our_rate)
     for name, row in table.rows.items():
-        row |= {} if "share_prefixes" in name else {"of floor": floor / row["seconds"]}
+        if not name.startswith(SHARING):  # which does with fewer products
+            rate = best_rate if name == "hf_attn" else stock_rate
+            row["of floor"] = operations / rate / row["seconds"]
     table.notes.append(
-        f"The floor is {floor:.3g} s: the needed products at this machine's best rate, "
-        f'{rate / 1e9:,.0f} GFLOP/s. So "of floor" is the model-FLOP utilisation.'
+        f"A floor is the time of the needed products, {operations / 1e9:,.0f} GFLOP, at the best "
+        f"rate measured here: {best_rate / 1e9:,.0f} GFLOP/s for hf_attn, and with torch's default "
+        f"library {stock_rate / 1e9:,.0f} for the other rows."
     )
-    yield table
+    yield replace(table, label="chats")
 
 
-def best_stock_flash(device: torch.device) -> str | None:
-    """The `attn_implementation` that gives transformers the flash kernel that hf_attn would use."""
-    if (card := common.capability(device)) is not None:
-        for build in flash.BUILDS:
-            if flash.why_unusable(build, card) is None:
-                return build.repository or f"flash_attention_{build.version}"
-    return None
-
-
-def stock_trainer(
-    samples: list[Row],
-    setup: Setup,
-    arguments: CommonArguments,
-    strategy: str = "sequential",  # They are drawn at random, in an order with typical padding.
-    size: int | None = None,
-    flatten: str | None = None,
-) -> Trainer:
-    """Trainer on padded batches of `size`, or on flattened ones with the attention `flatten`."""
-    arguments = in_batches_of(size or setup.batch_size, arguments)
-    args = TrainingArguments(**arguments, train_sampling_strategy=strategy)
-    collator = DataCollatorWithFlattening(return_flash_attn_kwargs=flatten != "sdpa")
-    return Trainer(
-        setup.with_lora(flatten or "sdpa"), args, collator if flatten else padded_batch, samples
-    )
-
-
-def _trl_sft_trainer(
-    samples: list[Row], setup: Setup, arguments: CommonArguments, max_length: int | None
-) -> Trainer:
-    from datasets import Dataset, disable_progress_bars
-    from trl import SFTConfig, SFTTrainer
-
-    disable_progress_bars()
-    rows = [
-        {
-            "input_ids": x["input_ids"],
-            "completion_mask": [int(y != IGNORE_INDEX) for y in x["labels"]],
-        }
-        for x in samples
-    ]
-    args = SFTConfig(
-        **in_batches_of(1, arguments),
-        packing=max_length is not None,
-        max_length=max_length,
-        completion_only_loss=True,
-        gradient_checkpointing=False,
-    )
-    model, data = setup.with_lora(), Dataset.from_list(rows)
-    return SFTTrainer(model, args, train_dataset=data, processing_class=setup.tokenizer)
-
-
-def _needed_operations(setup: Setup, samples: list[Row]) -> float:
+def needed_operations(setup: Setup, samples: list[Row]) -> float:
     """Frozen weights take part in two products, adapters and causal attention in three."""
-    model, config = setup.with_lora(), setup.config
+    model, config, lengths = setup.with_lora(), setup.config, lengths_of(samples)
     head = model.get_output_embeddings().weight.numel()
     layers = [x for name, x in model.named_parameters() if "layers" in name and x.ndim > 1]
     # Experts' weights are stacked, and a token meets only some of them.
@@ -141,144 +87,165 @@ def _needed_operations(setup: Setup, samples: list[Row]) -> float:
     targets = sum(label != IGNORE_INDEX for x in samples for label in x["labels"][1:])
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     width = config.num_hidden_layers * config.num_attention_heads * head_dim
-    attention = 3 * width * sum(len(x["labels"]) ** 2 for x in samples)
-    return float(2 * (token * count_tokens(samples) + 2 * head * targets + attention))
+    attention = 3 * width * sum(length**2 for length in lengths)
+    return float(2 * (token * sum(lengths) + 2 * head * targets + attention))
 
 
-def _best_rate(setup: Setup) -> float:
-    """Operations a second in the fastest of many large products, by any library that torch has."""
-    rates = []
-    for size in (1000, 2000) if setup.device.type == "cpu" else (4096, 8192):
-        x = torch.randn(size, size, dtype=setup.dtype, device=setup.device)
-        for product in (torch.mm, linear) * 5:
+def _product_rates(setup: Setup) -> list[float]:
+    """Operations a second in the fastest of many large products: torch's default, and ours."""
+    rates = [0.0, 0.0]
+    for size in ((1000, 2000) if setup.device.type == "cpu" else (4096, 8192)) * 4:
+        x = torch.randn(2 * [setup.scaled(size)], dtype=setup.dtype, device=setup.device)
+        for place, product in enumerate((torch.mm, linear)):
             start = device_time()
             product(x, x)
-            rates.append(2 * size**3 / (device_time() - start))
-    return max(rates)
+            rates[place] = max(rates[place], 2 * len(x) ** 3 / (device_time() - start))
+    return rates
 
 
 def bench_prefixes(setup: Setup) -> Iterator[Table]:
-    """`share_prefixes` against our own packing without it."""
-    rng, setup = random.Random(0), replace(setup, memory=False)
-
-    def text(length: int) -> list[int]:
-        return setup.random_ids(setup.scaled(length), rng)
-
-    prompt = text(1024)
-
-    def answers(count: int, length: int) -> tuple[str, list[Row]]:
-        title = f"{count} answers of {setup.scaled(length)} tokens to a prompt of {len(prompt):,}"
-        return title, [make_row(prompt, text(length)) for _ in range(count)]
-
+    """`share_prefixes` against our own packing without it. Generated samples get few layers."""
     if setup.data:
-        yield _race_sharing(setup, setup.data, setup.typical_rows, group_column=setup.group_column)
-    yield _race_sharing(setup, *answers(8, 64))
-    yield _race_sharing(setup, "nothing shared", [make_row(text(64), text(64)) for _ in range(16)])
+        samples, column = setup.typical_rows, setup.group_column
+        yield _race_sharing(setup.data, replace(setup, memory=False), samples, group_column=column)
+    thin, rng = setup.thinned(LAYERS), random.Random(0)
+    text = partial(thin.random_text, rng)
+    yield _race_sharing("nothing shared", thin, [make_row(text(64), text(64)) for _ in range(16)])
+    prompt = text(1024)
+    group = [make_row(prompt, text(32)) for _ in range(48)]
+    title = f"{LAYERS} layers on answers to one prompt of {len(prompt):,} tokens"
+    one_step = thin.using(thin.base, batch_size=len(group), max_tokens=2 * len(prompt))
+    yield _race_sharing(title, one_step, group, tokens_per_step=None)
 
-    # What train_on="each_turn" makes of a chat: earlier turns keep their answers alone.
-    history, turns = text(24), []
-    for _ in range(TURNS):
-        question, reasoning, answer = text(48), text(128), text(48)
-        turns.append(make_row(history + question, reasoning + answer))
-        history += question + answer
-    yield _race_sharing(
-        replace(setup, batch_size=TURNS), f"each of {TURNS} turns, with reasoning", turns
-    )
-
-    title, group = answers(48, 32)
-    limit = setup.max_tokens or 2 * len(prompt)
-    one_step = replace(setup, batch_size=len(group), max_tokens=limit)
-    yield _race_sharing(one_step, f"{title}, at max_tokens={limit}", group, tokens_per_step=None)
     for model_type in ("llama", "qwen3_5_text"):
-        yield _race_episode(setup, model_type)
+        thin, turns = _episode(setup, model_type, 32)
+        limit = setup.scaled(512)
+        builders = {"packing": partial(packed_trainer, turns), **trl_contenders(turns, None)}
+        builders[SHARING] = partial(packed_trainer, turns, share_prefixes=True, max_tokens=limit)
+        title = f"{LAYERS} layers of {model_type} on an episode, sharing at max_tokens={limit}"
+        yield race_trainers(title, thin, builders, lengths_of(turns), against="packing")
 
 
-def _race_episode(setup: Setup, model_type: str) -> Table:
-    """An agent's episode as one step. Without sharing, each of its samples runs whole."""
-    thin, rng = setup.thinned(EPISODE_LAYERS, model_type), random.Random(0)
+def _race_sharing(title: str, setup: Setup, samples: list[Row], **settings: Any) -> Table:
+    ours = partial(packed_trainer, samples, **settings)
+    builders = {"packing": ours, SHARING: partial(ours, share_prefixes=True)}
+    return race_trainers(title, setup, builders, lengths_of(samples))
 
-    def text(length: int) -> list[int]:
-        return thin.random_ids(setup.scaled(length), rng)
 
+def bench_episodes(setup: Setup) -> Iterator[Table]:
+    """An agent's episode against TRL, whose packing would gain nothing on samples this long."""
+    _require_trl()
+    thin, turns = _episode(setup, "llama", 16)
+    builders = trl_contenders(turns, None)
+    builders[SHARING] = partial(packed_trainer, turns, share_prefixes=True)
+    title = f"{LAYERS} random Llama layers on each turn of an episode with reasoning"
+    yield replace(race_trainers(title, thin, builders, lengths_of(turns)), label="episodes")
+
+
+def _episode(setup: Setup, model_type: str, count: int) -> tuple[Setup, list[Row]]:
+    """One step of what `train_on="each_turn"` makes of a chat: past turns lose their reasoning."""
+    thin = setup.thinned(LAYERS, model_type)
+    thin.batch_size, thin.max_tokens = count, None
+    text = partial(thin.random_text, random.Random(0))
     history, turns = text(512), []
-    for _ in range(EPISODE_TURNS):
+    for _ in range(count):
         question, reasoning, answer = text(48), text(64), text(16)
         turns.append(make_row(history + question, reasoning + answer))
         history += question + answer
-    thin.batch_size, thin.max_tokens, limit = len(turns), None, setup.scaled(512)
-    title = f"{len(turns)} turns, {EPISODE_LAYERS} layers of {model_type}, max_tokens={limit}"
-    rivals = {}
-    if importlib.util.find_spec("trl"):
-        rivals["TRL, one sample at a time"] = partial(_trl_sft_trainer, turns, max_length=None)
-    return _race_sharing(thin, title, turns, rivals, sharing_max_tokens=limit)
+    return thin, turns
 
 
-def _race_sharing(
-    setup: Setup,
-    title: str,
-    samples: list[Row],
-    rivals: Mapping[str, TrainerFactory] = {},
-    sharing_max_tokens: int | None = None,
-    **settings: object,
-) -> Table:
-    computed: dict[str, Counter[str]] = {}
+def bench_experts(setup: Setup) -> Iterator[Table]:
+    """LoRA on a mixture's attention and experts: one layer against peft, and chats against TRL."""
+    yield from bench_expert_layer(setup)
+    if not importlib.util.find_spec("trl"):
+        return
+    sizes = mixture_sizes(setup) | {"num_attention_heads": 8, "num_key_value_heads": 4}
+    thin = setup.thinned(LAYERS, "qwen3_moe", **sizes, router_aux_loss_coef=0.0)
+    thin.lora_targets = {"target_modules": r".*\.[qkvo]_proj", "target_parameters": EXPERT_STACKS}
 
-    def build(name: str, setup: Setup, arguments: CommonArguments) -> PackedTrainer:
-        share = name == SHARING
-        trainer: PackedTrainer = packed_trainer(
-            samples, setup, arguments, share_prefixes=share, **settings
-        )
-        if share and sharing_max_tokens:
-            trainer.args.max_tokens = sharing_max_tokens
-        counts = computed[name] = Counter(computed=0, previewed=0)
+    def fitted(ids: list[int]) -> list[int]:  # to the smaller vocabulary
+        return [x if x == IGNORE_INDEX else x % thin.config.vocab_size for x in ids]
 
-        def count(_: nn.Module, given: tuple[Tensor]) -> None:
-            counts["computed" if torch.is_grad_enabled() else "previewed"] += given[0].numel()
+    samples = [{key: fitted(x[key]) for key in ("input_ids", "labels")} for x in setup.typical_rows]
+    lengths = lengths_of(samples)
+    # peft copies all experts in each forward, so here TRL gains from long packs.
+    step = sum(lengths) * min(setup.batch_size, len(lengths)) // len(lengths)
+    builders = trl_contenders(samples, step // 2 + 1, step)
+    builders[SHARING] = partial(packed_trainer, samples, share_prefixes=True)
+    title = f"{LAYERS} random Qwen3-MoE layers of {sizes['num_experts']} experts on chats"
+    yield replace(race_trainers(title, thin, builders, lengths), label="experts")
 
-        trainer.model.get_input_embeddings().register_forward_pre_hook(count)
-        return trainer
 
-    builders = {name: partial(build, name) for name in ("packing", SHARING)}
-    tokens = count_tokens(samples)
-    table = race_trainers(title, setup, {**builders, **rivals}, len(samples), tokens)
-    for name in builders.keys() & table.rows.keys():
-        table.add(name, dict(computed[name]))
-    distinct = tokens - sort_by_prefix([np.array(row["input_ids"]) for row in samples])[1].sum()
-    table.notes.append(f"{distinct:,} tokens are distinct, which allows {tokens / distinct:.2f}x")
-    return table
+def bench_images(setup: Setup) -> Iterator[Table]:
+    """LoRA on the decoder of a model that sees, against TRL on the same files."""
+    from datasets import Dataset
+
+    from hf_attn.data.load import load_samples
+
+    _require_trl()
+    name = SMOLVLM if setup.model == SMOLLM else setup.model
+    with as_input_error(f"cannot load {name} with images", OSError, ValueError, ImportError):
+        processor = AutoProcessor.from_pretrained(name, do_image_splitting=False)
+        model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=setup.dtype)
+    decoder = {x for x in model_parts(model)[1].modules() if isinstance(x, torch.nn.Linear)}
+    targets = {"target_modules": [path for path, x in model.named_modules() if x in decoder]}
+    for pictures, questions, label in ((2, 1, "1 question"), (1, 5, "5 questions")):
+        with TemporaryDirectory() as folder:
+            chats = _chats_about_pictures(Path(folder), setup.scaled(pictures), questions)
+            rows = list(load_samples(Dataset.from_list(chats), processor, streaming=True))
+            for row in rows:  # TRL also learns what the template writes after the end of the turn.
+                first = next(n for n, label in enumerate(row["labels"]) if label != IGNORE_INDEX)
+                row["labels"] = row["labels"][:first] + row["input_ids"][first:]
+            builders: dict[str, TrainerFactory] = {
+                f"TRL, batch {size}": partial(trl_trainer, chats, size=size, processor=processor)
+                for size in (1, len(chats))
+            }
+            builders[SHARING] = partial(packed_trainer, rows, share_prefixes=True)
+            seeing = setup.using(model, batch_size=len(chats), lora_targets=targets)
+            title = f"{Path(name).name} on {label} about each image of one tile"
+            table = race_trainers(title, seeing, builders, lengths_of(rows))
+            yield replace(table, label=f"images, {label} each")
+
+
+def _chats_about_pictures(folder: Path, pictures: int, questions: int) -> list[Row]:
+    import PIL.Image
+
+    rng, chats = np.random.default_rng(0), []
+    for picture in range(pictures):
+        file = folder / f"{picture}.png"
+        PIL.Image.fromarray(rng.integers(0, 256, (512, 512, 3), np.uint8)).save(file)
+        for number in range(questions):
+            question = {"role": "user", "content": f"How many dots are in row {number}?"}
+            answer = {"role": "assistant", "content": f"There are {rng.integers(512)} of them."}
+            chats.append({"prompt": [question], "completion": [answer], "images": [str(file)]})
+    return chats
 
 
 def bench_dpo(setup: Setup) -> Iterator[Table]:
     """DPO against TRL's `DPOTrainer`, on the same tokens."""
-    from hf_attn.data.load import load_pairs  # Only a file needs the data libraries.
+    from hf_attn.data.load import load_pairs
 
+    _require_trl()
     if setup.data is None:
         raise InputError("the dpo benchmark needs --data with prompt, chosen and rejected")
     rows = list(load_pairs(setup.data, setup.tokenizer))
     pairs = random.Random(0).sample(rows, min(setup.samples, len(rows)))
+    trl, size = partial(_trl_dpo_trainer, pairs), setup.batch_size
     builders: dict[str, TrainerFactory] = {
-        f"TRL, {setup.batch_size} pairs a batch": partial(_trl_dpo_trainer, pairs),
-        "TRL, one pair at a time": partial(_trl_dpo_trainer, pairs, single=True),
-        "TRL with hf_attn.patch": partial(_trl_dpo_trainer, pairs, patched=True),
-        "hf_attn": partial(_packed_dpo_trainer, pairs),
+        f"TRL, {size} pairs a batch": partial(trl, size=size),
+        "TRL, one pair at a time": partial(trl, size=1),
+        "TRL with hf_attn.patch": partial(trl, size=size, patched=True),
+        "hf_attn": partial(
+            packed_trainer, pairs, objective=DPO(), share_prefixes=True, tokens_per_step=None
+        ),
     }
-    tokens = sum(len(pair[f"{side}_labels"]) for pair in pairs for side in DPO.sides)
-    yield race_trainers("DPO", setup, builders, len(pairs), tokens)
-
-
-def _packed_dpo_trainer(
-    pairs: list[Row], setup: Setup, arguments: CommonArguments
-) -> PackedTrainer:
-    args = PackedTrainingArguments(**arguments, max_tokens=setup.max_tokens, share_prefixes=True)
-    return PackedTrainer(setup.with_lora(), args, None, pairs, objective=DPO(beta=0.1))
+    lengths = [sum(len(pair[f"{side}_labels"]) for side in DPO.sides) for pair in pairs]
+    yield race_trainers(f"{Path(setup.model).name} on pairs, with DPO", setup, builders, lengths)
 
 
 def _trl_dpo_trainer(
-    pairs: list[Row],
-    setup: Setup,
-    arguments: CommonArguments,
-    single: bool = False,
-    patched: bool = False,
+    pairs: list[Row], setup: Setup, arguments: CommonArguments, size: int, patched: bool = False
 ) -> Trainer:
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
@@ -292,95 +259,13 @@ def _trl_dpo_trainer(
         start = min(pair[f"{side}_labels"].count(IGNORE_INDEX) for side in DPO.sides)
         answers = {f"{side}_ids": pair[f"{side}_input_ids"][start:] for side in DPO.sides}
         rows.append({"prompt_ids": pair["chosen_input_ids"][:start], **answers})
-    arguments = in_batches_of(1, arguments) if single else arguments
+    arguments = in_batches_of(size, arguments)
     args = DPOConfig(**arguments, max_length=None, gradient_checkpointing=False)
     model = patch(setup.with_lora(), share_prefixes=True) if patched else setup.with_lora()
     data = Dataset.from_list(rows)
     return WithReadyTokens(model, args=args, train_dataset=data, processing_class=setup.tokenizer)
 
 
-def packed_trainer(
-    samples: list[Row], setup: Setup, arguments: CommonArguments, **own: Any
-) -> PackedTrainer:
-    """Our trainer, with `own` as further arguments."""
-    if setup.max_tokens and "gradient_accumulation_steps" not in arguments:
-        own = {"tokens_per_step": int(0.95 * setup.max_tokens)} | own  # one forward a step
-    args = PackedTrainingArguments(**arguments, max_tokens=setup.max_tokens, **own)
-    return PackedTrainer(setup.with_lora(), args, train_dataset=samples)
-
-
-def in_batches_of(size: int, arguments: CommonArguments) -> CommonArguments:
-    """The arguments with this batch size, and accumulation that keeps the samples in a step."""
-    step = arguments["per_device_train_batch_size"] * arguments.get(
-        "gradient_accumulation_steps", 1
-    )
-    sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": -(-step // size)}
-    return arguments | sizes
-
-
-def race_trainers(
-    title: str, setup: Setup, builders: Mapping[str, TrainerFactory], samples: int, tokens: int
-) -> Table:
-    """Time one epoch of each trainer, once they are shown to agree.
-
-    The warm-up takes all the samples as one step, whose loss and gradient norm must be the same.
-    """
-    agreed, notes = {}, []
-    for name, build in builders.items():
-        steps = math.ceil(samples / setup.batch_size)
-        try:
-            log = _train_epoch(setup, build, gradient_accumulation_steps=steps, logging_steps=1)[1][
-                0
-            ]
-        except torch.OutOfMemoryError:
-            notes.append(f"{name} runs out of memory")
-            continue
-        agreed[name] = {"loss": log["loss"], "gradient norm": log["grad_norm"]}
-        for what, expected in next(iter(agreed.values())).items():
-            if not math.isclose(agreed[name][what], expected, rel_tol=LOSS_TOLERANCES[setup.dtype]):
-                raise SystemExit(f"{name} has a {what} of {agreed[name][what]}, not {expected}")
-    contenders = {name: partial(_prepare_epoch, setup, builders[name]) for name in agreed}
-    works = {name: prepare() for name, prepare in contenders.items()}
-    table = race(f"{title}: {samples} samples, {tokens:,} tokens", works, setup.rounds, warm=True)
-    for name, row in table.rows.items():
-        row |= {"tokens/s": tokens / row["seconds"], **agreed[name]}
-    table.notes += notes
-    return add_memory(table, contenders, setup.device) if setup.memory else table
-
-
-def _prepare_epoch(setup: Setup, build: TrainerFactory) -> Work:
-    setup.base  # noqa: B018 (loading is no part of the work)
-    return lambda: _train_epoch(setup, build)[0]
-
-
-def _train_epoch(
-    setup: Setup, build: TrainerFactory, **changes: object
-) -> tuple[OwnTiming, list[dict[str, float]]]:
-    """The time of one epoch, without building the trainer, and its log."""
-    marks = []
-
-    class Clock(TrainerCallback):
-        def on_train_begin(self, *_: object, **__: object) -> None:
-            marks.append(device_time())
-
-        on_epoch_end = on_train_begin
-
-    gc.collect()  # the last contender's optimizer
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        arguments = {
-            "output_dir": folder,
-            "per_device_train_batch_size": setup.batch_size,
-            "num_train_epochs": 1,
-            "learning_rate": 2e-4,
-            "use_cpu": setup.device.type == "cpu",
-            "bf16": setup.dtype == torch.bfloat16,
-            "fp16": setup.dtype == torch.float16,
-            "dataloader_pin_memory": setup.device.type == "cuda",
-            "save_strategy": "no",
-            "disable_tqdm": True,
-        }
-        trainer = build(setup, arguments | changes)
-        trainer.args._n_gpu = min(trainer.args.n_gpu, 1)
-        trainer.add_callback(Clock())
-        trainer.train()
-    return OwnTiming(marks[-1] - marks[0]), trainer.state.log_history
+def _require_trl() -> None:
+    if not importlib.util.find_spec("trl"):
+        raise InputError("this benchmark compares with TRL: pip install trl")

@@ -14,7 +14,7 @@ from huggingface_hub import constants
 from hf_attn import AttentionConfig, run_attention
 from hf_attn.attention import selection
 from hf_attn.attention.backends import flash
-from hf_attn.bench.training_speed import best_stock_flash
+from hf_attn.bench.trainer_race import best_stock_flash
 from hf_attn.checks.conformance import CASES, TOLERANCES, run_case
 from tests.attention.test_backends import CPU, PACK, doctor, kernel_used, qkv
 

@@ -12,8 +12,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from hf_attn import GridInfo, neighborhood_attention
-from hf_attn.bench import operators
-from hf_attn.bench.setup import Setup
 from hf_attn.checks.conformance import GridPack, dense_masks, masked_sdpa
 from hf_attn.grids import neighborhood, tiles
 from hf_attn.grids.info import Axis
@@ -258,12 +256,3 @@ def test_bad_calls_are_refused():
             neighborhood_attention(*arguments)
     with pytest.raises(AttributeError, match="immutable"):
         info.window = 3
-
-
-def test_the_benchmark_compares_results_before_timing(monkeypatch):
-    monkeypatch.setattr(operators, "GRIDS", [(8, 9), (7, 7)])
-    (table,) = operators.bench_grids(Setup(rounds=1, memory=False))
-    assert len(table.rows) == 3
-    monkeypatch.setattr(neighborhood, "_kind", lambda grid: "whole")
-    with pytest.raises(SystemExit, match="differs from masked SDPA"):
-        next(operators.bench_grids(Setup()))

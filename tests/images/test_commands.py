@@ -133,9 +133,9 @@ def test_a_processor_is_needed_only_for_images(command, tmp_path, monkeypatch, m
 
 
 def test_the_benchmark_agrees_with_trl(command):
-    flags = "--samples 5 --rounds 1 --no_memory --json"
+    flags = "--rounds 1 --json"
     tables = json.loads(command(f"bench images --model {checkpoint()} {flags}"))["tables"]
-    assert [len(table["rows"]) for table in tables] == [2, 2]
+    assert [len(table["rows"]) for table in tables] == [3, 3]
 
 
 def test_sharded_ranks_take_the_exact_step_when_one_has_no_image(tmp_path):

@@ -12,14 +12,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hf_attn.bench.measure import device_time
-from hf_attn.bench.setup import Setup, count_tokens
-from hf_attn.bench.training_speed import (
+from hf_attn.bench.setup import Setup, lengths_of
+from hf_attn.bench.trainer_race import (
     TrainerFactory,
     best_stock_flash,
     packed_trainer,
     race_trainers,
     stock_trainer,
 )
+from hf_attn.bench.training_speed import needed_operations
 from hf_attn.cli import bench
 from tools import workloads
 from tools.gpu_check import Figures
@@ -44,14 +45,14 @@ def training_speed(device: torch.device, *, compiled: bool = False, **sizes: Any
         for kernel, size in rivals
     }
     builders["hf_attn"] = partial(packed_trainer, samples, torch_compile=compiled)
-    table = race_trainers("training", setup, builders, len(samples), count_tokens(samples))
+    table = race_trainers("training", setup, builders, lengths_of(samples))
     print(table)
     rates = {name: row["tokens/s"] for name, row in table.rows.items()}
-    ours = rates.pop("hf_attn")
+    ours, seconds = rates.pop("hf_attn"), table.rows["hf_attn"]["seconds"]
     return {
         "tokens a second": {"hf_attn": ours, **rates},
         "speedup over the best rival": ours / max(rates.values()),
-        "share of an H100's peak": 4 * setup.base.num_parameters() * ours / H100_PEAK_FLOPS,
+        "share of an H100's peak": needed_operations(setup, samples) / seconds / H100_PEAK_FLOPS,
     }
 
 
