@@ -149,4 +149,5 @@ def _run_rank(rank: int, setup: Setup, store: str, results: "SimpleQueue[Table]"
     require_agreement("the gradient norm of the slices", abs(sliced / whole - 1), setup.tolerance)
     if rank == 0:
         results.put(table)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads may abort a Python that ends just after a collective.

@@ -139,7 +139,7 @@ def plot(tables: list[Table], conditions: str, file: Path) -> None:
         raise InputError("these benchmarks have no speedups to plot")
     labels = [x.label or x.title.partition(":")[0] for x in races]
     rows = [[row for row in x.rows.values() if "speedup" in row][-1] for x in races]
-    rival = "TRL's fastest" if all(x.baseline.startswith("TRL") for x in races) else "the baseline"
+    rival = "TRL's best" if all(x.baseline.startswith("TRL") for x in races) else "the baseline"
     caption = [f"{x.title}. Against {x.baseline}." for x in races] + [conditions]
 
     figure = Figure(figsize=(8, 1.2 + 0.55 * len(races)), layout="constrained")

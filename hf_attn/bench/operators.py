@@ -52,7 +52,7 @@ def bench_attention(setup: Setup) -> Iterator[Table]:
     rng = random.Random(0)
     # Several packs, since one's time depends on whether it drew the longest sample.
     workloads = {
-        setup.data or "generated chats": (lengths_of(setup.rows), 32 if setup.data else 4),
+        setup.source: (lengths_of(setup.rows), 32 if setup.data else 4),
         "4 to 24 tokens": ([rng.randint(4, 24) for _ in range(tokens)], 1),
     }
     for name, (lengths, count) in workloads.items():

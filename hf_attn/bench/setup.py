@@ -6,6 +6,7 @@ import warnings
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,10 @@ class Setup:
     def scaled(self, size: int) -> int:
         """A generated size, times `--scale`."""
         return max(1, round(size * self.scale))
+
+    @property
+    def source(self) -> str:
+        return Path(self.data).stem if self.data else "generated chats"
 
     @property
     def dtype(self) -> torch.dtype:

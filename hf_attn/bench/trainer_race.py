@@ -57,7 +57,7 @@ def race_trainers(
             require_agreement(f"the {what} of {name}", error, setup.tolerance)
     contenders = {name: partial(_prepare_epoch, setup, name, builders[name]) for name in agreed}
     works = {name: prepare() for name, prepare in contenders.items()}
-    title = f"{title}: {len(lengths)} samples, {sum(lengths):,} tokens"
+    title = f"{title}: LoRA, {len(lengths)} samples, {sum(lengths):,} tokens"
     table = race(title, works, setup.rounds, warm=True, against=against)
     for name, row in table.rows.items():
         row |= {"tokens/s": sum(lengths) / row["seconds"], **agreed[name]}
@@ -85,7 +85,8 @@ def _epoch(
 
         on_epoch_end = on_train_begin
 
-    gc.collect()  # the last contender's optimizer
+    if setup.device.type == "cuda":
+        gc.collect()  # The last contender's optimizer would count as taken memory.
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(io.StringIO()),

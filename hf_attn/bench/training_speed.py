@@ -61,7 +61,7 @@ def bench_training(setup: Setup) -> Iterator[Table]:
         builders[name] = ours
 
     before = _product_rates(setup)
-    table = race_trainers(f"{Path(setup.model).name} on chats", setup, builders, lengths)
+    table = race_trainers(f"{Path(setup.model).name} on {setup.source}", setup, builders, lengths)
     stock_rate, our_rate = map(max, before, _product_rates(setup))
     operations, best_rate = needed_operations(setup, samples), max(stock_rate, our_rate)
     for name, row in table.rows.items():
@@ -106,8 +106,8 @@ def _product_rates(setup: Setup) -> list[float]:
 def bench_prefixes(setup: Setup) -> Iterator[Table]:
     """`share_prefixes` against our own packing without it. Generated samples get few layers."""
     if setup.data:
-        samples, column = setup.typical_rows, setup.group_column
-        yield _race_sharing(setup.data, replace(setup, memory=False), samples, group_column=column)
+        whole, column = replace(setup, memory=False), setup.group_column
+        yield _race_sharing(setup.source, whole, setup.typical_rows, group_column=column)
     thin, rng = setup.thinned(LAYERS), random.Random(0)
     text = partial(thin.random_text, rng)
     yield _race_sharing("nothing shared", thin, [make_row(text(64), text(64)) for _ in range(16)])
@@ -173,7 +173,7 @@ def bench_experts(setup: Setup) -> Iterator[Table]:
     step = sum(lengths) * min(setup.batch_size, len(lengths)) // len(lengths)
     builders = trl_contenders(samples, step // 2 + 1, step)
     builders[SHARING] = partial(packed_trainer, samples, share_prefixes=True)
-    title = f"{LAYERS} random Qwen3-MoE layers of {sizes['num_experts']} experts on chats"
+    title = f"{LAYERS} random Qwen3-MoE layers of {sizes['num_experts']} experts on {setup.source}"
     yield replace(race_trainers(title, thin, builders, lengths), label="experts")
 
 
@@ -241,7 +241,8 @@ def bench_dpo(setup: Setup) -> Iterator[Table]:
         ),
     }
     lengths = [sum(len(pair[f"{side}_labels"]) for side in DPO.sides) for pair in pairs]
-    yield race_trainers(f"{Path(setup.model).name} on pairs, with DPO", setup, builders, lengths)
+    title = f"DPO of {Path(setup.model).name} on {setup.source}"
+    yield race_trainers(title, setup, builders, lengths)
 
 
 def _trl_dpo_trainer(
