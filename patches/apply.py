@@ -21,9 +21,8 @@ from hf_attn.errors import UnsupportedError
 from hf_attn.integration.entry import STATE, attach, detach, patch_options, state_of
 from hf_attn.integration.layout import NAME
 from hf_attn.integration.unpadding import PatchOptions
-from hf_attn.layers.offload import HostOffload
-from hf_attn.layers.products import compute_dtype
-from hf_attn.layers.recompute import TILE_TOKENS
+from hf_attn.layers.linear import compute_dtype
+from hf_attn.layers.saved_tensors import TILE_TOKENS, HostOffload
 from hf_attn.models.capabilities import capabilities
 from hf_attn.models.parts import model_parts, text_backbones, vision_tower
 from hf_attn.parallel.ranks import fsdp_units

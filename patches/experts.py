@@ -1,4 +1,4 @@
-"""Running a mixture's experts through `hf_attn.layers.experts`, with peft's adapters.
+"""Running a mixture's experts through `hf_attn.layers.mixture`, with peft's adapters.
 
 peft wraps the experts once for each stack that it adapts. In every forward, each wrapper folds its
 update into a copy of the whole stack. A rewritten wrapper only passes the call on, and our function
@@ -19,13 +19,12 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_attn.errors import UnsupportedError
-from hf_attn.layers.experts import Stack, mix_experts
-from hf_attn.layers.products import compute_dtype, has_hooks
-from hf_attn.layers.projection import Adapter
+from hf_attn.layers.linear import Adapter, compute_dtype, has_hooks
+from hf_attn.layers.mixture import Stack, mix_experts
 from hf_attn.models.parts import PLAIN_DTYPES, uses_experts_interface
 from hf_attn.patches import forwards
 from hf_attn.patches.forwards import forward_of, is_like, origin
-from hf_attn.patches.projections import is_plain
+from hf_attn.patches.lean_layers import is_plain
 
 IMPLEMENTATION = "hf_attn_routed"
 LINK = "_hf_attn_link"  # on the experts: their `Link`

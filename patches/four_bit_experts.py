@@ -15,7 +15,7 @@ from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizers_utils import get_module_from_name
 from transformers.utils.quantization_config import QuantizationMethod
 
-from hf_attn.layers.four_bits import BLOCK, FourBitStack
+from hf_attn.layers.mixture import BLOCK, FourBitStack
 from hf_attn.models.parts import model_parts
 from hf_attn.patches import experts
 

@@ -8,22 +8,26 @@ follows from the token count and one limit, so a checkpointed layer decides the 
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from hf_attn.integration.layout import NAME
-from hf_attn.layers.norm import rms_norm
-from hf_attn.layers.products import has_hooks
-from hf_attn.layers.recompute import in_tiles, recomputed
-from hf_attn.layers.rotary import rotate
-from hf_attn.layers.swiglu import swiglu
-from hf_attn.patches import forwards, projections
+from hf_attn.layers.elementwise import rms_norm, rotate, swiglu
+from hf_attn.layers.linear import (
+    Adapter,
+    Projection,
+    compute_dtype,
+    has_hooks,
+    linear_is_stock,
+    project,
+)
+from hf_attn.layers.saved_tensors import in_tiles, recomputed
+from hf_attn.patches import forwards
 from hf_attn.patches.forwards import forward_of, is_like, origin, undecorated
-from hf_attn.patches.projections import call_all, is_plain, sole_input
 
 Gating = Callable[[Tensor, Tensor], Tensor]
 Norm = Callable[[Tensor], Tensor]
@@ -48,13 +52,21 @@ LIGER_KERNELS = {
 }
 # Their modules treat each token by itself.
 TOKENWISE = ("torch.nn.", "transformers.", "peft.tuners.lora.", "bitsandbytes.", "liger_kernel.")
+LINEAR = "torch.nn.modules.linear:Linear.forward"
+DROPOUT = "torch.nn.modules.dropout:Dropout.forward"
+IDENTITY = "torch.nn.modules.linear:Identity.forward"
+LORA = (
+    "peft.tuners.lora.layer:Linear.forward",
+    "peft.tuners.lora.bnb:Linear4bit.forward",
+    "peft.tuners.lora.bnb:Linear8bitLt.forward",
+)
 
 
 def rewrite(parent: nn.Module) -> None:
     """Give every module in `parent` that we recognise its lean forward. Twice is as once."""
     for module in parent.children():
-        if projections.is_projection(module):
-            forwards.replace(module, "forward", projections.forward)
+        if _is_projection(module):
+            forwards.replace(module, "forward", _projection_forward)
         elif is_norm(module):
             forwards.replace(module, "forward", _norm_forward)
         else:
@@ -103,7 +115,7 @@ def _attention_forward(
     # [B, T, heads, D] throughout. The head count is left open: tensor parallelism divides it.
     q, k, v = (
         x.unflatten(-1, (-1, module.head_dim))
-        for x in call_all([module.q_proj, module.k_proj, module.v_proj], hidden)
+        for x in _call_all([module.q_proj, module.k_proj, module.v_proj], hidden)
     )
     if is_like(method, WITH_HEAD_NORMS):
         q, k = module.q_norm(q), module.k_norm(k)
@@ -116,7 +128,7 @@ def _attention_forward(
         scaling=module.scaling,
         **kwargs,
     )
-    return call_all([module.o_proj], out.flatten(2))[0], weights
+    return _call_all([module.o_proj], out.flatten(2))[0], weights
 
 
 def _to_compile(module: nn.Module, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -179,7 +191,7 @@ def is_mlp(module: nn.Module) -> bool:
 
 def _mlp_forward(mlp: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """It keeps only the two inner projections for backward."""
-    x = None if torch.compiler.is_compiling() else sole_input(args, kwargs)
+    x = None if torch.compiler.is_compiling() else _sole_input(args, kwargs)
     if x is None or (gating := _gating(mlp, x)) is None:
         return original(*args, **kwargs)
     compute = partial(_gated_mlp, mlp, gating)
@@ -187,8 +199,8 @@ def _mlp_forward(mlp: nn.Module, original: Callable[..., Any], /, *args: Any, **
 
 
 def _gated_mlp(mlp: Any, gating: Gating, x: Tensor) -> Tensor:
-    gate, up = call_all([mlp.gate_proj, mlp.up_proj], x)
-    return call_all([mlp.down_proj], gating(gate, up))[0]
+    gate, up = _call_all([mlp.gate_proj, mlp.up_proj], x)
+    return _call_all([mlp.down_proj], gating(gate, up))[0]
 
 
 def _gating(mlp: Any, x: Tensor) -> Gating | None:
@@ -231,7 +243,7 @@ def is_norm(module: nn.Module) -> bool:
 
 def _norm_forward(norm: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """It keeps only its input. Someone else's kernel still runs, and once more in backward."""
-    x = None if torch.compiler.is_compiling() else sole_input(args, kwargs)
+    x = None if torch.compiler.is_compiling() else _sole_input(args, kwargs)
     method = None if x is None else forward_of(norm, x.device)
     if x is None or method is None or type(getattr(norm, "weight", None)) is not nn.Parameter:
         return original(*args, **kwargs)
@@ -256,3 +268,97 @@ def _fused_norm(norm: Any, method: Callable[..., Any]) -> Norm | None:
 def _zero_centered(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Gemma's and Qwen3.5's form. Half precision would round a small weight away in the sum."""
     return rms_norm(x, weight.float() + 1, eps).to(x.dtype)
+
+
+# Linear layers and peft's LoRA layers
+#
+# Anything else is called as it is: DoRA and other variants, two active adapters, an adapter with a
+# bias, and an adapter that is hooked or sharded. A base layer that is quantised, hooked or sharded
+# computes its own product, and only its adapter takes the lean path.
+
+
+def _is_projection(module: nn.Module) -> bool:
+    return origin(forward_of(module)) in (LINEAR, *LORA)
+
+
+def _projection_forward(
+    module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """The rewritten forward of one projection, for callers that are not rewritten themselves."""
+    x = _sole_input(args, kwargs)
+    if x is None or (projection := _read_projection(module, x)) is None:
+        return original(*args, **kwargs)
+    return project(x, [projection], compute_dtype(x))[0]
+
+
+def _call_all(modules: Sequence[nn.Module], x: Tensor) -> list[Tensor]:
+    """Each module's result for x, in one step if all are plain."""
+    found = [None if has_hooks(module) else _read_projection(module, x) for module in modules]
+    plain = [projection for projection in found if projection is not None]
+    if len(plain) < len(modules):
+        return [module(x) for module in modules]
+    return project(x, plain, compute_dtype(x))
+
+
+def _sole_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """A call's only argument if it is a plain tensor, unless it is one step of decoding."""
+    if kwargs or len(args) != 1 or not is_plain(args[0]) or args[0].ndim < 2:
+        return None
+    return None if args[0].ndim == 3 and args[0].shape[1] == 1 else args[0]
+
+
+def is_plain(x: object) -> TypeGuard[Tensor]:
+    """A subclass has ops of its own, and `torch.func` cannot transform our autograd steps."""
+    if type(x) is not Tensor:
+        return False
+    return torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active()
+
+
+def _read_projection(module: Any, x: Tensor) -> Projection | None:
+    """What the module computes, or None if it must be called."""
+    if type(x) is not Tensor:
+        return None
+    if origin(forward_of(module, x.device)) not in LORA:
+        return _read_linear(module, x)
+    names = [name for name in module.active_adapters if name in module.lora_A]
+    if module.merged or len(names) > 1:
+        return None
+    base = None if has_hooks(module.base_layer) else _read_linear(module.base_layer, x)
+    if module.disable_adapters or not names:
+        return base
+    if (adapter := _read_adapter(module, names[0], x)) is None:
+        return None
+    return (base or Projection(module.base_layer))._replace(adapter=adapter)
+
+
+def _read_linear(module: Any, x: Tensor) -> Projection | None:
+    if not _is_plain_linear(module, x):
+        return None
+    dtype = compute_dtype(x)
+    bias = None if module.bias is None else module.bias.to(dtype)
+    return Projection(module.weight.to(dtype), bias)
+
+
+def _read_adapter(module: Any, name: str, x: Tensor) -> Adapter | None:
+    down, up, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
+    scale, kind = module.scaling[name], origin(forward_of(dropout, x.device))
+    if name in module.lora_variant or isinstance(scale, Tensor) or kind not in (DROPOUT, IDENTITY):
+        return None
+    rate = dropout.p if kind == DROPOUT and dropout.training else 0.0
+    plain = all(_is_plain_linear(part, x) and part.bias is None for part in (down, up))
+    if not plain or rate == 1 or any(map(has_hooks, (down, up, dropout))):
+        return None
+    dtype = compute_dtype(x)
+    return Adapter(down.weight.to(dtype), up.weight.to(dtype), scale, rate)
+
+
+def _is_plain_linear(module: nn.Module, x: Tensor) -> bool:
+    """Whether it is one product with a whole weight, on x's device and in x's dtype."""
+    return (
+        type(module) is nn.Linear
+        and origin(forward_of(module, x.device)) == LINEAR
+        and linear_is_stock()
+        and type(module.weight) is nn.Parameter
+        and module.weight.device == x.device
+        and compute_dtype(module.weight) == compute_dtype(x)
+    )

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_attn.layers.experts import ALIGNMENT
+from hf_attn.layers.mixture import ALIGNMENT
 from hf_attn.models.parts import model_parts, spread_over
 from hf_attn.models.widths import layer_widths
 from hf_attn.parallel.ranks import is_sharded

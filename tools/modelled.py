@@ -46,7 +46,7 @@ def loss_figures(shape: ModelShape, *, trained: bool, compiled: bool) -> Figures
     """The floor is one product for the logits, and one for each gradient."""
     # A short last chunk gets a graph of its own, because a graph's bytes are counted for one size.
     with (
-        mock.patch("hf_attn.loss.linear.has_triton", return_value=True),
+        mock.patch("hf_attn.loss.chunked.has_triton", return_value=True),
         mock.patch("torch._dynamo.maybe_mark_dynamic"),
         mock.patch("torch._dynamo.config.automatic_dynamic_shapes", False),
     ):

@@ -29,7 +29,7 @@ from hf_attn.bench.trainer_race import (
     trl_trainer,
 )
 from hf_attn.errors import InputError, as_input_error
-from hf_attn.layers.products import linear
+from hf_attn.layers.linear import linear
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.models.parts import model_parts
 from hf_attn.patches.apply import patch

@@ -90,12 +90,15 @@ class LayerCompiler(TrainerCallback):
 
     @contextmanager
     def applied_to(self, model: nn.Module) -> Iterator[None]:
-        # The chunked loss fuses its softmax if the head is compiled.
-        parts = [*decoder_layers(model), model_parts(model)[0].get_output_embeddings()]
-        modules: list[Any] = [x for x in parts if x is not None and x._compiled_call_impl is None]
+        modules: list[Any] = [x for x in decoder_layers(model) if x._compiled_call_impl is None]
         for module in modules:
             module.compile(backend=self.compile_graph, dynamic=True)
             module._compiled_call_impl = partial(self._call, module, module._compiled_call_impl)
+        # The chunked loss fuses its softmax if the head counts as compiled. It needs no graph.
+        head = model_parts(model)[0].get_output_embeddings()
+        if head is not None and head._compiled_call_impl is None:
+            head._compiled_call_impl = head._call_impl
+            modules.append(head)
         try:
             # With duck shapes, a pack as long as the model is wide compiles for that length only.
             with (

@@ -8,7 +8,7 @@ from transformers import BitsAndBytesConfig
 
 from hf_attn import patch, unpatch
 from hf_attn.cli.main import main
-from hf_attn.layers import experts, four_bits
+from hf_attn.layers import mixture as layer
 from hf_attn.patches.four_bit_experts import with_experts
 from tests.experts.support import lora_on_experts, mixture
 from tests.layers.common import assert_agree
@@ -40,11 +40,11 @@ if __name__ == "__main__":
     for family in ("qwen3_moe", "llama4_text"):
         assert_exact(family)
     with (  # as on a GPU, which dequantises whole stacks
-        mock.patch.object(experts, "_has_grouped_kernel", return_value=True),
-        mock.patch.object(four_bits, "MOST_AT_ONCE", 3000),
+        mock.patch.object(layer, "_has_grouped_kernel", return_value=True),
+        mock.patch.object(layer, "MOST_AT_ONCE", 3000),
     ):
         assert_exact("gpt_oss")
-    with mock.patch.object(four_bits.FourBitStack, "of", wraps=four_bits.FourBitStack.of) as made:
+    with mock.patch.object(layer.FourBitStack, "of", wraps=layer.FourBitStack.of) as made:
         for flag in ("false", "true"):
             flags = ["--output_dir", flag, "--quantise_experts", flag, *sys.argv[1:]]
             assert main(["train", "qlora", *flags]) == 0

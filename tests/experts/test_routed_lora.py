@@ -12,8 +12,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_expe
 
 from hf_attn import PackingCollator, patch, unpatch
 from hf_attn.checks.conformance import TOLERANCES
-from hf_attn.layers import experts as layer
-from hf_attn.layers.projection import Adapter
+from hf_attn.layers import mixture as layer
+from hf_attn.layers.linear import Adapter
 from hf_attn.training.compile import LayerCompiler
 from tests.experts.support import STACKS, lora_on_experts, mixture
 from tests.helpers import assert_same, assert_same_gradients, labelled, random_samples, tensor_sizes

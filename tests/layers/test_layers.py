@@ -6,8 +6,8 @@ from peft import LoraConfig, get_peft_model
 
 from hf_attn import patch
 from hf_attn.checks.tiny import random_model
-from hf_attn.layers import products
-from hf_attn.patches import projections
+from hf_attn.layers import linear
+from hf_attn.patches import lean_layers
 from tests.helpers import tiny_config
 from tests.layers.common import BATCH, assert_agree
 
@@ -41,8 +41,8 @@ def pair(adapter="plain", **settings):
 def test_gradients_equal_the_stock_layers(adapter, onednn, monkeypatch):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(products, "SMALLEST", 1)
-    monkeypatch.setattr(products, "_is_amd", lambda: onednn)
+    monkeypatch.setattr(linear, "SMALLEST", 1)
+    monkeypatch.setattr(linear, "_is_amd_with_avx512", lambda: onednn)
     assert_agree(*pair(adapter))
 
 
@@ -72,8 +72,8 @@ def test_whatever_changes_a_projection_is_honoured(change):
 def test_bf16_weights_under_an_fp32_adapter(autocast, fused, monkeypatch):
     """Without autocast peft computes the update in fp32, which only its own layer does."""
     (model, stock), exact, calls = pair(), pair()[1], []
-    project = projections.project
-    monkeypatch.setattr(projections, "project", lambda *x: calls.extend(x[1]) or project(*x))
+    project = lean_layers.project
+    monkeypatch.setattr(lean_layers, "project", lambda *x: calls.extend(x[1]) or project(*x))
     gradients = []
     for each in (model, stock, exact):
         for weight in each.parameters():

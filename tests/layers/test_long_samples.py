@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_attn import patch, unpatch
-from hf_attn.layers import recompute
+from hf_attn.layers import saved_tensors
 from hf_attn.patches.lean_layers import offload_above
 from tests.helpers import assert_same, assert_same_gradients, labelled, random_samples, tensor_sizes
 from tests.layers.common import loaded, saved, with_lora
@@ -15,7 +15,7 @@ BATCH = labelled(random_samples([19, 6]))
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(recompute, "TILE_TOKENS", TILE)
+    monkeypatch.setattr(saved_tensors, "TILE_TOKENS", TILE)
 
 
 def long(model, reentrant=False):

@@ -7,12 +7,10 @@ import torch
 import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import rotate_half
 
-from hf_attn.layers import recompute
-from hf_attn.layers.norm import rms_norm
-from hf_attn.layers.projection import Adapter, Projection, project
-from hf_attn.layers.recompute import in_tiles, recomputed
-from hf_attn.layers.rotary import rotate
-from hf_attn.layers.swiglu import swiglu
+from hf_attn.layers import saved_tensors
+from hf_attn.layers.elementwise import rms_norm, rotate, swiglu
+from hf_attn.layers.linear import Adapter, Projection, project
+from hf_attn.layers.saved_tensors import in_tiles, recomputed
 
 
 def assert_same_results(ours, theirs, leaves):
@@ -108,7 +106,7 @@ def test_the_rotation_with_tables_whose_halves_differ():
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 8), (1, 9), (3, 5), (6, 2)])
 def test_tiles_of_any_size(shape, monkeypatch):
-    monkeypatch.setattr(recompute, "TILE_TOKENS", 4)
+    monkeypatch.setattr(saved_tensors, "TILE_TOKENS", 4)
     layer = torch.nn.Linear(3, 2, dtype=torch.float64)
     x = torch.randn(*shape, 3, dtype=torch.float64, requires_grad=True)
     assert_same_results(lambda: [in_tiles(layer, x)], lambda: [layer(x)], [x, layer.weight])

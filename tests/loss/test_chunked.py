@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from hf_attn.loss import chunked, softmax
+from hf_attn.loss import chunked
 from hf_attn.loss.chunked import IGNORE_INDEX, Logits, summed_loss, token_losses
 from tests.helpers import assert_same, tensor_sizes
 
@@ -129,7 +129,10 @@ def test_a_new_number_of_targets_is_no_new_graph(kind, loss):
 def test_the_softmax_for_inductor_equals_the_uncompiled_one(softcap):
     scores, bias, labels = torch.randn(5, 9), torch.randn(9), torch.randint(9, (5, 1))
     arguments = bias, labels, 3.0, softcap, torch.float32, True
-    results = (way(scores.clone(), *arguments) for way in (softmax.for_inductor, softmax.in_place))
+    results = (
+        way(scores.clone(), *arguments)
+        for way in (chunked._softmax_for_inductor, chunked._softmax_in_place)
+    )
     for ours, theirs in zip(*results, strict=True):
         assert_same(ours, theirs, 1e-5)
 
@@ -143,5 +146,5 @@ def test_the_softmax_runs_uncompiled_with_a_warning_if_compiling_fails(monkeypat
     scores, labels = torch.randn(5, 9), torch.randint(9, (5, 1))
     expected = F.cross_entropy(scores, labels[:, 0], reduction="none")
     with pytest.warns(UserWarning, match="(?s)runs uncompiled.*no compiler"):
-        losses, _ = softmax._CompiledSoftmax()(scores, None, labels, 1.0, None, scores.dtype, True)
+        losses, _ = chunked._CompiledSoftmax()(scores, None, labels, 1.0, None, scores.dtype, True)
     assert_same(losses, expected, 1e-5)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hf_attn import PackedTrainer, PackingCollator, UnsupportedError, patch
-from hf_attn.layers import recompute
+from hf_attn.layers import saved_tensors
 from hf_attn.patches.lean_layers import offload_above
 from tests.helpers import (
     assert_same,
@@ -54,7 +54,7 @@ def test_an_adapter_that_mixes_tokens_takes_one_sample_and_no_padding(config, wr
     for batch in (one_padded, rows, *collated):
         with pytest.raises(UnsupportedError, match="one sample at a time"):
             model(**batch)
-    monkeypatch.setattr(recompute, "TILE_TOKENS", 4)  # Tiles would be mixed one by one.
+    monkeypatch.setattr(saved_tensors, "TILE_TOKENS", 4)  # Tiles would be mixed one by one.
     offload_above(model, 4)
     batch = labelled(SAMPLES[1:2])
     batch["labels"][0, :5] = -100

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch._inductor import compile_fx, config, ir, scheduler
 from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
 
 from tests.pretend_gpu.device import GPU
 from tools.roofline import PRODUCTS, Launch
@@ -71,7 +72,9 @@ def _launch_of(node):
             return None
         name = op._schema.name.removeprefix("aten::") if op else type(node.node).__name__
         if name in PRODUCTS:
-            flops, dtype = node.estimate_flops(), node.node.inputs[-1].get_dtype()
+            right = node.node.inputs[-1]
+            count = 2 * node.node.get_numel() * right.get_size()[-2]
+            flops, dtype = V.graph.sizevars.optimization_hint(count), right.get_dtype()
     moved = node.get_read_write_buffers_sizes()
     return Launch(name=name, bytes_moved=moved, flops=flops, dtype=dtype) if moved else None
 

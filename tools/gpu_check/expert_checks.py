@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from hf_attn import patch
 from hf_attn.checks.tiny import random_model, shrink
-from hf_attn.layers.four_bits import FourBitStack
+from hf_attn.layers.mixture import FourBitStack
 from hf_attn.training.compile import LayerCompiler
 from tools.gpu_check import Figures
 from tools.gpu_check.small_model import (

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import Qwen3MoeForCausalLM
 
 import hf_attn
-from hf_attn.layers.four_bits import BLOCK, SCALES_BLOCK, FourBitStack
+from hf_attn.layers.mixture import BLOCK, SCALES_BLOCK, FourBitStack
 from hf_attn.patches import experts
 from hf_attn.patches.memory_estimate import Estimate
 from hf_attn.runs.adapters import set_default_targets, set_dropout

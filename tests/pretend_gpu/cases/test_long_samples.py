@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_attn import PackingCollator, patch
-from hf_attn.layers import offload
+from hf_attn.layers import saved_tensors
 from hf_attn.patches.lean_layers import offload_above
 from hf_attn.patches.memory_estimate import Estimate, decoder_layers
 from tests.helpers import assert_same, assert_same_gradients, random_samples
@@ -99,7 +99,7 @@ def test_a_sample_too_long_for_checkpointing_takes_under_120_kib_a_token_by_itse
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_offloading_changes_no_result(reentrant, tmp_path, monkeypatch):
-    monkeypatch.setattr(offload, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(saved_tensors, "PIECE_BYTES", 1000)
     saved(tmp_path, num_hidden_layers=3)
     model, stock = patch(with_lora(loaded(tmp_path))).cuda(), with_lora(loaded(tmp_path))
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})

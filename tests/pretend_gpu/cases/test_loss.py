@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hf_attn.loss import chunked, linear, softmax
+from hf_attn.loss import chunked
 from hf_attn.loss.chunked import GPU_SHARE, Logits, summed_loss, token_losses
 from tests.pretend_gpu.device import GPU, H100, T4
 
@@ -57,9 +57,11 @@ def test_half_precision_is_as_close_to_fp32_as_stock_is(half, loss, compiled, mo
     head = nn.Linear(16, 50).to(half).float().cuda()
     hidden, targets = torch.randn(500, 16).to(half).float().cuda(), torch.randint(50, (500,)).cuda()
     leaves, fused_chunks = [hidden.requires_grad_(), head.weight], []
-    monkeypatch.setattr(linear, "has_triton", lambda: True)
+    monkeypatch.setattr(chunked, "has_triton", lambda: True)
     monkeypatch.setattr(
-        softmax.compiled, "function", lambda *a: fused_chunks.append(1) or softmax.for_inductor(*a)
+        chunked._compiled_softmax,
+        "function",
+        lambda *a: fused_chunks.append(1) or chunked._softmax_for_inductor(*a),
     )
 
     def stock():

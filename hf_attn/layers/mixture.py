@@ -6,6 +6,7 @@ backward, but computed again.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -15,11 +16,89 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_attn.attention.first_order import first_order_only
-from hf_attn.layers.four_bits import FourBitStack
-from hf_attn.layers.projection import Adapter
-from hf_attn.layers.recompute import recomputed, recomputer
+from hf_attn.layers.linear import Adapter
+from hf_attn.layers.saved_tensors import recomputed, recomputer
 
+BLOCK, SCALES_BLOCK = 64, 256  # bitsandbytes scales so many weights together, and so many scales
+MOST_AT_ONCE = 2**30  # weights. Its kernels count them in 32 bits.
 ALIGNMENT = 16  # bytes. torch's grouped product takes only rows that are a multiple of this.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FourBitStack:
+    """NF4 weights with double quantisation. It can be read like the tensor that it stands for.
+
+    Attributes:
+        packed: Two weights in each byte. This and the scales have a row for each expert.
+        scale_codes: For each block of weights, the place of its scale in `scale_table`.
+        scale_factors, scale_offsets: What turns the table's values into the scales.
+        stored_shape: That of the tensor, which `is_transposed` leaves as it was.
+    """
+
+    packed: Tensor
+    scale_codes: Tensor
+    scale_table: Tensor
+    scale_factors: Tensor
+    scale_offsets: Tensor
+    stored_shape: torch.Size
+    dtype: torch.dtype
+    is_transposed: bool = False
+
+    @classmethod
+    def of(cls, stack: Tensor) -> "FourBitStack":
+        """Each matrix of the stack must be a whole number of blocks."""
+        from bitsandbytes.functional import quantize_4bit
+
+        experts = [
+            quantize_4bit(
+                x.contiguous(), blocksize=BLOCK, compress_statistics=True, quant_type="nf4"
+            )
+            for x in stack
+        ]
+        packed, states = zip(*experts, strict=True)
+        return cls(
+            packed=torch.stack(packed).flatten(1),
+            scale_codes=torch.stack([state.absmax for state in states]),
+            scale_table=states[0].state2.code,
+            scale_factors=torch.stack([state.state2.absmax for state in states]),
+            scale_offsets=torch.stack([state.offset for state in states])[:, None],
+            stored_shape=stack.shape,
+            dtype=stack.dtype,
+        )
+
+    @property
+    def shape(self) -> torch.Size:
+        experts, rows, columns = self.stored_shape
+        return torch.Size([experts, columns, rows]) if self.is_transposed else self.stored_shape
+
+    @property
+    def mT(self) -> "FourBitStack":
+        return replace(self, is_transposed=not self.is_transposed)
+
+    def __getitem__(self, expert: int) -> Tensor:
+        return self._dequantised(slice(expert, expert + 1), self.dtype)[0]
+
+    def to(self, dtype: torch.dtype) -> Tensor:
+        """All experts, dequantised."""
+        step = max(1, MOST_AT_ONCE // self.stored_shape[1:].numel())
+        starts = range(0, len(self.packed), step)
+        parts = [self._dequantised(slice(start, start + step), dtype) for start in starts]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _dequantised(self, experts: slice, dtype: torch.dtype) -> Tensor:
+        from bitsandbytes.functional import QuantState, dequantize_4bit
+
+        packed, codes = self.packed[experts], self.scale_codes[experts]
+        factors = self.scale_factors[experts].repeat_interleave(SCALES_BLOCK, dim=1)
+        scales = self.scale_table[codes.int()] * factors[:, : codes.shape[1]]
+        scales = (scales + self.scale_offsets[experts]).flatten()
+        shape = torch.Size([len(scales), BLOCK])
+        state = QuantState(scales, shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
+        weights: Tensor = dequantize_4bit(packed.view(-1, 1), state)
+        weights = weights.view(-1, *self.stored_shape[1:])
+        return weights.mT if self.is_transposed else weights
+
+
 Weights = Tensor | FourBitStack
 
 
@@ -80,24 +159,19 @@ def mix_experts(
     """
     routing = Routing.of(chosen, up.weight.shape[0])
     weights = weights.flatten().gather(0, routing.order).to(x.dtype)[:, None]
-    inner = _project(_not_kept(partial(_Regroup.apply, routing, True), x), up, routing)
+    inner = _project(recomputed(partial(_Regroup.apply, routing, True), x), up, routing)
 
     def activate(inner: Tensor, factor: Tensor | None = None) -> Tensor:
         result = activation(inner).to(x.dtype)  # Autocast runs some activations in fp32.
         return result if factor is None else result * factor
 
     if down.bias is None and norm is None:  # Weighed this early, the results need not be kept.
-        rows = _project(_not_kept(activate, inner, weights), down, routing)
+        rows = _project(recomputed(activate, inner, weights), down, routing)
     else:
-        rows = _project(_not_kept(activate, inner), down, routing)
+        rows = _project(recomputed(activate, inner), down, routing)
         rows = weights * (rows if norm is None else norm(rows, routing.experts))
     mixed: Tensor = _Regroup.apply(routing, False, rows)
     return mixed
-
-
-def _not_kept(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """The compiler decides by itself what to compute again."""
-    return function(*inputs) if torch.compiler.is_compiling() else recomputed(function, *inputs)
 
 
 def _project(rows: Tensor, stack: Stack, routing: Routing) -> Tensor:
@@ -115,8 +189,7 @@ def _project(rows: Tensor, stack: Stack, routing: Routing) -> Tensor:
 
 
 def _grouped_linear(rows: Tensor, weight: Weights, routing: Routing) -> Tensor:
-    recompute = None if torch.compiler.is_compiling() else recomputer(rows)
-    out: Tensor = _GroupedLinear.apply(rows, weight, routing.ends, recompute)
+    out: Tensor = _GroupedLinear.apply(rows, weight, routing.ends, recomputer(rows))
     return out
 
 
