@@ -22,8 +22,8 @@ from urllib.parse import unquote, urlparse
 import transformers
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from hf_attn.data.chat.targets import Note, SampleText, TargetFinder
-from hf_attn.data.records import JsonObject, Report, cache_folder, is_blank, is_null, parsed
+from hf_attn.data.chat.targets import SampleText, TargetFinder
+from hf_attn.data.records import JsonObject, Record, Report, cache_folder, is_blank, is_null, parsed
 from hf_attn.data.shapes.columns import Columns
 from hf_attn.data.shapes.conversations import Conversation
 from hf_attn.data.shapes.messages import IMAGE_MARK, Message
@@ -108,10 +108,12 @@ class ImageReader:
         return TargetFinder(tokenizer, self.variables)
 
     def samples(
-        self, record: Conversation, folder: Path, train_on: str, report: Report, note: Note
+        self, chat: Conversation, column: list[Any], record: Record, train_on: str, report: Report
     ) -> list[SampleText]:
-        messages, images = self.read(record.messages, folder, report)
-        texts = self.finder.samples(record._replace(messages=messages), train_on, note)
+        """Those of a record's chat, with the images in its messages and in its `column`."""
+        messages, images = self.read(_with_images(chat.messages, column), record.folder, report)
+        note = partial(report.add, where=record.where)
+        texts = self.finder.samples(chat._replace(messages=messages, as_text=None), train_on, note)
         return [self.expanded(text, images) for text in texts]
 
     def read(
@@ -255,22 +257,9 @@ def check_none_is_meant(conversation: Conversation, record: JsonObject, columns:
         )
 
 
-def with_images(
-    conversation: Conversation, named_column: tuple[str, list[Any]], *, can_see: bool
-) -> Conversation | None:
-    """The column's images go into the empty parts, or to each `<image>`, or else at the start.
-
-    None if the conversation has no image at all.
-    """
-    messages, (name, column) = conversation.messages, named_column
-    if not (has_parts := any("images" in message for message in messages)) and not column:
-        return None
-    if not can_see:
-        raise InputError(
-            "images need a model that sees, and this one reads only text. Use another (in "
-            f"Python, pass its processor), or do without them: --columns {name}="
-        )
-    if not has_parts:
+def _with_images(messages: list[Message], column: list[Any]) -> list[Message]:
+    """The column's images go into the empty parts, or to each `<image>`, or else at the start."""
+    if not any("images" in message for message in messages):
         messages = _with_empty_parts(messages, len(column))
     empty = [x for message in messages for x in message.get("images", ()) if _held(x) is None]
     numbers = [part.get("index", n) for n, part in enumerate(empty)]
@@ -294,7 +283,7 @@ def with_images(
             images = [next(remaining) if _held(part) is None else part for part in parts]
             message = message | {"images": images}
         filled.append(message)
-    return conversation._replace(messages=filled, as_text=None)
+    return filled
 
 
 def _with_empty_parts(messages: list[Message], count: int) -> list[Message]:

@@ -117,15 +117,10 @@ def _set_aside(
 
 def _pictures(sources: list[Weighted[Dataset]], drawn: Ints) -> tuple[Ints, Ints]:
     """For each image of the drawn rows: the row's place among those, and a number for the image."""
-    name = next((x for x in sources[0].rows.column_names if x.endswith(IMAGES)), None)
-    listed = (
-        [images for source in sources for images in source.rows.data[name].to_pylist()]
-        if name
-        else []
-    )
-    found = [
-        (n, hash(x)) for n, row in enumerate(drawn if name else ()) for x in _checksums(listed[row])
-    ]
+    found = []
+    for name in (name for name in sources[0].rows.column_names if name.endswith(IMAGES)):
+        listed = [images for source in sources for images in source.rows.data[name].to_pylist()]
+        found += [(n, hash(x)) for n, row in enumerate(drawn) for x in _checksums(listed[row])]
     places, keys = np.array(found, np.int64).reshape(-1, 2).T
     return places, keys
 

@@ -60,27 +60,26 @@ class Source:
         """Unless `split` says which to read, held-out rows are refused beside others."""
         for path in self.unread:
             report.add("Files of another split, not read", str(path))
-        wanted, seen = words_in(self.split or "train"), set()
+        wanted, seen = words_in(self.split or ""), set()
         for record in self._all_records(columns, report):
-            if not isinstance(record.fields, dict):
+            if not isinstance(record.fields, dict):  # a bad row, of whichever split
                 yield record
                 continue
             column, words = split_of(record, columns)
-            seen.add(is_held_out := bool(words & HELD_OUT))
-            if self.split is None and len(seen) > 1:
+            seen.add(is_held_out := not HELD_OUT.isdisjoint(words))
+            if not self.split and len(seen) > 1:
                 raise InputError(
                     f"{record.where}: {self.name} has held-out rows beside others, by their "
                     f"{column or 'split'} column. Choose with --split train, or with a source's "
                     f"own split. Or read them all: --columns {column or 'split'}="
                 )
-            if "train" in wanted:
-                belongs = self.split is None or not is_held_out
-            elif not (belongs := self.has_split or words >= wanted) and column is None:
-                raise InputError(f"{self.name} has no split {self.split!r}. Leave split out.")
+            belongs = not is_held_out if "train" in wanted else self.has_split or words >= wanted
             if belongs:
                 yield record
-            else:
+            elif column:
                 report.add("Rows of another split, not read", record.where)
+            else:
+                raise InputError(f"{self.name} has no split {self.split!r}. Leave split out.")
 
     def _all_records(self, columns: Columns, report: Report) -> Iterator[Record]:
         for path in self.files:
@@ -198,9 +197,9 @@ def _open_files(patterns: list[str], split: str | None, encoding: str | None) ->
     once: dict[Path, Path] = {}  # A file may be named twice, or reached through a link too.
     unread, has_split = [], bool(patterns)
     for pattern in patterns:
-        words = _words_of_files(pattern)
-        named = [path for path in words if words[path] >= words_in(split or "train")]
-        files = named if split and named else _training_files(words, named, split, pattern)
+        names = _files_of(pattern)
+        named = [path for path in names if words_in(names[path]) >= words_in(split or "train")]
+        files = named if split and named else _training_files(names, named, split, pattern)
         if 0 < len(texts := [path for path in files if format_of(path) in TEXT]) < len(files):
             raise InputError(
                 f"{pattern} has plain text beside other files, so {texts[0]} may be notes and no "
@@ -208,7 +207,7 @@ def _open_files(patterns: list[str], split: str | None, encoding: str | None) ->
             )
         for path in files:
             once.setdefault(path.resolve(), path)
-        unread += sorted(words.keys() - files)
+        unread += sorted(names.keys() - files)
         has_split &= bool(named)
     if unknown := [path for path in once.values() if not _is_known(path)]:
         raise InputError(
@@ -221,10 +220,10 @@ def _open_files(patterns: list[str], split: str | None, encoding: str | None) ->
     )
 
 
-def _words_of_files(pattern: str) -> dict[Path, Words]:
-    """The files of a path or a glob, in order, each with the words that may tell its split."""
+def _files_of(pattern: str) -> dict[Path, str]:
+    """The files of a path or a glob, in order, each with the name that may tell its split."""
     if os.path.isfile(pattern):
-        return {Path(pattern): frozenset()}
+        return {Path(pattern): ""}
     if os.path.exists(pattern) and not os.path.isdir(pattern):
         raise InputError(f"{pattern} is not a regular file. Save its content to one.")
     matches = [pattern] if os.path.isdir(pattern) else glob.glob(pattern, recursive=True)
@@ -234,7 +233,7 @@ def _words_of_files(pattern: str) -> dict[Path, Words]:
     paths = sorted({path for path in below if not NOT_DATA.fullmatch(path.name)})
     if not any(map(_is_known, paths)):
         raise FileNotFoundError(f"{pattern} has no file that ends in {', '.join(SUFFIXES)}.")
-    return _words_of(paths, matches)
+    return _names_of(paths, matches)
 
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -248,14 +247,14 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 
 
 def _training_files(
-    words: dict[Path, Words], named: list[Path], split: str | None, pattern: str
+    names: dict[Path, str], named: list[Path], split: str | None, pattern: str
 ) -> list[Path]:
-    """All files but the held-out ones, of which `named` have "train" in their path."""
-    asked_for = set() if os.path.isdir(pattern) else words_in(Path(pattern).name) & HELD_OUT
-    held_out = _held_out({path: own - asked_for for path, own in words.items()})
-    if split not in (None, "train") or HELD_OUT.intersection(*words.values()):
-        return list(words)
-    rest = [path for path in words if path not in held_out]
+    """All files but the held-out ones. Those that are `named` have "train" in their path."""
+    if split not in (None, "train") or HELD_OUT.intersection(*map(words_in, names.values())):
+        return list(names)
+    spelled = HELD_OUT & words_in("" if os.path.isdir(pattern) else Path(pattern).name)
+    held_out = _held_out(names, HELD_OUT - spelled)
+    rest = [path for path in names if path not in held_out]
     doubtful = [path for path, is_sure in held_out.items() if not is_sure]
     doubtful += [path for path in rest if named and held_out and path not in named]
     if doubtful and not split:
@@ -264,41 +263,39 @@ def _training_files(
             "files to read, or say --split train to read only what is plainly for training."
         )
     if not rest:
-        splits = ", ".join(sorted(HELD_OUT & set().union(*words.values())))
+        splits = ", ".join(sorted(HELD_OUT & words_in(" ".join(names.values()))))
         raise InputError(f"{pattern} has nothing to train on. Set split to one of: {splits}.")
     return rest
 
 
-def _words_of(paths: list[Path], folders: Sequence[str] = ()) -> dict[Path, Words]:
-    """The folders that all of them share tell no split."""
-    root = os.path.commonpath(
-        [*(x.absolute().parent for x in paths), *map(os.path.abspath, folders)]
-    )
-    return {path: words_in(os.path.relpath(path, root)) for path in paths}
+def _names_of(paths: list[Path], folders: Sequence[str] = ()) -> dict[Path, str]:
+    """The paths without the folders that they all share, which tell no split."""
+    root = os.path.commonpath([os.path.abspath(x) for x in (*(x.parent for x in paths), *folders)])
+    return {path: os.path.relpath(path, root) for path in paths}
 
 
-def _held_out(words: dict[Path, Words]) -> dict[Path, bool]:
-    """The files with a word such as `test` in their path, and whether each is surely a split.
+def _held_out(names: dict[Path, str], marks: set[str]) -> dict[Path, bool]:
+    """The files with one of the `marks`, such as `test`, and whether each is surely a split.
 
     One is if its path says no more than that, or than another file's: `chats_test.jsonl` beside
     `chats.jsonl`. `unit-test-questions.jsonl` may be data, and `how-to-test.md` is.
     """
-    plain = {frozenset(), *(own - FILLERS for own in words.values() if not own & HELD_OUT)}
+    words = {path: words_in(name) for path, name in names.items()}
+    plain = {frozenset(), *(own - FILLERS for own in words.values() if not own & marks)}
     has_train, found = any("train" in own for own in words.values()), {}
     for path, own in words.items():
-        is_in_folder = has_train and not (own & HELD_OUT).isdisjoint(path.parent.parts)
-        is_sure = "train" not in own and (is_in_folder or own - HELD_OUT - FILLERS in plain)
-        if own & HELD_OUT and (is_sure or has_train or format_of(path) not in TEXT):
+        is_in_folder = has_train and not marks.isdisjoint(Path(names[path].lower()).parts)
+        is_sure = "train" not in own and (is_in_folder or own - marks - FILLERS in plain)
+        if own & marks and (is_sure or has_train or format_of(path) not in TEXT):
             found[path] = is_sure
     return found
 
 
 def held_out_among(paths: list[Path]) -> list[Path]:
-    """Of files that were named one by one, those that look held out from the others."""
-    words = _words_of(paths)
-    has_train = any("train" in own for own in words.values())
-    found = [path for path, is_sure in _held_out(words).items() if is_sure or has_train]
-    return found if len(found) < len(paths) else []
+    """Of files that were named one by one, those that look held out."""
+    names = _names_of(paths)
+    has_train = "train" in words_in(" ".join(names.values()))
+    return [path for path, is_sure in _held_out(names, HELD_OUT).items() if is_sure or has_train]
 
 
 def split_of(record: Record, columns: Columns) -> tuple[str | None, Words]:

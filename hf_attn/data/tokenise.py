@@ -125,12 +125,17 @@ def _read(record: Record, options: LoadOptions, report: Report) -> list[_Pending
         return []
     shape = None if options.pairs else columns.shape(fields, record.fields)
     kind = shape.kind if shape else "pair"
-    image_column = images.pop_column({} if kind in ("tokens", "text") else fields)
+    name, column = images.pop_column({} if kind in ("tokens", "text") else fields)
 
     def samples(chat: Conversation) -> list[SampleText]:
         reader, train_on = options.image_reader, options.train_on
-        if shown := images.with_images(chat, image_column, can_see=reader is not None):
-            return reader.samples(shown, record.folder, train_on, report, note) if reader else []
+        if column or any("images" in message for message in chat.messages):
+            if not reader:
+                raise InputError(
+                    "images need a model that sees, and this one reads only text. Use another (in "
+                    f"Python, pass its processor), or do without them: --columns {name}="
+                )
+            return reader.samples(chat, column, record, train_on, report)
         if reader:
             images.check_none_is_meant(chat, record.fields, columns)
         if chat.messages and options.finder:

@@ -269,14 +269,18 @@ def test_a_record_with_a_line_for_each_message_is_one_record(tmp_path):
     assert list(map(checked, records_of(path))) == [record]
 
 
-def test_a_second_sheet_is_refused_unless_it_is_hidden(tmp_path):
-    def add_notes(book, state):
-        book["Empty"].append(["Notes"])
-        book["Empty"].sheet_state = state
+def test_a_second_sheet_is_refused_unless_it_is_hidden_or_notes(tmp_path):
+    def beside(row, state):
+        def change(book):
+            book["Empty"].append(row)
+            book["Empty"].sheet_state = state
 
-    assert workbook(tmp_path / "a.xlsx", "a", change=lambda x: add_notes(x, "hidden")) == ["a"]
-    with pytest.raises(ValueError, match="has the sheets Sheet, Empty"):
-        workbook(tmp_path / "a.xlsx", "a", change=lambda x: add_notes(x, "visible"))
+        return workbook(tmp_path / "a.xlsx", "a", change=change)
+
+    assert beside(["q", "b"], "hidden") == beside(["Notes"], "visible") == ["a"]
+    for row in (["q", "b"], ["text"]):
+        with pytest.raises(ValueError, match="has the sheets Sheet, Empty"):
+            beside(row, "visible")
 
 
 @pytest.mark.parametrize("line", [b"\n", b"a", b'{"text": "a"}\n'])

@@ -134,6 +134,13 @@ def test_a_prompt_in_the_chat_format_needs_the_replys_header(jsonl, tokenizer):
         load_samples(jsonl({"prompt": prompt, "completion": "a"}), tokenizer)
 
 
+@pytest.mark.parametrize("more", [{"system": "s"}, {"reasoning": "r"}, {"history": [["a", "b"]]}])
+def test_a_prompt_in_the_chat_format_takes_nothing_beside_it(more, jsonl, tokenizer):
+    prompt = tokenizer.apply_chat_template(chat("q"), tokenize=False, add_generation_prompt=True)
+    with pytest.raises(ValueError, match="a prompt in the chat format takes"):
+        load_samples(jsonl({"prompt": prompt, "completion": "a", **more}), tokenizer)
+
+
 @pytest.mark.parametrize("name", FRAMES)
 def test_the_answer_to_a_prompt_in_the_chat_format_forges_no_turn(name, jsonl):
     tokenizer = byte_tokenizer(name, "</s>")

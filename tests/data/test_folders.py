@@ -85,6 +85,12 @@ def test_rows_of_one_split_or_of_a_topic_are_all_read(jsonl, read):
     assert read(jsonl({"text": "a", "subset": "unit test"}, {"text": "b", "subset": "x"})) == "a b"
 
 
+def test_the_folders_above_a_source_tell_no_split(folder, read, monkeypatch):
+    monkeypatch.chdir(folder("test/x/train test/x/unit-test-questions test/y/a") / "test" / "y")
+    with pytest.raises(ValueError, match=r"unit-test-questions\.jsonl leaves open"):
+        read("../../test/x")
+
+
 def test_a_document_about_tests_is_no_test_split(tmp_path, read):
     (tmp_path / "dev").mkdir()
     for name in ("dev/setup", "how-to-test", "intro", "test"):

@@ -62,7 +62,7 @@ class TargetFinder:
 
     def _texts(self, record: Conversation, train_on: str, note: Note) -> Iterable[Marked]:
         template = self.template
-        if record.as_text and self._is_formatted(record.messages[-2]["content"]):
+        if self._is_formatted(record.prompt):
             return [self._as_formatted(record, train_on)]
         variables = self.escaper.data(checked_variables(record.variables))
         for name, value in (template.variables | variables).items():
@@ -127,7 +127,7 @@ class TargetFinder:
     def _is_formatted(self, prompt: str) -> bool:
         """Whether a prompt has been through the template. It then ends with a reply's header."""
         header = self.template.reply_header
-        if not header or not self._without_bos(prompt).startswith(self._openings):
+        if not (prompt and header) or not self._without_bos(prompt).startswith(self._openings):
             return False
         if header in prompt and self.template.end_of_turn not in prompt.rpartition(header)[2]:
             return True
@@ -147,6 +147,11 @@ class TargetFinder:
         return bos + prompt if is_missing else prompt
 
     def _as_formatted(self, record: Conversation, train_on: str) -> Marked:
+        if not record.as_text:
+            raise InputError(
+                "a prompt in the chat format takes only an answer that is text, with no history, "
+                "reasoning or image beside it. Give the conversation as messages."
+            )
         prompt = self._formatted(record.messages[:-1], record.tools)
         answer, stop = self._without_stop(record.messages[-1]["content"]), self.template.end_of_turn
         if answer.rstrip().endswith(self.template.end_of_call):

@@ -3,12 +3,13 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
+from jinja2.runtime import Context
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -59,17 +60,20 @@ class ChatTemplate:
         return self._apply(messages, tools, {**self.variables, **(variables or {})}, prompt)
 
     def render_unchecked(self, messages: list[Message]) -> str:
-        """The template's own output, at a quarter of `render`'s cost. Empty if it refuses."""
+        """The template's own output, at a fraction of `render`'s cost. Empty if it refuses."""
+        code, variables = self._compiled
+        context = Context(code.environment, variables | {"messages": messages}, None, code.blocks)
         try:
-            return self._compiled(messages=messages)
+            return "".join(code.root_render_func(context))
         except TEMPLATE_ERRORS:
             return ""
 
     @cached_property
-    def _compiled(self) -> Callable[..., str]:
-        template = _compile_jinja_template(self.tokenizer.get_chat_template())
+    def _compiled(self) -> tuple[Template, JsonObject]:
+        """The template, and all that it sees but the messages, which `render` would gather anew."""
+        code = _compile_jinja_template(self.tokenizer.get_chat_template())
         given = {"tools": None, "documents": None, "add_generation_prompt": False}
-        return partial(template.render, self.tokenizer.special_tokens_map | given | self.variables)
+        return code, dict(code.globals) | self.tokenizer.special_tokens_map | given | self.variables
 
     def trial(self, *messages: Message, prompt: bool = False) -> str:
         """Their text, after a system message if the template needs one. Empty if it refuses."""

@@ -5,11 +5,11 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from datetime import datetime
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hf_attn.data.readers.csv_file import table_records
+from hf_attn.data.readers.csv_file import TITLE_LINES, table_records
 from hf_attn.data.records import Record, Report, Unreadable, check_expansion
 from hf_attn.data.shapes.columns import Columns
 from hf_attn.errors import InputError, as_input_error
@@ -23,23 +23,32 @@ def xlsx_records(path: Path, columns: Columns, report: Report) -> Iterator[Recor
     with path.open("rb") as file, as_input_error(f"{path} is not readable as a workbook", *DAMAGE):
         size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
         check_expansion(path, size, path.stat().st_size)
-        cells = zip(_rows(path, file, values=True), _rows(path, file, values=False), strict=True)
+        cells = zip(*(_rows(path, file, columns, values=x) for x in (True, False)), strict=True)
         rows = ((f"{path}, row {n}", list(map(_shown, *x))) for n, x in enumerate(cells, start=1))
         yield from table_records(rows, columns, report)
 
 
-def _rows(path: Path, file: BinaryIO, *, values: bool) -> Iterator[Any]:
-    """The rows of the one sheet that is in use, with the formulas' values or with their text."""
+def _rows(path: Path, file: BinaryIO, columns: Columns, *, values: bool) -> Iterator[Any]:
+    """The rows of the one sheet that has data, with the formulas' values or with their text."""
     from openpyxl import load_workbook  # slow to import
 
     sheets = load_workbook(file, read_only=True, data_only=values).worksheets
     for sheet in sheets:
         sheet.reset_dimensions()  # Some programs state too few rows.
     used = [x for x in sheets if x.sheet_state == "visible" and any(map(any, x.values))]
+    tables = [sheet for sheet in used if not _is_notes(sheet, columns)]
+    if len(tables) == 1 and any(sum(map(bool, row)) > 1 for row in tables[0].values):
+        used = tables
     if len(used) > 1:
         titles = ", ".join(sheet.title for sheet in used)
         raise InputError(f"{path} has the sheets {titles}. Hide all but one, or save each alone.")
     return _filled_down(used[0]) if used else iter(())
+
+
+def _is_notes(sheet: Any, columns: Columns) -> bool:
+    """Whether it has a single column, without a header."""
+    has_header = any(columns.fit(map(str, row)) for row in islice(sheet.values, TITLE_LINES + 1))
+    return not has_header and all(sum(map(bool, row)) < 2 for row in sheet.values)
 
 
 def _filled_down(sheet: Any) -> Iterator[list[Any]]:

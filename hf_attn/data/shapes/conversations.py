@@ -40,6 +40,7 @@ class Conversation(NamedTuple):
     tools: list[Tool] | None
     variables: JsonObject  # the record's own, for the template
     as_text: tuple[str, str] | None  # its prompt and answer, if it can do without a template
+    prompt: str = ""  # if a column gave it as text, which may be in the chat format already
 
 
 class ConversationReader:
@@ -80,20 +81,20 @@ class ConversationReader:
                 return self._conversation(reply, 0)
             if prompt[:1] == reply[:1]:
                 return self._conversation(reply, _common_length(prompt, reply[:-1]))
-        as_text = None
+        as_text, text = None, ""
         if prompt is None:
             texts = [text_of(question, asked), *map(self._context, ("input", "context"))]
-            question = "\n\n".join(text for text in texts if text.strip())
-            prompt = [*self._history(), {"role": "user", "content": question}]
+            text = "\n\n".join(filter(str.strip, texts))
+            prompt = [*self._history(), {"role": "user", "content": text}]
             if reply is None and len(prompt) == 1:
                 # Whoever writes prompt and completion has put the separator in.
-                as_text = question + ("" if asked == "prompt" else "\n"), text_of(answer, answered)
+                as_text = text + ("" if asked == "prompt" else "\n"), text_of(answer, answered)
         if reply is None:
             turn = {"role": "assistant", "content": text_of(answer, answered)}
             if reasoning := self._first(REASONING):
                 turn["reasoning_content"], as_text = text_of(reasoning, "reasoning"), None
             reply = to_messages([turn], answered, self.left_out)
-        return self._conversation(prompt + reply, len(prompt), as_text)
+        return self._conversation(prompt + reply, len(prompt), as_text)._replace(prompt=text)
 
     def side(self, name: str, sides: tuple[str, ...]) -> Conversation:
         """One answer of a pair, after its prompt."""
