@@ -46,35 +46,37 @@ def table_records(rows: Rows, columns: Columns, report: Report) -> Iterator[Reco
 
 def _read_header(rows: Rows, columns: Columns, report: Report) -> list[str]:
     """The columns' names, or none if the table is empty. What lies above must be a title."""
-    above: list[tuple[str, list[str]]] = []  # the filled cells of each row
+    titles: dict[str, list[str]] = {}  # the filled cells of each row that has any
+    above: list[str] = []
     for place, cells in rows:
-        names = list(map(str, cells))
-        filled = [name for name in names if name.strip()]
-        if len(above) > TITLE_LINES or columns.fit(names):
+        filled = list(filter(str.strip, names := list(map(str, cells))))
+        if columns.fit(names) or len(titles) > TITLE_LINES:
             break
-        above.append((place, filled))
+        titles |= {place: above} if (above := filled) else {}
     else:
         names = filled = []
-    titles = [(where, cells) for where, cells in above if cells]
-    if not columns.fit(names) and (titles or filled):
-        where, start = (titles or [(place, filled)])[0]
-        wanted = f"the columns {list(columns.mapping.values())} and " if columns.mapping else ""
-        cause = f"found no header with {wanted}a known shape. It starts with {start!r:.200}."
-        raise InputError(f"{where}: {broken_text(''.join(start)) or f'{cause} {SHAPES_HELP}'}")
+    if titles and not columns.fit(names):
+        raise _no_header(*next(iter(titles.items())), columns)
     # A row of data may well hold one such word, as `text`.
-    rivals = titles if sum(map(columns.reads, names)) == 1 else above[-1:]
-    if len(filled) > 1 and any(len(cells) == len(filled) for _, cells in rivals):
+    rivals = titles.values() if sum(map(columns.reads, names)) == 1 else [above]
+    if len(filled) > 1 and len(filled) in map(len, rivals):
         raise InputError(
             f"{place} names a column, but a line above it could be the header, or data. If it is "
             "the header, map its names, as in --columns text=body. If it is a title, remove it."
         )
     if twice := [name for name in names if columns.reads(name) and names.count(name) > 1]:
         raise InputError(f"{place}: two columns are named {twice[0]!r}. Rename one.")
-    for where, _ in titles:
+    for where in titles:
         report.add("Lines above the header, skipped", where)
     while names and not names[-1].strip():
         names.pop()
     return names
+
+
+def _no_header(where: str, start: list[str], columns: Columns) -> InputError:
+    wanted = f"the columns {list(columns.mapping.values())} and " if columns.mapping else ""
+    cause = f"found no header with {wanted}a known shape. It starts with {', '.join(start)!r:.200}."
+    return InputError(f"{where}: {broken_text(''.join(start)) or f'{cause} {SHAPES_HELP}'}")
 
 
 def headers_in(lines: list[str], delimiters: str, columns: Columns) -> Iterator[Header]:
@@ -93,9 +95,11 @@ def csv_records(
     """The header is the first that there is, split at the delimiter that gives the most names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     head = list(islice(lines(), TITLE_LINES + 1))
-    found = list(headers_in(head, "\t,;|" if tabs else ",;\t|", columns))
-    none = Header(len(head) + 1, [], {"delimiter": "\n"})
-    header = min(found, key=lambda x: (x.line, -len(x.names)), default=none)
+    if not (found := list(headers_in(head, "\t,;|" if tabs else ",;\t|", columns))):
+        if first := next(filter(None, map(str.strip, lines())), ""):
+            raise _no_header(f"{path}, line 1", [first], columns)
+        return iter(())
+    header = min(found, key=lambda x: (x.line, -len(x.names)))
     dialect, titles = header.dialect, head[: header.line - 1]
     rows = [line.strip().split(dialect["delimiter"]) for line in titles] + [header.names]
     if dialect["delimiter"] == "\t" and not head[header.line - 1].startswith('"'):
@@ -109,7 +113,7 @@ def csv_records(
             )
         dialect["delimiter"] = "\x1f"  # One column has none, so its commas are text.
     top = ((f"{path}, line {number}", cells) for number, cells in enumerate(rows, start=1))
-    return table_records(chain(top, _rows(path, lines(), header) if found else ()), columns, report)
+    return table_records(chain(top, _rows(path, lines(), header)), columns, report)
 
 
 def _rows(path: Path, lines: Iterator[str], header: Header) -> Iterator[tuple[str, list[str]]]:

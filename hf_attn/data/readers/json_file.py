@@ -12,6 +12,7 @@ from hf_attn.errors import InputError
 
 BETWEEN = " \t,\ufeff\x1a"  # records, besides line ends. Joining files leaves byte-order marks.
 NEXT = re.compile(f"[^{BETWEEN}\n]|\\Z")
+LINE_END, EMPTY_ARRAY = re.compile(r"\n|\Z"), re.compile(r"\[\s*\]")
 RECORD_ENDS = re.compile(f"[{BETWEEN}]*([\n{{[]|\\Z)")
 
 
@@ -28,7 +29,8 @@ def json_records(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     while character := window.peek():
         where = f"{path}, line {window.line}"
         try:
-            if character == "]" if in_array else not one_a_line and window.opens_array():
+            closes = in_array and character == "]"
+            if closes or (not in_array and not one_a_line and window.opens_array()):
                 in_array = not in_array
                 window.move(window.at + 1)
                 continue
@@ -41,8 +43,8 @@ def json_records(path: Path, lines: Iterator[str]) -> Iterator[Record]:
             yield Record(where, Unreadable(cause))
             continue
         one_a_line = not window.move(end) and not in_array
-        if in_array:
-            where += f", record {(items := items + 1)}"
+        items += in_array
+        where += f", record {items}" if in_array else ""
         is_chat = isinstance(value, list) and any(map(is_message, value))
         yield Record(where, {"messages": value} if is_chat else value)
     if in_array:
@@ -83,14 +85,15 @@ class _Window:
         return ""
 
     def next_line(self) -> str:
-        self.peek(re.compile(r"\n|\Z"))
+        """Skip the rest of this line, and `peek`."""
+        self.peek(LINE_END)
         return self.peek()
 
     def opens_array(self) -> bool:
         """Whether an array of records starts here. Its first item tells."""
         if self._text[self.at] != "[":
             return False
-        is_empty = re.compile(r"\[\s*\]").match(self._text, self.at)
+        is_empty = EMPTY_ARRAY.match(self._text, self.at)
         return bool(is_empty) or not is_message(self.decode(skip=1)[0])
 
     def decode(self, skip: int = 0, *, alone: bool = False) -> tuple[object, int]:
