@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from copy import copy, deepcopy
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from peft import (
@@ -32,8 +32,10 @@ from hf_attn.models.widths import layer_widths
 from hf_attn.patches.experts import FOUR_BITS
 from hf_attn.patches.forwards import origin
 from hf_attn.runs import recipes
-from hf_attn.runs.config import RunConfig
 from hf_attn.training.checkpoints import with_loadable_keys
+
+if TYPE_CHECKING:  # It would import the data's libraries, which the GPU checks do without.
+    from hf_attn.runs.config import RunConfig
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 KEY_PREFIX = "base_model.model."  # that peft puts before the model's own names
@@ -136,7 +138,7 @@ class SavedAdapter:
         return adapted  # type: ignore[no-any-return]
 
 
-def lora_config(config: RunConfig) -> LoraConfig:
+def lora_config(config: "RunConfig") -> LoraConfig:
     """What the flags ask for, whatever the model."""
     known = [setting.name for setting in fields(LoraConfig)]
     for name in config.lora_config or ():
@@ -159,7 +161,7 @@ def lora_config(config: RunConfig) -> LoraConfig:
 
 
 def with_new_adapter(
-    model: PreTrainedModel, config: RunConfig, lora: LoraConfig, tokens: Collection[int]
+    model: PreTrainedModel, config: "RunConfig", lora: LoraConfig, tokens: Collection[int]
 ) -> PeftModel:
     """`lora` is what the flags ask for, and `tokens` are those whose embeddings are trained too."""
     decoder = model_parts(model)[1]
@@ -189,7 +191,7 @@ def initialised(model: PreTrainedModel, settings: PeftConfig) -> PeftModel:
     return adapted  # type: ignore[no-any-return]
 
 
-def named_by_flags(model: nn.Module, config: RunConfig) -> set[nn.Module]:
+def named_by_flags(model: nn.Module, config: "RunConfig") -> set[nn.Module]:
     """The modules that LoRA's flags name. peft would pass over a name that matches nothing."""
     modules, named = dict(model.named_modules()), set()
     for flag in ("lora_target_modules", "lora_modules_to_save"):

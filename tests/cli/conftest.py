@@ -1,4 +1,3 @@
-from types import SimpleNamespace
 
 import pytest
 
@@ -30,13 +29,6 @@ def without_plots(request, monkeypatch):
     """Drawing one takes longer than a tiny run."""
     if "plot" not in request.node.name:
         monkeypatch.setattr(hub, "_plot", lambda *given: given[-1].write_text(hub.SIGNATURE))
-
-
-@pytest.fixture(autouse=True)
-def without_collections(request, monkeypatch):
-    """So does freeing its model, in a process that has run many tests."""
-    if "freed" not in request.node.name:
-        monkeypatch.setattr("accelerate.utils.memory.gc", SimpleNamespace(collect=lambda: None))
 
 
 @pytest.fixture(autouse=True)

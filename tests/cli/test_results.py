@@ -136,6 +136,12 @@ def test_adapters_that_peft_made_merge_across_shards(family, settings, save_base
     )
 
 
+def test_merging_a_model_without_an_adapter_copies_it(save_base):
+    save_base(shard="40KB")
+    assert main("merge --model base --output_dir merged".split()) == 0
+    assert contents(Path("base")).items() <= contents(Path("merged")).items()
+
+
 def test_a_model_that_there_is_no_room_to_run_still_merges(save_base, monkeypatch, capsys):
     save_base("mixtral")
     adapted = adapter_by_peft(LoraConfig(target_modules=["q_proj"]))
