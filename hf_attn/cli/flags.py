@@ -120,6 +120,8 @@ class FlagParser(HfArgumentParser):
         if saved and recipes.is_from_earlier_release(saved):
             day = date.fromtimestamp(file.stat().st_mtime).isoformat()
             flags = recipes.EARLIER_DEFAULTS | {"template_date": day} | flags
+            if flags.get("fsdp"):  # accelerate's, which --shard has replaced
+                flags = {key: x for key, x in flags.items() if "fsdp" not in key} | {"shard": True}
         return {name: value for name, value in flags.items() if name in DEFAULTS}
 
     def _given(self, argv: list[str]) -> dict[str, Any]:

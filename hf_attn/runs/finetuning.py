@@ -57,8 +57,8 @@ def fine_tune(config: RunConfig, progress: TrainerCallback) -> list[str]:
 
     with folder.claimed(args):
         # Read and check all that needs no weights.
-        base = BaseModel.open(config, checkpoint=folder.checkpoint)
-        base, data = _read_data(base, config, args, folder.checkpoint)
+        base = BaseModel.open(config, checkpoint=folder.described_checkpoint)
+        base, data = _read_data(base, config, args, folder.described_checkpoint)
         with refusing_together():
             if args.should_save:
                 folder.check(base)
@@ -66,7 +66,7 @@ def fine_tune(config: RunConfig, progress: TrainerCallback) -> list[str]:
             repository = hub.create_repository(config) if pushes else None
 
         # Load the model.
-        model = load_trainable(base, config, args, folder.checkpoint)
+        model = load_trainable(base, config, args, folder.described_checkpoint)
         if config.merge:
             merge.check_mergeable(model, model.active_peft_config)
         random_start, was_sharded = adapters.random_start(model), is_sharded(model)

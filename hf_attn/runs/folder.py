@@ -76,6 +76,12 @@ class RunFolder:
                     )
             yield
 
+    @property
+    def described_checkpoint(self) -> Path | None:
+        """`checkpoint`, unless accelerate's FSDP saved it as bare shards, without a config."""
+        is_bare = self.checkpoint and (self.checkpoint / "pytorch_model_fsdp_0").exists()
+        return None if is_bare else self.checkpoint
+
     def resume_command(self) -> str:
         trust = " --trust_remote_code" if self.config.trust_remote_code else ""
         return f"hf-attn train {shlex.quote(str(self.path / SETTINGS))} {RESUME}{trust}"

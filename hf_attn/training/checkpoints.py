@@ -9,8 +9,10 @@ import copy
 import json
 import os
 import re
+import tempfile
 import warnings
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
@@ -175,6 +178,15 @@ def load_converted_weights(model: nn.Module, folder: Path) -> bool:
     """Load what Trainer's `load_state_dict` would fail on or pass over. False if it would not."""
     for unit in fsdp_units(model):  # An evaluation leaves some weights gathered.
         unit.reshard()
+    if (named := _saved_by_accelerate(folder, "pytorch_model_fsdp")) is not None:
+        own = model.state_dict()
+        if hasattr(model, "peft_config") and not named.keys() <= own.keys():
+            from peft import set_peft_model_state_dict  # whose keys lack the adapter's name
+
+            set_peft_model_state_dict(model, named)
+        for name in named.keys() & own.keys():  # The optimizer's check refuses another model's.
+            own[name].copy_(_like(named[name], own[name]))
+        return True
     saved = {key for file in folder.glob("model*.safetensors") for key in _keys(file)}
     if not (saved and isinstance(model, PreTrainedModel)):
         return False
@@ -224,38 +236,49 @@ def load_optimizer_and_scheduler(
             stacklevel=1,
         )
         return
-    if not (folder / OPTIMIZER).exists():
-        raise InputError(
-            f"cannot resume: {folder} was saved by accelerate's FSDP, whose optimizer's files we "
-            "cannot read. Start a new run from its weights, or finish this one with the hf_attn "
-            "that began it."
-        )
-    # A rank of a sharded model reads only its own part of the file.
-    saved = torch.load(folder / OPTIMIZER, "cpu", weights_only=True, mmap=is_sharded(model))
-    state = read_state(folder)
-    if state is not None and (state["sharded"] or is_sharded(model)):
-        saved = _in_own_layout(saved, state["optimized"], model, optimizer)
+    if (saved := _saved_by_accelerate(folder, "optimizer")) is not None:
+        keys = {name: name for group in saved["param_groups"] for name in group["params"]}
+        saved = _in_own_layout(saved, keys, model, optimizer)
+    else:  # A rank of a sharded model reads only its own part of the file.
+        saved = torch.load(folder / OPTIMIZER, "cpu", weights_only=True, mmap=is_sharded(model))
+        state = read_state(folder)
+        if state is not None and (state["sharded"] or is_sharded(model)):
+            keys = {name: number for number, name in enumerate(state["optimized"])}
+            saved = _in_own_layout(saved, keys, model, optimizer)
     optimizer.load_state_dict(saved)
     _load_scheduler(scheduler, optimizer, folder / SCHEDULER)
 
 
+def _saved_by_accelerate(folder: Path, name: str) -> dict[str, Any] | None:
+    """A state by its weights' names, if an earlier release let accelerate's FSDP save it."""
+    file, shards = folder / f"{name}.bin", folder / f"{name}_0"
+    saved = torch.load(file, "cpu", weights_only=True, mmap=True) if file.exists() else None
+    if shards.is_dir():
+        with tempfile.TemporaryDirectory() as scratch:
+            dcp_to_torch_save(shards, whole := Path(scratch, name))
+            (saved,) = torch.load(whole, "cpu", weights_only=True, mmap=True).values()
+    return saved
+
+
 def _in_own_layout(
-    saved: dict[str, Any], names: list[str], model: nn.Module, optimizer: Optimizer
+    saved: dict[str, Any], keys: Mapping[str, int | str], model: nn.Module, optimizer: Optimizer
 ) -> dict[str, Any]:
-    """An optimizer's state, matched by name, since Trainer groups weights by their sharding."""
-    number_of = {name: number for number, name in enumerate(names)}
+    """An optimizer's state, matched by name, since Trainer groups weights by their sharding.
+
+    `keys` gives each weight's key in `saved`.
+    """
     own = optimized_names(model, optimizer)
-    if number_of.keys() != set(own):
+    if keys.keys() != set(own):
         raise InputError("cannot resume: the checkpoint was saved while other weights were trained")
-    numbers = [number_of[str(name)] for name in own]
+    old_keys = [keys[str(name)] for name in own]
     state = {
         new: {key: _like(value, weight) for key, value in saved["state"][old].items()}
-        for new, (old, weight) in enumerate(zip(numbers, _weights(optimizer), strict=True))
+        for new, (old, weight) in enumerate(zip(old_keys, _weights(optimizer), strict=True))
         if old in saved["state"]
     }
-    settings = {number: group for group in saved["param_groups"] for number in group["params"]}
+    settings = {key: group for group in saved["param_groups"] for key in group["params"]}
     groups = [
-        {**settings[numbers[group["params"][0]]], "params": group["params"]}
+        {**settings[old_keys[group["params"][0]]], "params": group["params"]}
         if group["params"]
         else {**group, "lr": saved["param_groups"][0]["lr"]}
         for group in optimizer.state_dict()["param_groups"]
