@@ -14,7 +14,7 @@ OLD_TRANSFORMERS_TESTS := $(addprefix tests/, \
 	integration/test_masks.py patches/test_patch_safety.py training/test_resume.py \
 	checks release/test_stored_runs.py tools/test_sweep.py)
 
-.PHONY: demo test test-old-transformers lint gpu-check modelled real-kernels sweep two-hosts
+.PHONY: demo test test-old-transformers lint benchmarks gpu-check modelled real-kernels sweep two-hosts
 
 demo: $(VENV)/installed
 	$(BIN)/hf-attn train quickstart --overwrite
@@ -37,6 +37,17 @@ lint: $(VENV)/installed
 
 sweep: $(VENV)/installed
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tools.sweep
+
+# All figures of docs/benchmarks.md, and the README's chart. DATA holds the data sets that it names.
+# A line that fails does not stop the others.
+BENCH := $(BIN)/hf-attn bench
+benchmarks: $(VENV)/installed
+	-$(BENCH) training episodes experts images --data $(DATA)/self_instruct.jsonl --samples 8 \
+		--plot docs/lead.svg --json > benchmarks.json
+	-$(BENCH) dpo --data $(DATA)/gsm8k_pairs.jsonl --samples 4 --batch_size 4 --rounds 2 --no_memory
+	-$(BENCH) attention grids planner top_k --rounds 2 --no_memory
+	-$(BENCH) loss long --scale 0.5 --rounds 2
+	-$(BENCH) loading --scale 0.1 --rounds 2
 
 modelled: $(VENV)/installed
 	$(BIN)/python -m tests.pretend_gpu tools.modelled

@@ -31,6 +31,16 @@ def clean_state(monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def quick_runs(request, monkeypatch):
+    """Drawing the loss takes longer than a tiny run, and so does waiting for the disk."""
+    from hf_attn.runs import hub
+
+    monkeypatch.setattr("os.fsync", lambda _: None)
+    if "plot" not in request.node.name:
+        monkeypatch.setattr(hub, "_plot", lambda *given: given[-1].write_text(hub.SIGNATURE))
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     """`gpu((8, 0))` makes the CPU pass for such a GPU, with stand-ins for its CUDA kernels."""

@@ -1,8 +1,6 @@
-
 import pytest
 
 from hf_attn.cli.main import main
-from hf_attn.runs import hub
 from tests.cli.support import write
 
 
@@ -22,16 +20,3 @@ def run(given, tmp_path, monkeypatch):
     """`run("--merge")` trains on data.jsonl into out, in the current folder, and gives the code."""
     monkeypatch.chdir(tmp_path)
     return lambda flags="": main(["train", *given, *flags.split()])
-
-
-@pytest.fixture(autouse=True)
-def without_plots(request, monkeypatch):
-    """Drawing one takes longer than a tiny run."""
-    if "plot" not in request.node.name:
-        monkeypatch.setattr(hub, "_plot", lambda *given: given[-1].write_text(hub.SIGNATURE))
-
-
-@pytest.fixture(autouse=True)
-def without_syncs(monkeypatch):
-    """So does waiting for the disk, which only a power cut would show."""
-    monkeypatch.setattr("os.fsync", lambda _: None)

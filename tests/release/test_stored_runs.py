@@ -11,7 +11,6 @@ from transformers import AutoModelForImageTextToText
 
 from hf_attn import PackedTrainingArguments
 from hf_attn.cli.main import main
-from tests.cli.conftest import without_plots, without_syncs  # noqa: F401
 from tests.short_runs import assert_same_weights, load
 
 HERE = Path(__file__).parent
