@@ -201,7 +201,9 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, context: AttentionContext) ->
         )
     if mask is None or mask.shape == (full[0], full[3]):
         return
-    if mask.ndim != 4 or any(n not in (1, size) for n, size in zip(mask.shape, full, strict=True)):
+    # Not `n in (1, size)`, which torch.compile finds false if only `size` is symbolic.
+    fits = (n == 1 or n == size for n, size in zip(mask.shape, full, strict=False))
+    if mask.ndim != 4 or not all(fits):
         raise InputError(
             f"attention_mask must be {(full[0], full[3])} or broadcast to {full}, "
             f"got {tuple(mask.shape)}"

@@ -1,4 +1,4 @@
-"""`SeqInfo`: where the samples of a pack begin and end."""
+"""`SeqInfo`: where the samples of a pack begin and end. `ForwardMode`: if they start anew."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable

@@ -1,8 +1,8 @@
 """Local windows in tiles: cutting a grid into small boxes, each with the keys within its reach.
 
 On SDPA, tiles run a batch at a time and backward redoes each batch, so nothing but the inputs is
-kept. For flex attention, the tokens are reordered so that each of its blocks is a tile. In the
-usual order a block would be a thin strip, which reaches into many other blocks.
+kept. For flex attention, the tokens are reordered so that each of its blocks is a tile. Row by
+row, a block would be a thin strip, which reaches into many other blocks.
 
 Tensors are [tokens, heads, dim].
 """

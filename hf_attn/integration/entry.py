@@ -22,14 +22,7 @@ from transformers.utils.generic import ModelOutput
 
 from hf_attn.attention.boundaries import BUILD_BEFOREHAND
 from hf_attn.errors import UnsupportedError
-from hf_attn.integration import (
-    guards,
-    indexers,
-    per_sample,
-    reading,
-    unpadding,
-    vision,
-)
+from hf_attn.integration import guards, indexers, per_sample, reading, unpadding, vision
 from hf_attn.integration.guards import Unavailable
 from hf_attn.integration.layout import (
     CONTEXT,
@@ -43,11 +36,7 @@ from hf_attn.integration.layout import (
 )
 from hf_attn.integration.mask_function import LayoutCarrier, lazy_masks_in
 from hf_attn.integration.unpadding import PatchOptions
-from hf_attn.models.capabilities import (
-    backbone_capabilities,
-    neftune_embedding,
-    why_row_wise,
-)
+from hf_attn.models.capabilities import backbone_capabilities, neftune_embedding, why_row_wise
 from hf_attn.models.families import family_of
 from hf_attn.models.parts import is_peft_model, text_backbones, why_never_called
 

@@ -1,4 +1,4 @@
-"""Finding the parts of a model, however it is wrapped, and telling whose code they run."""
+"""Finding a model's parts and its class, however it is wrapped, and telling whose code it runs."""
 
 import inspect
 import sys

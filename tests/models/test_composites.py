@@ -85,6 +85,14 @@ def test_a_batch_with_images_keeps_the_fused_loss(family):
         assert_trains_as_alone(model, model(**PackingCollator()(rows)), eager, samples)
 
 
+def test_a_compiled_layer_lets_the_tokens_of_an_image_see_each_other():
+    torch.compiler.reset()
+    model, eager = loaded_pair("gemma3")
+    model.get_decoder().layers[0].compile(fullgraph=True, backend="eager")
+    samples = [processed("gemma3", content) for content in CONTENTS]
+    assert_trains_as_alone(model, model(**PackingCollator()(samples)), eager, samples)
+
+
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe", "qwen4_moe"])
 def test_the_router_loss_is_the_stock_model_s(family):
     model, eager = loaded_pair(family)
