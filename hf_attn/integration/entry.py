@@ -105,7 +105,8 @@ def enter_outer(model: nn.Module, args: tuple[object, ...], kwargs: Arguments) -
     by_row = why_row_wise(model) or why_row_wise(inner)
     if arguments.get("start_positions") is not None:
         by_row = "the loss for question answering takes one answer a row"
-    if reason := f"{by_row}. {guards.PAD_INSTEAD}" if by_row else guards.why_not_replicated(model):
+    reason = f"{by_row}. {guards.PAD_INSTEAD}" if by_row else guards.why_not_replicated(model)
+    if reason:
         guards.check_one_sample_a_row(arguments, reason)
         arguments.pop("seq_info", None)  # which would not count a prompt's virtual tokens
     if arguments.get("seq_info") is not None and arguments.get("labels") is not None:
@@ -207,9 +208,8 @@ def _prepare(
     if layout.request.outer.has_media and (redo := vision.image_attention(masks, layout)):
         arguments["attention_mask"], layout = None, layout.replace(image_attention=redo)
     if layout.repacking is None and can.family is not None and can.family.recurrent:
-        can = backbone_capabilities(
-            config, cls, patched=False
-        )  # Only a repacked row is kept apart.
+        # Recurrent layers keep samples apart only in a repacked row.
+        can = backbone_capabilities(config, cls, patched=False)
     if can.may_pack_by_cu_seq_lens and arguments.get("cu_seq_lens_q") is not None:
         can = replace(can, why_not_pack=None)  # Attention checks what the indexer has chosen.
     # In this order, compiled code does not ask, and keeps one graph for one sample and for many.
