@@ -20,6 +20,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_attn.layers.linear import HOOKS
 from hf_attn.models.parts import is_stock
 
 # The packages whose decorators around a stock forward leave its result as it is.
@@ -137,12 +138,16 @@ def has_foreign_forward(module: nn.Module) -> bool:
     return not (isinstance(method, ReplacedMethod) or _is_class_method(module, "forward", method))
 
 
-def has_foreign_hooks(module: nn.Module) -> bool:
-    """Whether a hook may change the module's output or its gradient. Ours and FSDP's do not."""
+def has_foreign_hooks(module: nn.Module, *, pre: bool = False) -> bool:
+    """Whether a hook sees the module's output or its gradient, or with `pre` its input.
+
+    Ours and FSDP's do not count.
+    """
     everywhere = vars(nn.modules.module)
     hooks = (
         hook
-        for name in ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+        for name in HOOKS
+        if pre or name != "_forward_pre_hooks"
         for hook in (*getattr(module, name).values(), *everywhere[f"_global{name}"].values())
     )
     return not all(origin(getattr(x, "__func__", x)).startswith(NEUTRAL_HOOKS) for x in hooks)

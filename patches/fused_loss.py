@@ -25,6 +25,7 @@ from hf_attn.loss.chunked import IGNORE_INDEX, Head, Logits, summed_loss
 from hf_attn.models.capabilities import backbone_capabilities, why_own_loss
 from hf_attn.models.families import family_of
 from hf_attn.models.parts import is_stock
+from hf_attn.patches import last_layer
 from hf_attn.patches.forwards import (
     forward_of,
     has_foreign_forward,
@@ -59,11 +60,16 @@ class TargetScorer:
         self.known = _known_targets(arguments, self.targets)
         self.gather_ids = None if self.known is None else self.known.positions
         self.result: Tensor | None = None
+        self._last_layer = None
+        backbone = state_of(model).backbones[0]
+        if self.gather_ids is not None and self.from_backbone and patch_options(backbone):
+            share = len(self.gather_ids) / max(1, len(self.targets))
+            self._last_layer = last_layer.prepared(backbone, share)
 
     @contextmanager
     def scoring(self, arguments: Arguments) -> Iterator[Arguments]:
         """The arguments for a call of the model that leaves the loss in `result`."""
-        request = request_in(arguments).replace(targets=self.known)
+        request = request_in(arguments).replace(targets=self.known, last_layer=self._last_layer)
         own = {name: value for name, value in arguments.items() if "labels" not in name}
         own |= {CONTEXT: request, "return_dict": True}
         if hasattr(self.head, "unshard"):

@@ -15,7 +15,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from hf_attn.integration.layout import NAME
+from hf_attn.integration.layout import NAME, Arguments
 from hf_attn.layers.elementwise import rms_norm, rotate, swiglu
 from hf_attn.layers.linear import (
     Adapter,
@@ -105,11 +105,21 @@ def is_attention(module: nn.Module) -> bool:
 def _attention_forward(
     module: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """The three projections in one step, and a fused rotation."""
     if torch.compiler.is_compiling():
         return _to_compile(module, original)(*args, **kwargs)
-    if args or (method := _known_attention(module, kwargs)) is None:
+    if args or (heads := attention_heads(module, kwargs)) is None:
         return original(*args, **kwargs)
+    return _call_all([module.o_proj], heads)[0], None
+
+
+def attention_heads(module: Any, kwargs: Arguments) -> Tensor | None:
+    """The input of the output projection, or None if only the module itself can take this call.
+
+    The three projections are one step, and the rotation is fused.
+    """
+    if (method := _known_attention(module, kwargs)) is None:
+        return None
+    kwargs = dict(kwargs)
     hidden, mask = kwargs.pop("hidden_states"), kwargs.pop("attention_mask", None)
     cos, sin = (table.unsqueeze(2) for table in kwargs.pop("position_embeddings"))
     # [B, T, heads, D] throughout. The head count is left open: tensor parallelism divides it.
@@ -120,15 +130,19 @@ def _attention_forward(
     if is_like(method, WITH_HEAD_NORMS):
         q, k = module.q_norm(q), module.k_norm(k)
     q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-    out, weights = method.__globals__["ALL_ATTENTION_FUNCTIONS"][NAME](
+    out: Tensor = method.__globals__["ALL_ATTENTION_FUNCTIONS"][NAME](
         module,
         *(x.transpose(1, 2) for x in (q, k, v)),
         mask,
         dropout=module.attention_dropout if module.training else 0.0,
         scaling=module.scaling,
         **kwargs,
-    )
-    return _call_all([module.o_proj], out.flatten(2))[0], weights
+    )[0]
+    return out.flatten(2)
+
+
+def uses_cache(kwargs: Arguments) -> bool:
+    return any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
 
 
 def _to_compile(module: nn.Module, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,11 +160,10 @@ def _has_hub_kernel(module: nn.Module) -> bool:
     return any("forward" in vars(each) for each in getattr(module, "_kernel_funcs", {}).values())
 
 
-def _known_attention(module: Any, kwargs: dict[str, Any]) -> Any:
+def _known_attention(module: Any, kwargs: Arguments) -> Any:
     """The stock forward that this call would run, if the rewritten one computes the same."""
     hidden, tables = kwargs.get("hidden_states"), kwargs.get("position_embeddings")
-    cached = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
-    if cached or tables is None or not is_plain(hidden):
+    if uses_cache(kwargs) or tables is None or not is_plain(hidden):
         return None
     plain_tables = all(
         table.shape[-1] == module.head_dim
@@ -300,7 +313,7 @@ def _call_all(modules: Sequence[nn.Module], x: Tensor) -> list[Tensor]:
     return project(x, plain, compute_dtype(x))
 
 
-def _sole_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+def _sole_input(args: tuple[Any, ...], kwargs: Arguments) -> Tensor | None:
     """A call's only argument if it is a plain tensor, unless it is one step of decoding."""
     if kwargs or len(args) != 1 or not is_plain(args[0]) or args[0].ndim < 2:
         return None

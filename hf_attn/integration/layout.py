@@ -9,7 +9,7 @@ from inspect import get_annotations
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import Self, dataclass_transform
 
 from hf_attn.attention.boundaries import BUILD_BEFOREHAND
@@ -81,6 +81,7 @@ class ForwardRequest(Frozen):
         idle_tower: Applied to a composite's embeddings, on a rank that must run the vision tower
             without an image.
         targets: The positions that need logits.
+        last_layer: The decoder's last layer, if its output is read only at `targets`.
         score: The fused loss. It gets the last hidden states, and, if shared tokens stand there
             only once, the index of each position's token.
         tree: The collator's prefix tree, once it has been taken out of `position_ids`.
@@ -90,6 +91,7 @@ class ForwardRequest(Frozen):
     remote: RemoteKeys | None = None
     idle_tower: Callable[[Tensor], Tensor] | None = None
     targets: KnownTargets | None = None
+    last_layer: nn.Module | None = None
     score: Callable[[Tensor, Tensor | None], None] | None = None
     tree: PrefixTree | None = None
     outer: OuterInputs = OuterInputs()

@@ -87,10 +87,12 @@ class LayerCompiler(TrainerCallback):
     def __init__(self, backend: str = "inductor") -> None:
         self._backend = torch._dynamo.lookup_backend(backend)
         self._failed = self._stopped = False
+        self._layers = 0
 
     @contextmanager
     def applied_to(self, model: nn.Module) -> Iterator[None]:
         modules: list[Any] = [x for x in decoder_layers(model) if x._compiled_call_impl is None]
+        self._layers = len(modules)
         for module in modules:
             module.compile(backend=self.compile_graph, dynamic=True)
             module._compiled_call_impl = partial(self._call, module, module._compiled_call_impl)
@@ -117,9 +119,15 @@ class LayerCompiler(TrainerCallback):
     def _call(
         self, module: nn.Module, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """The number of a long sample's tiles varies, and so do the keys from other slices."""
-        varies = (bool(args) and is_long(module, args[0])) or request_in(kwargs).remote is not None
-        if self._stopped or varies or not module.training:
+        """The number of a long sample's tiles varies, and so do the keys from other slices.
+
+        A last layer that runs only at the targets saves more that way, and needs no second graph.
+        If it is the only layer, it is compiled as asked.
+        """
+        request = request_in(kwargs)
+        varies = (bool(args) and is_long(module, args[0])) or request.remote is not None
+        at_targets = request.last_layer is module and self._layers > 1
+        if self._stopped or varies or at_targets or not module.training:
             return module._call_impl(*args, **kwargs)
         if args and torch.is_grad_enabled() and not args[0].requires_grad:
             # Under LoRA the first layer's input needs no gradient, which would be a second graph.
