@@ -29,7 +29,7 @@ COMMON = (
     f"--use_cpu --max_steps {STEPS} --save_steps 2 --tokens_per_step 200 --max_tokens 64 "
     "--learning_rate 1e-3 --adam_epsilon 1e-3 --save_total_limit 99 --output_dir out"
 )
-# The recipe, the layout, and the host that dies. Only the first host writes sharded weights.
+# The recipe, the layout, and the host that dies.
 RUNS = (
     ("moe", "--save_on_each_node", 0),
     ("moe", "--expert_parallel 2 --save_on_each_node", 0),

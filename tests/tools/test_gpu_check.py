@@ -10,34 +10,37 @@ import torch
 
 from hf_attn.attention.backends import torch_varlen
 from tools.gpu_check import kernel_checks, model_checks, trainer_checks
-from tools.gpu_check.__main__ import CHECKS, main
+from tools.gpu_check.__main__ import STAGES, main
 
 CPU = torch.device("cpu")
 
 
+def run(tmp_path, stages, *flags):
+    """The exit status, and the report."""
+    stages = [{f"sample_checks:{name}": limit for name, limit in x.items()} for x in stages]
+    file = tmp_path / "report.json"
+    status = main(["--device", "cpu", "--report", str(file), *flags], stages, "tests.tools")
+    return status, json.loads(file.read_text())
+
+
 def test_a_crash_or_a_hang_costs_only_its_own_check(tmp_path):
-    limits = {"crashes": 60, "hangs": 0.5, "passes": 60}
-    checks = {f"tests.tools.sample_checks:{name}": limit for name, limit in limits.items()}
-    assert main(["--device", "cpu", "--report", f"{tmp_path}/report.json"], checks) == 1
-    report = json.loads((tmp_path / "report.json").read_text())
+    status, report = run(tmp_path, [{"crashes": 120, "hangs": 0.5}, {"passes": 120}])
     assert [result["status"] for result in report.values()] == ["FAILED", "TIMED OUT", "passed"]
-    assert "the last words" in report["crashes"]["output"]
+    assert status == 1 and "the last words" in report["crashes"]["output"]
     assert report["passes"]["figures"] == {"device": "cpu"}
 
 
 def test_checks_that_the_total_time_leaves_no_room_for_are_reported(tmp_path):
-    checks = {f"tests.tools.sample_checks:{name}": 600 for name in ("hangs", "passes")}
-    main(["--device", "cpu", "--seconds", "0.5", "--report", f"{tmp_path}/report.json"], checks)
-    report = json.loads((tmp_path / "report.json").read_text())
-    assert [result["status"] for result in report.values()] == ["TIMED OUT", "not run"]
+    _, report = run(tmp_path, [{"hangs": 600}, {"passes": 600}], "--seconds", "0.5")
+    assert [result["status"] for result in report.values()] == ["not run"] * 2
 
 
 def test_the_checks_load_and_train_with_only_the_packages_that_the_docs_name():
     script = f"""
 import pkgutil, sys, torch
-sys.modules.update(datasets=None, trl=None, ftfy=None, pyarrow=None, pandas=None, matplotlib=None)
-for check in {list(CHECKS)}:
-    pkgutil.resolve_name(check)
+sys.modules.update(dict.fromkeys("datasets trl ftfy pyarrow pandas matplotlib PIL".split()))
+for check in {[check for stage in STAGES for check in stage]}:
+    pkgutil.resolve_name("tools.gpu_check." + check)
 print(pkgutil.resolve_name("{trainer_checks.__name__}:one_rank_follows_eager")(torch.device("cpu")))
 """
     root = Path(__file__).parents[2]

@@ -11,6 +11,7 @@ from transformers import AutoConfig
 from hf_attn import patch
 from hf_attn.checks.tiny import random_model, shrink
 from hf_attn.layers.mixture import FourBitStack
+from hf_attn.patches.experts import IMPLEMENTATION
 from hf_attn.training.compile import LayerCompiler
 from tools.gpu_check import Figures
 from tools.gpu_check.small_model import (
@@ -65,6 +66,8 @@ def experts_gradient(
     experts = (patch(model) if routed else model).to(device).get_decoder().layers[0].mlp.experts
     inputs = [x.requires_grad_(), weights.requires_grad_()]
     inputs += [weight for weight in experts.parameters() if weight.requires_grad]
+    if routed and experts.get_base_layer().config._experts_implementation != IMPLEMENTATION:
+        raise AssertionError("the patch has left the experts to peft")
     if compiled:
         experts.compile(backend=LayerCompiler().compile_graph, fullgraph=True)
     torch.cuda.set_sync_debug_mode("default" if may_wait else "error")

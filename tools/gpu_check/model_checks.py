@@ -1,5 +1,7 @@
 """Checks of a model that is called without a trainer, with the flag or the patch."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -79,6 +81,13 @@ def compiled_model_matches(device: torch.device) -> None:
         raise AssertionError(f"compiled gradients are off by {error:.1e}")
 
 
+class StepCost(NamedTuple):
+    gradient: Tensor
+    kept: int  # bytes, between forward and backward
+    peak: int
+    seconds: float
+
+
 def a_long_sample_fits(
     device: torch.device, shape: ModelShape = LLAMA_8B, tokens: int = 131_072
 ) -> Figures:
@@ -87,22 +96,27 @@ def a_long_sample_fits(
     model_parts(model)[0].gradient_checkpointing_enable({"use_reentrant": False})
     ids = torch.randint(1, shape.vocabulary, (tokens,), generator=torch.Generator().manual_seed(0))
 
-    def step(length: int) -> tuple[Tensor, int, float]:
-        """The gradient, the peak of memory and the time."""
+    def step(length: int) -> StepCost:
         torch.cuda.reset_peak_memory_stats()
-        started = device_time()
+        started, before = device_time(), torch.cuda.memory_allocated()
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(**packed_batch([ids[:length]], device), use_cache=False).loss
-        result = gradient(model, loss).cpu()
-        return result, torch.cuda.max_memory_allocated(), device_time() - started
+        kept, result = torch.cuda.memory_allocated() - before, gradient(model, loss).cpu()
+        return StepCost(result, kept, torch.cuda.max_memory_allocated(), device_time() - started)
 
-    expected, plain_peak, plain_seconds = step(tokens // 2)
+    half = tokens // 2
+    step(16)  # The libraries' workspaces would count as kept.
+    plain = step(half)
     offload_above(model, 1)
-    _, whole_peak, _ = step(tokens)  # first, so that it is the one to pay for pinning memory
-    result, half_peak, seconds = step(tokens // 2)
+    whole, offloaded = step(tokens), step(half)  # The first pays for pinning memory.
+    if plain.kept - offloaded.kept < half * shape.width * torch.bfloat16.itemsize:
+        raise AssertionError("no layer's input has left the device")
+    error = require_close(
+        "the offloaded gradient", offloaded.gradient, plain.gradient, HALF_TOLERANCE
+    )
     return {
-        "gradient error": require_close("the offloaded gradient", result, expected, HALF_TOLERANCE),
-        "KiB for each added token": (whole_peak - half_peak) / (tokens // 2) / 1024,
-        "peak memory, over that without offloading": half_peak / plain_peak,
-        "time, over that without offloading": seconds / plain_seconds,
+        "gradient error": error,
+        "KiB for each added token": (whole.peak - offloaded.peak) / half / 1024,
+        "peak memory, over that without offloading": offloaded.peak / plain.peak,
+        "time, over that without offloading": offloaded.seconds / plain.seconds,
     }

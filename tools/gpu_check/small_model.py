@@ -20,6 +20,11 @@ SMALL_QWEN2 = {
     "sliding_window": 32,
     "layer_types": ["sliding_attention", "full_attention"],
 }
+SMALL_QWEN3_5 = {
+    "num_hidden_layers": 2,
+    "initializer_range": 0.05,
+    "layer_types": ["linear_attention", "full_attention"],
+}
 LENGTHS = (150, 3, 61, 298)
 FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2  # of a gradient, as a share of its norm
 
@@ -29,13 +34,32 @@ def half_precision(device: torch.device) -> torch.dtype:
     return torch.float16 if old_gpu else torch.bfloat16
 
 
+def mixed_precision(device: torch.device) -> dict[str, bool]:
+    """The training argument for this device's half precision."""
+    return {"bf16" if half_precision(device) == torch.bfloat16 else "fp16": True}
+
+
 def load_model(
-    attention: str, device: torch.device, *, lora: bool = False, **changes: Any
+    attention: str,
+    device: torch.device,
+    *,
+    lora: bool = False,
+    hybrid: bool = False,
+    **changes: Any,
 ) -> nn.Module:
-    """A Qwen2 with heads of 64, one windowed layer and one full one, saved and loaded again."""
-    config = shrink(AutoConfig.for_model("qwen2"), **SMALL_QWEN2 | changes)
+    """A model that was saved and loaded again.
+
+    It is a Qwen2 with heads of 64, one windowed layer and one full one. The hybrid is a Qwen3.5
+    with a recurrent layer and a full one.
+    """
+    family, sizes = ("qwen3_5_text", SMALL_QWEN3_5) if hybrid else ("qwen2", SMALL_QWEN2)
+    config = shrink(AutoConfig.for_model(family), **sizes | changes)
     with TemporaryDirectory() as folder:
-        random_model(config, "eager").save_pretrained(folder)
+        original = random_model(config, "eager")
+        for name, weight in original.named_parameters():
+            if name.endswith("A_log"):  # As it is drawn, a state would fade within a token or two.
+                nn.init.constant_(weight, -4)
+        original.save_pretrained(folder)
         model: Any = AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention)
         if lora:
             torch.manual_seed(0)

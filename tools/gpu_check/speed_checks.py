@@ -24,6 +24,7 @@ from hf_attn.bench.training_speed import needed_operations
 from hf_attn.cli import bench
 from tools import workloads
 from tools.gpu_check import Figures
+from tools.gpu_check.trainer_checks import compiling_must_succeed
 from tools.roofline import Launch, describe, modelled_seconds
 from tools.workloads import LLAMA_1B, LLAMA_8B, Forward
 
@@ -32,12 +33,13 @@ H100_PEAK_FLOPS = 989e12
 
 def training_speed(device: torch.device, *, compiled: bool = False, **sizes: Any) -> Figures:
     """LoRA against a flattening Trainer. The targets on an H100 are 1.4 times, and 45% of peak."""
-    usual = Setup(model="llama-1b", samples=480, batch_size=96, max_tokens=16384, rounds=2)
+    usual = Setup(model="llama-1b", samples=960, batch_size=96, max_tokens=16384, rounds=2)
     setup = replace(usual, device=device, memory=False, **sizes)
     samples = [{key: x[key] for key in ("input_ids", "labels")} for x in setup.typical_rows]
-    # SDPA pays for a mask over the whole pack, so it may do best with smaller ones.
-    flash = best_stock_flash(device)
-    rivals = [(flash, 96)] if flash else [("sdpa", 16), ("sdpa", 48)]
+    # Without flash-attn, the flag alone lends Trainer torch's flash kernel, and nothing else of
+    # ours. With the larger packs, Trainer's logits may run out of memory.
+    best = best_stock_flash(device)
+    rivals = [(best or "hf_attn", size) for size in (48, 96)] + [("sdpa", 16)] * (not best)
     builders: dict[str, TrainerFactory] = {
         f"Trainer, {size} samples flattened on {kernel}": partial(
             stock_trainer, samples, size=size, flatten=kernel
@@ -56,13 +58,13 @@ def training_speed(device: torch.device, *, compiled: bool = False, **sizes: Any
     }
 
 
-def compiled_training_speed(device: torch.device) -> Figures:
-    """The untimed first round compiles."""
-    return training_speed(device, compiled=True)
+def compiled_training_speed(device: torch.device, **sizes: Any) -> Figures:
+    with compiling_must_succeed():
+        return training_speed(device, compiled=True, **sizes | {"rounds": 1})
 
 
-def kernel_benchmarks(device: torch.device) -> None:
-    bench.main(["attention", "grids", "--model=smollm2-135m", f"--device={device}"])
+def kernel_benchmarks(device: torch.device, flags: Sequence[str] = ()) -> None:
+    bench.main(["attention", "grids", "--model=smollm2-135m", f"--device={device}", *flags])
 
 
 def the_roofline_models_error(device: torch.device) -> Figures:

@@ -3,7 +3,8 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,6 +19,7 @@ from torch._dynamo.utils import clear_compilation_metrics, counters, get_compila
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_attn import PackedTrainer, PackedTrainingArguments, observe, patch
+from hf_attn.patches.memory_estimate import decoder_layers
 from tools.gpu_check import Figures
 from tools.gpu_check.small_model import (
     FP32_TOLERANCE,
@@ -26,6 +28,7 @@ from tools.gpu_check.small_model import (
     half_precision,
     load_model,
     loss_alone,
+    mixed_precision,
     random_samples,
     require_close,
 )
@@ -38,9 +41,8 @@ ONE_SGD_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "max
 def lora_learns_and_resumes(device: torch.device, steps: int = 20) -> Figures:
     """The main job: LoRA in half precision, with shared prefixes, on a model from a folder."""
     samples = random_samples(0, [5, 40, 21, 9] * 4, common=30)
-    precision = "bf16" if half_precision(device) == torch.bfloat16 else "fp16"
     settings = {
-        precision: True,
+        **mixed_precision(device),
         "max_steps": steps,
         "learning_rate": 5e-3,
         "share_prefixes": True,
@@ -54,7 +56,10 @@ def lora_learns_and_resumes(device: torch.device, steps: int = 20) -> Figures:
         )
         before = unbroken.evaluate(unbroken.train_dataset)["eval_loss"]
         unbroken.train()
-        resumed.train(f"{folder}/unbroken/checkpoint-{steps // 2}")
+        with observe(patch(resumed.model)) as forwards:
+            resumed.train(f"{folder}/unbroken/checkpoint-{steps // 2}")
+    if len(forwards) >= steps:
+        raise AssertionError("the resumed run began again at the first step")
     after, after_resuming = (x.evaluate(x.train_dataset)["eval_loss"] for x in (unbroken, resumed))
     losses: Figures = {"before": before, "after": after, "after resuming": after_resuming}
     # A GPU's backward passes do not repeat bit for bit.
@@ -65,11 +70,11 @@ def lora_learns_and_resumes(device: torch.device, steps: int = 20) -> Figures:
 
 def a_step_never_waits(device: torch.device) -> Figures:
     """In half precision and in fp32, which take different kernels, and with shared prefixes."""
-    half = "bf16" if half_precision(device) == torch.bfloat16 else "fp16"
+    half = mixed_precision(device)
     samples = random_samples(0, [20, 3, 41], common=10)
     with TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as raised:
         warnings.simplefilter("always")
-        for settings in ({half: True}, {half: True, "share_prefixes": True}, {}):
+        for settings in (half, half | {"share_prefixes": True}, {}):
             model = load_model("sdpa", device, lora=True)
             trainer = _trainer(model, samples, folder, max_steps=2, **settings)
             with mock.patch.object(trainer, "training_step", partial(_watched_step, trainer)):
@@ -94,8 +99,50 @@ def checkpointing_follows_eager(device: torch.device) -> Figures:
     for reentrant in (False, True):
         how = {"use_reentrant": reentrant}
         settings = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": how}
-        errors[str(how)] = _checked_step(device, random_samples(0, common=10), **settings)[0]
+        model, calls = load_model("sdpa", device, lora=True), mock.Mock(return_value=None)
+        decoder_layers(model)[0].get_submodule("self_attn").register_forward_pre_hook(calls)
+        errors[str(how)] = _checked_step(model, random_samples(0, common=10), **settings)[0]
+        if calls.call_count < 2:
+            raise AssertionError(f"with {how}, backward did not run the first layer again")
     return errors
+
+
+def an_episode_on_a_hybrid_follows_eager(device: torch.device, turns: int = 8) -> Figures:
+    """Its tree is larger than a forward, so keys, values and states are carried between passes."""
+    history, *parts = random_samples(0, [70] + [12, 16, 4] * turns)
+    samples = []
+    for question, reasoning, answer in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+        samples.append(torch.cat([history, question, reasoning, answer]))
+        history = torch.cat([history, question, answer])
+    eager = load_model("eager", device, lora=True, hybrid=True)
+    expected, figures = gradient(eager, loss_alone(eager, samples)), Figures()
+    # fp16 may skip its first steps.
+    for bf16 in {False, half_precision(device) == torch.bfloat16}:
+        model = patch(load_model("sdpa", device, lora=True, hybrid=True))
+        with observe(model) as forwards:
+            result, _ = train_steps(model, samples, bf16=bf16, share_prefixes=True, max_tokens=80)
+        if (longest := max(forward.num_real_tokens for forward in forwards)) > 80:
+            raise AssertionError(f"nothing was carried: a forward had {longest} tokens")
+        what, tolerance = f"the gradient with {bf16=}", HALF_TOLERANCE if bf16 else FP32_TOLERANCE
+        figures[what] = require_close(what, result, expected, tolerance)
+    return figures
+
+
+@contextmanager
+def compiling_must_succeed() -> Iterator[None]:
+    """The trainer would only warn, and go on uncompiled."""
+    counters.clear()
+    clear_compilation_metrics()
+    # Recorded, because the compiler would swallow a warning that is raised as an error.
+    with warnings.catch_warnings(record=True) as raised:
+        warnings.simplefilter("always")
+        yield
+    if failures := [str(x.message) for x in raised if "uncompiled" in str(x.message)]:
+        raise AssertionError(f"Inductor failed: {failures[0]}")
+    if untraced := [frame for frame in get_compilation_metrics() if frame.fail_type]:
+        raise AssertionError(f"Dynamo failed on {untraced[0].co_name}: {untraced[0].fail_reason}")
+    if not counters["stats"]["unique_graphs"]:
+        raise AssertionError("nothing was compiled")
 
 
 def compiled_layers_match(device: torch.device) -> Figures:
@@ -111,17 +158,9 @@ def compiled_layers_match(device: torch.device) -> Figures:
     expected = train_steps(load_model("sdpa", device, lora=True), samples, **settings)[0]
     model, graphs = load_model("sdpa", device, lora=True), []
     model.register_forward_hook(lambda *_: graphs.append(counters["stats"]["unique_graphs"]))
-    counters.clear()
-    clear_compilation_metrics()
-    # Recorded, because the compiler would swallow a warning that is raised as an error.
-    with warnings.catch_warnings(record=True) as raised:
-        warnings.simplefilter("always")
+    with compiling_must_succeed():
         result = train_steps(model, samples, torch_compile=True, **settings)[0]
-    if failures := [str(x.message) for x in raised if "uncompiled" in str(x.message)]:
-        raise AssertionError(f"Inductor failed: {failures[0]}")
-    if untraced := [frame for frame in get_compilation_metrics() if frame.fail_type]:
-        raise AssertionError(f"Dynamo failed on {untraced[0].co_name}: {untraced[0].fail_reason}")
-    if not 0 < graphs[0] == graphs[-1]:
+    if graphs[0] != graphs[-1]:
         raise AssertionError(f"only the first step should compile, but the graphs number {graphs}")
     error = require_close("the compiled steps' result", result, expected, HALF_TOLERANCE)
     return {"error": error, "graphs": graphs[0]}
@@ -134,7 +173,8 @@ def one_rank_follows_eager(device: torch.device) -> Figures:
         dist.init_process_group(backend, Path(folder, "store").as_uri(), world_size=1, rank=0)
         try:
             with mock.patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1"):
-                error, trainer = _checked_step(device, random_samples(0), max_tokens=320)
+                model = load_model("sdpa", device, lora=True)
+                error, trainer = _checked_step(model, random_samples(0), max_tokens=320)
         finally:
             dist.destroy_process_group()
     wrapped = isinstance(trainer.model_wrapped, DistributedDataParallel)
@@ -162,12 +202,11 @@ def a_step_is_redone_when_memory_runs_out(device: torch.device, samples: int = 2
 
 
 def _checked_step(
-    device: torch.device, samples: Sequence[Tensor], **settings: object
+    model: nn.Module, samples: Sequence[Tensor], **settings: object
 ) -> tuple[float, PackedTrainer]:
     """Takes a step with LoRA, and gives its gradient's distance from that of each sample alone."""
-    eager = load_model("eager", device, lora=True)
+    eager = load_model("eager", next(model.parameters()).device, lora=True)
     expected = gradient(eager, loss_alone(eager, samples))
-    model = load_model("sdpa", device, lora=True)
     result, trainer = train_steps(model, samples, share_prefixes=True, **settings)
     return require_close("the step's gradient", result, expected, FP32_TOLERANCE), trainer
 

@@ -23,7 +23,7 @@ from tools.gpu_check import (
 from tools.roofline import modelled_seconds
 
 CUDA = torch.device("cuda")
-ONE_NARROW_LAYER = {"hidden_size": 64, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
+NARROW_LAYERS = {"hidden_size": 64, "num_hidden_layers": 3, "layer_types": 3 * ["full_attention"]}
 SMALL = workloads.ModelShape(
     name="small", vocabulary=128, width=64, mlp_width=224, heads=4, kv_heads=1
 )
@@ -36,6 +36,7 @@ SMALL = workloads.ModelShape(
         (trainer_checks.checkpointing_follows_eager, {}),
         (trainer_checks.a_step_is_redone_when_memory_runs_out, {"samples": 8}),
         (trainer_checks.a_step_never_waits, {}),
+        (trainer_checks.an_episode_on_a_hybrid_follows_eager, {"turns": 2}),
         (expert_checks.experts_follow_peft, {}),
         (image_checks.images_follow_eager, {}),
         (model_checks.a_long_sample_fits, {"shape": SMALL, "tokens": 128}),
@@ -51,14 +52,15 @@ def test_a_check_passes_and_its_figures_can_be_reported(check, sizes):
 def inductor(monkeypatch):
     """A mock that runs each graph as it is. The real one is slow, and `real_kernels` has it."""
     torch.compiler.reset()
-    monkeypatch.setattr(small_model, "SMALL_QWEN2", small_model.SMALL_QWEN2 | ONE_NARROW_LAYER)
+    monkeypatch.setattr(small_model, "SMALL_QWEN2", small_model.SMALL_QWEN2 | NARROW_LAYERS)
     compile_fx = mock.Mock(side_effect=lambda graph, *_, **__: graph)
     monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", compile_fx)
     return compile_fx
 
 
-def test_the_check_of_compiled_layers_passes(inductor):
-    assert trainer_checks.compiled_layers_match(CUDA)["graphs"] == inductor.call_count > 0
+def test_the_check_of_compiled_layers_passes_on_one_graph(inductor):
+    """Although under LoRA the first layer's input needs no gradient."""
+    assert trainer_checks.compiled_layers_match(CUDA)["graphs"] == inductor.call_count == 1
 
 
 def test_the_check_of_compiled_layers_fails_if_inductor_does(inductor):
@@ -67,22 +69,23 @@ def test_the_check_of_compiled_layers_fails_if_inductor_does(inductor):
         trainer_checks.compiled_layers_match(CUDA)
 
 
-def test_the_check_of_compiled_layers_fails_if_dynamo_does(inductor, monkeypatch):
-    stock = InstructionTranslator.run
-
-    def fail_once(translator):
-        monkeypatch.setattr(InstructionTranslator, "run", stock)
-        raise RuntimeError("cannot trace")
-
-    monkeypatch.setattr(InstructionTranslator, "run", fail_once)
-    with pytest.raises(AssertionError, match=r"Dynamo failed.*cannot trace"):
-        trainer_checks.compiled_layers_match(CUDA)
+@pytest.mark.parametrize("message", ["Dynamo failed.*cannot trace", "nothing was compiled"])
+def test_the_checks_of_compiled_code_fail_if_dynamo_does_or_never_runs(message, monkeypatch):
+    monkeypatch.setattr(
+        InstructionTranslator, "run", mock.Mock(side_effect=OSError("cannot trace"))
+    )
+    with (
+        torch._dynamo.config.patch(suppress_errors=True),
+        pytest.raises(AssertionError, match=message),
+        trainer_checks.compiling_must_succeed(),
+    ):
+        torch.compile(lambda x: x + 1, backend="eager", disable="nothing" in message)(torch.ones(1))
 
 
 def test_the_speed_check_races_the_trainers(model_folder):
     sizes = {"samples": 2, "max_length": 45, "max_tokens": 512, "rounds": 1}
     figures = speed_checks.training_speed(CUDA, model=model_folder, **sizes)
-    assert len(figures["tokens a second"]) == 3
+    assert len(figures["tokens a second"]) == 4 and figures["share of an H100's peak"] > 0
 
 
 def test_a_real_gpu_would_be_modelled_as_the_pretend_one_is():
@@ -109,3 +112,12 @@ def test_the_check_for_waits_can_fail(monkeypatch):
     monkeypatch.setattr(PackedTrainer, "training_step", lambda *x: (loss := step(*x)) * loss.item())
     with pytest.raises(AssertionError, match=f"waits for the device at {__file__}"):
         trainer_checks.a_step_never_waits(CUDA)
+
+
+def test_a_check_fails_if_its_subject_does_nothing(monkeypatch):
+    monkeypatch.setattr(expert_checks, "patch", lambda model: model)
+    with pytest.raises(AssertionError, match="left the experts to peft"):
+        expert_checks.experts_follow_peft(CUDA)
+    monkeypatch.setattr(model_checks, "offload_above", lambda *_: None)
+    with pytest.raises(AssertionError, match="has left the device"):
+        model_checks.a_long_sample_fits(CUDA, SMALL, 32)
