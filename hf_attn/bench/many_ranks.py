@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -95,10 +96,10 @@ def _long_samples_table(setup: Setup) -> Table:
     for ranks in sorted({16, *(max(16, setup.scaled(count)) for count in (64, 256, 1024))}):
         budget = Budget(ranks=ranks, max_tokens=RANK_TOKENS, attention=attention)
         steps = [_heavy_tailed(rng, 2 * ranks * RANK_TOKENS) for _ in range(STEPS)]
-        mean = np.mean([budget.cost(step).sum() / ranks for step in steps])
-        whole = np.mean([max(_costs_of_whole_samples(step, budget)) for step in steps])
+        mean = fmean(budget.cost(step).sum() / ranks for step in steps)
+        whole = fmean(max(_costs_of_whole_samples(step, budget)) for step in steps)
         rounds = [round_costs(slice_step(step, budget) or [], budget) for step in steps]
-        sliced = np.mean([costs.max(axis=1).sum() for costs in rounds])
+        sliced = fmean(costs.max(axis=1).sum() for costs in rounds)
         for name, cost in (("whole samples", whole), ("context_parallel", sliced)):
             table.add(f"{ranks} ranks, {name}", {"imbalance": cost / mean - 1, "cost": cost})
     table.notes.append("With context_parallel, the cost sums each round's costliest forward.")

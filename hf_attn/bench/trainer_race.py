@@ -26,6 +26,7 @@ from hf_attn.bench.measure import (
 from hf_attn.bench.setup import Row, Setup, padded_batch
 from hf_attn.loss.chunked import IGNORE_INDEX
 from hf_attn.training.arguments import PackedTrainingArguments
+from hf_attn.training.objectives.base import Objective
 from hf_attn.training.trainer import PackedTrainer
 
 CommonArguments = dict[str, Any]  # the training arguments that all contenders are given
@@ -120,12 +121,17 @@ def in_batches_of(size: int, arguments: CommonArguments) -> CommonArguments:
 
 
 def packed_trainer(
-    samples: list[Row], setup: Setup, arguments: CommonArguments, objective: Any = None, **own: Any
+    samples: list[Row],
+    setup: Setup,
+    arguments: CommonArguments,
+    objective: Objective | None = None,
+    **own: Any,
 ) -> PackedTrainer:
     """Our trainer, with `own` as further arguments."""
     if setup.max_tokens and "gradient_accumulation_steps" not in arguments:
         own = {"tokens_per_step": int(0.95 * setup.max_tokens)} | own  # one forward a step
-    args = PackedTrainingArguments(**arguments | {"max_tokens": setup.max_tokens} | own)
+    own.setdefault("max_tokens", setup.max_tokens)
+    args = PackedTrainingArguments(**arguments, **own)
     return PackedTrainer(setup.with_lora(), args, None, samples, objective=objective)
 
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -93,14 +93,14 @@ def needed_operations(setup: Setup, samples: list[Row]) -> float:
 
 def _product_rates(setup: Setup) -> list[float]:
     """Operations a second in the fastest of many large products: torch's default, and ours."""
-    rates = [0.0, 0.0]
+    products: dict[Callable[..., object], float] = {torch.mm: 0, linear: 0}
     for size in ((1000, 2000) if setup.device.type == "cpu" else (4096, 8192)) * 4:
         x = torch.randn(2 * [setup.scaled(size)], dtype=setup.dtype, device=setup.device)
-        for place, product in enumerate((torch.mm, linear)):
+        for product, best in products.items():
             start = device_time()
             product(x, x)
-            rates[place] = max(rates[place], 2 * len(x) ** 3 / (device_time() - start))
-    return rates
+            products[product] = max(best, 2 * len(x) ** 3 / (device_time() - start))
+    return list(products.values())
 
 
 def bench_prefixes(setup: Setup) -> Iterator[Table]:
@@ -118,9 +118,10 @@ def bench_prefixes(setup: Setup) -> Iterator[Table]:
     yield _race_sharing(title, one_step, group, tokens_per_step=None)
 
     for model_type in ("llama", "qwen3_5_text"):
-        thin, turns = _episode(setup, model_type, 32)
+        thin, turns = _episode(setup, model_type, setup.samples)
         limit = setup.scaled(512)
-        builders = {"packing": partial(packed_trainer, turns), **trl_contenders(turns, None)}
+        builders = trl_contenders(turns, None)
+        builders["packing"] = partial(packed_trainer, turns)
         builders[SHARING] = partial(packed_trainer, turns, share_prefixes=True, max_tokens=limit)
         title = f"{LAYERS} layers of {model_type} on an episode, sharing at max_tokens={limit}"
         yield race_trainers(title, thin, builders, lengths_of(turns), against="packing")

@@ -85,7 +85,8 @@ def _run(names: Sequence[str], setup: Setup) -> tuple[list[Table], list[Exceptio
 
 
 def _machine(setup: Setup) -> str:
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
+    facts = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    name = f"{facts.get('cpu_name', platform.machine())}, {torch.backends.cpu.get_cpu_capability()}"
     cpu = f"{torch.get_num_threads()} threads of a CPU ({name})"
     device = torch.cuda.get_device_name() if setup.device.type == "cuda" else cpu
     libraries = [x for x in ("torch", "transformers", "trl") if importlib.util.find_spec(x)]
