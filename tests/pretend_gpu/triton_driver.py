@@ -51,6 +51,10 @@ def install(sm):
     GPU.card = replace(H100, name=f"pretend sm{sm}", capability=divmod(sm, 10))
     triton.runtime.driver.set_active(InterpretingDriver(SHARED_MEMORY[sm] * 1024))
     has_triton.cache_clear()
+    # Half of the interpreter's time would go into checks whose results only its debug mode reads.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
     _supply_cuda_runtime()
     _configure_inductor()
 

@@ -6,11 +6,6 @@ from accelerate.state import AcceleratorState
 from tests.pretend_gpu.device import GPU
 
 
-@pytest.fixture(autouse=True, scope="session")
-def quick_collections():
-    gc.freeze()  # so that no collection walks through the imported libraries again
-
-
 @pytest.fixture(autouse=True)
 def fresh_h100():
     gc.collect()  # Earlier tests' models would count as taken memory, and switch offloading on.

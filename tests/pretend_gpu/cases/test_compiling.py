@@ -9,6 +9,7 @@ from hf_attn.cli.main import main
 from hf_attn.training import compile as compiling
 from tests.pretend_gpu.cases.test_long_samples import large_model
 from tests.pretend_gpu.device import GPU, H100, T4
+from tests.short_runs import arguments
 
 
 @pytest.mark.parametrize(
@@ -46,3 +47,8 @@ def test_the_flag_decides_and_otherwise_the_length_of_the_run(
     monkeypatch.setattr(compiling.warnings, "warn", lambda text, *_, **__: told.append(str(text)))
     assert main(["train", "lora", *paths.split(), *flags]) == 0
     assert any("compiling failed" in text for text in told) == expected
+
+
+def test_compiling_leaves_fp32_products_exact(tmp_path):
+    args = arguments(tmp_path, use_cpu=False, torch_compile=True)
+    assert args.tf32 is False and torch.backends.cuda.matmul.fp32_precision != "tf32"

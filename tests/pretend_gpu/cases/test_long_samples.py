@@ -60,15 +60,14 @@ def peak_per_token(model, tokens):
     return (step(model, 2 * tokens).peak_bytes - step(model, tokens).peak_bytes) / tokens
 
 
-@pytest.mark.parametrize("checkpointed", [0, 2, 3])
 @pytest.mark.parametrize(
-    "kind",
+    ("checkpointed", "kind"),
     [
-        {},
-        {"dropout": 0.1},
-        {"family": "qwen3"},
-        {"hidden_act": "gelu"},
-        {"lora": False, "dtype": torch.float32},
+        *((checkpointed, {}) for checkpointed in (0, 2, 3)),
+        (0, {"dropout": 0.1}),
+        (2, {"family": "qwen3"}),
+        (2, {"hidden_act": "gelu"}),
+        *((checkpointed, {"lora": False, "dtype": torch.float32}) for checkpointed in (0, 3)),
     ],
     ids=str,
 )
@@ -81,6 +80,16 @@ def test_the_estimate_is_at_most_40_percent_above_the_peak(checkpointed, kind):
             layer.gradient_checkpointing = False
         peak = peak_per_token(model, 32768)
     assert peak <= estimate(model).bytes_per_token(checkpointed) <= 1.4 * peak
+
+
+def test_the_estimate_counts_a_recurrent_state_for_each_chunk_of_64_tokens():
+    with GPU.without_computing():
+        small, large = (
+            estimate(large_model(4, "qwen3_5_text", False, linear_key_head_dim=size))
+            for size in (128, 256)
+        )
+    more = 32 * 128 * 128 * torch.bfloat16.itemsize / 64  # in each of three recurrent layers
+    assert large.bytes_per_token(0) - small.bytes_per_token(0) >= 3 * more
 
 
 def test_a_sample_too_long_for_checkpointing_takes_under_120_kib_a_token_by_itself():

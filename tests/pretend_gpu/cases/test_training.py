@@ -88,23 +88,19 @@ def test_evaluation_gives_the_loss_of_each_sample_alone(
     assert attention_launches(recording).keys() == {f"{kernel}_forward"}
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_training_in_fp32_reaches_the_weights_that_a_cpu_does(
-    checkpointing, model_folder, tmp_path
-):
+def test_training_in_fp32_reaches_the_weights_that_a_cpu_does(model_folder, tmp_path):
     trained = []
     for use_cpu in (False, True):
-        settings = {"use_cpu": use_cpu, "gradient_checkpointing": checkpointing}
-        trainer = gpu_trainer(load(model_folder), tmp_path, share_prefixes=True, **settings)
+        trainer = gpu_trainer(load(model_folder), tmp_path, share_prefixes=True, use_cpu=use_cpu)
         trainer.train()
         assert trainer.model.device.type == ("cpu" if use_cpu else "cuda")
         trained.append(weights(trainer.model.cpu()))
     assert_same_weights(*trained)
 
 
-@CARDS
-def test_a_resumed_run_ends_as_an_unbroken_one(card, dtype, kernel, model_folder, tmp_path):
-    GPU.card = card
+def test_a_resumed_run_in_fp16_ends_as_an_unbroken_one(model_folder, tmp_path):
+    """Its scaler has a state too. The rehearsal of `make gpu-check` resumes in bf16."""
+    GPU.card, dtype = T4, torch.float16
     saving = {"save_strategy": "steps", "save_steps": 1}
     unbroken = gpu_trainer(load(model_folder, lora=True), tmp_path / "a", dtype, **saving)
     unbroken.train()

@@ -7,11 +7,12 @@ from pathlib import Path
 
 CARDS = (75, 86, 90, 120)  # T4; RTX 3090; H100; RTX 5090
 HERE = Path(__file__).parent
+# With pytest's log handlers attached, the compiler would format a trace of all that it does.
+PYTEST = ("pytest", "-q", "-p", "no:logging", "--disable-plugin-autoload")
 
 
 def run_on(sm, *pytest_arguments, **options):
-    # With pytest's log handlers attached, the compiler would format a trace of all that it does.
-    pytest = ["pytest", "-q", "-p", "no:logging", HERE, *pytest_arguments]
+    pytest = [*PYTEST, HERE, *pytest_arguments]
     command = [sys.executable, "-m", "tests.pretend_gpu", "--sm", str(sm), *pytest]
     return subprocess.run(command, cwd=HERE.parents[2], **options)
 

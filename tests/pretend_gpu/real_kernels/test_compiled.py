@@ -1,5 +1,6 @@
-"""The layer, the loss and flex attention fit the card, and compute what eager code does."""
+"""The layer, experts, the loss and flex attention fit the card, and follow eager code."""
 
+import json
 import warnings
 from contextlib import contextmanager
 from functools import partialmethod
@@ -16,6 +17,7 @@ from torch.amp import GradScaler
 from hf_attn import AttentionConfig, neighborhood_attention
 from hf_attn.attention.backends import flex
 from hf_attn.checks.conformance import TOLERANCES, Case, relative_error, run_case
+from hf_attn.cli import doctor
 from hf_attn.loss.chunked import Logits, summed_loss
 from tests.pretend_gpu import triton_driver
 from tests.pretend_gpu.device import GPU
@@ -80,7 +82,7 @@ def test_a_step_of_compiled_layers_follows_each_sample_alone(lora, sizes, settin
     assert small_model.distance(result, expected) < tolerance
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=["fp32", "quick: half precision"])
 def test_compiled_experts_follow_peft(dtype):
     expected = experts_gradient(CUDA, torch.float32, routed=False)
     with on_triton_kernels():
@@ -135,6 +137,14 @@ def test_flex_attention_equals_float64(case, dtype):
     with on_triton_kernels() as runs:
         assert run_case(case, "flex", CUDA, dtype) < TOLERANCES[dtype]
     assert len({run.name for run in runs if run.name.startswith("triton_tem")}) >= 2
+
+
+@needs_flex
+def test_quick_doctor_tries_flex_although_it_serves_only_a_softcap(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "run_case", lambda case, backend, *_: float(backend == "flex"))
+    assert doctor.main(["--json"]) == 1
+    kernels = json.loads(capsys.readouterr().out)["kernels"]
+    assert [row["backend"] for row in kernels if row["status"] == "WRONG"] == ["flex"]
 
 
 @needs_flex
