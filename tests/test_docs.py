@@ -94,6 +94,14 @@ def test_links_and_their_anchors_resolve(page):
     assert broken(links(page)) == []
 
 
+@each_page()
+def test_a_name_that_links_to_a_module_is_defined_there(page):
+    named = re.findall(r"\[`(\w+)`\]\(([^)]+\.py)\)", prose(page))
+    defined = r"(?:def |class |^){}\b"
+    sources = ((name, (page.parent / path).read_text()) for name, path in named)
+    assert [name for name, text in sources if not re.search(defined.format(name), text, re.M)] == []
+
+
 def test_the_pages_that_the_source_names_exist():
     folders = [ROOT / name for name in ("hf_attn", "patches", "recipes", "examples", "tools")]
     files = [file for x in folders for kind in ("*.py", "*.yaml") for file in x.rglob(kind)]
