@@ -31,7 +31,7 @@ from hf_attn.packing.sample import TURN_GROUP
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
 
-CHUNK_ROWS, CHUNK_CHARACTERS = 1000, 500_000
+CHUNK_ROWS, CHUNK_CHARACTERS = 500, 500_000
 MAX_WORKERS = 16  # One process reads the source, and cannot feed more than these.
 IMAGE = {
     x: pa.utf8() if kind is str else pa.int64() for x, kind in ImageRef.__annotations__.items()

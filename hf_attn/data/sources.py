@@ -270,7 +270,8 @@ def _training_files(
 
 def _names_of(paths: list[Path], folders: Sequence[str] = ()) -> dict[Path, str]:
     """The paths without the folders that they all share, which tell no split."""
-    root = os.path.commonpath([os.path.abspath(x) for x in (*(x.parent for x in paths), *folders)])
+    above = [*(str(path.parent) for path in paths), *folders]
+    root = os.path.commonpath(list(map(os.path.abspath, above)))
     return {path: os.path.relpath(path, root) for path in paths}
 
 
