@@ -218,14 +218,15 @@ def _token_rows(fields: Row, kept: Row, options: LoadOptions) -> Iterator[Row]:
 def _tokenised(pending: list[_Pending], options: LoadOptions, report: Report) -> list[Row]:
     tokens = tokens_of([sample for row in pending for sample in row.texts], options.tokenizer)
     sides, rows = ("chosen_", "rejected_") if options.pairs else ("",), []
+    names = ["input_ids", "labels"] if options.pairs else ["input_ids", "labels", "is_text"]
+    names += [IMAGES] if options.image_reader else []
     for texts, columns in pending:
-        row: Row = {}
+        row: Row = {side + name: None for side in sides for name in names}  # in one order for all
         for side, sample, (ids, labels, shown) in zip(sides, texts, tokens, strict=False):
             row[f"{side}input_ids"] = ids
             row[f"{side}labels"] = _to_the_end(ids, labels) if side else labels
             row |= {} if side else {"is_text": sample.is_text}
-            if options.image_reader:
-                row[side + IMAGES] = [image._asdict() for image in shown] or None
+            row |= {side + IMAGES: [image._asdict() for image in shown]} if shown else {}
         rows.append(row := row | columns)
         # The first token is never a target.
         if any(set(row[f"{side}labels"][1:]) <= {IGNORE_INDEX} for side in sides):

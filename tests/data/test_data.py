@@ -10,6 +10,7 @@ from itertools import count, islice
 import datasets
 import pytest
 
+from hf_attn.data.images import LazyProcessor
 from hf_attn.data.load import load_pairs, load_samples
 from hf_attn.data.records import Report
 from hf_attn.data.shapes.columns import Columns
@@ -57,6 +58,16 @@ def test_alpaca_takes_a_system_prompt_and_a_history(jsonl, tokenizer):
     messages = [{"role": "system", "content": "s"}, *chat("a", "b", "c", "d")]
     assert row["input_ids"] == tokenizer.apply_chat_template(messages)["input_ids"]
     assert runs(row["labels"], tokenizer) == ["d<|im_end|>"]
+
+
+@pytest.mark.parametrize("chunk_rows", [1, 3])
+@pytest.mark.parametrize("sees", [False, True])
+def test_ready_tokens_mix_with_other_shapes(sees, chunk_rows, jsonl, tokenizer, monkeypatch):
+    monkeypatch.setattr("hf_attn.data.load.CHUNK_ROWS", chunk_rows)
+    path = jsonl({"text": "a"}, {"input_ids": [5, 6]}, {"text": "a"})
+    given = LazyProcessor(tokenizer=tokenizer, load=None, identity="") if sees else tokenizer
+    first, ready, last = ids(load_samples(path, given))
+    assert ready == [5, 6] and first == last
 
 
 def test_ready_tokens_keep_their_labels_and_lose_their_padding(jsonl, tokenizer):

@@ -289,9 +289,13 @@ def test_without_a_template_a_question_and_its_answer_are_on_two_lines(tokenizer
         load({"messages": chat("q", "a")}, tokenizer)
 
 
-def test_a_templates_own_refusal_is_passed_on(tokenizer, load):
-    tokenizer = styled(tokenizer, "{{ raise_exception('Roles must alternate') }}")
-    with pytest.raises(ValueError, match=r"line 1: .*Roles must alternate"):
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [("{{ raise_exception('Roles must alternate') }}", "Roles must"), ("{% for", "end of")],
+)
+def test_a_templates_own_refusal_or_syntax_error_is_passed_on(template, cause, tokenizer, load):
+    tokenizer = styled(tokenizer, template)
+    with pytest.raises(ValueError, match=f"line 1: the chat template refuses .*{cause}"):
         load({"messages": chat("q", "a")}, tokenizer)
 
 

@@ -61,9 +61,9 @@ class ChatTemplate:
 
     def render_unchecked(self, messages: list[Message]) -> str:
         """The template's own output, at a fraction of `render`'s cost. Empty if it refuses."""
-        code, variables = self._compiled
-        context = Context(code.environment, variables | {"messages": messages}, None, code.blocks)
         try:
+            code, given = self._compiled
+            context = Context(code.environment, given | {"messages": messages}, None, code.blocks)
             return "".join(code.root_render_func(context))
         except TEMPLATE_ERRORS:
             return ""
