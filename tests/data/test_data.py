@@ -149,7 +149,8 @@ def test_records_with_odd_values_load_or_are_counted(load, jsonl, tokenizer):
     ("options", "message"),
     [
         ({"train_on": "user"}, "train_on must be one of"),
-        ({"columns": {"q": "prompt"}}, "'q' is not one of ours"),
+        ({"columns": {"q": "prompt"}}, "'q' is not one of ours. Swap the sides: prompt=q"),
+        ({"columns": {"q": "a"}}, "'q' is not one of ours. Those are .*prompt"),
         ({"columns": {"prompt": "q"}}, "line 1: there is no value for 'q'"),
         ({"keep_columns": ["group"]}, "line 1: there is no value for 'group'"),
         ({"keep_columns": ["labels"]}, "Cannot keep"),

@@ -112,9 +112,11 @@ class Columns:
         self.left_out = frozenset(given.keys() - self.mapping.keys())
         self.keep = (keep,) if isinstance(keep, str) else tuple(keep)
         if unknown := sorted(self.mapping.keys() - NAMES):
+            swapped = tidy(self.mapping[unknown[0]])
+            fix = f"Swap the sides: {swapped}={unknown[0]}" if swapped in NAMES else None
             raise InputError(
-                f"columns maps our names to the file's, and {unknown[0]!r} is not one of ours: "
-                f"{', '.join(sorted(NAMES))}."
+                f"columns maps our names to the file's, and {unknown[0]!r} is not one of ours. "
+                f"{fix or 'Those are ' + ', '.join(sorted(NAMES))}."
             )
         self._taken = set(map(tidy, self.mapping.values()))
         self._asked_for = self._taken | set(map(tidy, self.keep))
