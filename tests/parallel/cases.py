@@ -140,6 +140,8 @@ def a_loop_of_ones_own_is_exact_with_weights_that_one_rank_uses(rank, ranks, _):
     layer.register_forward_hook(lambda mlp, _, out: out + 0 * mlp.extra if rank else out)
     wrapped = DistributedDataParallel(model, bucket_cap_mb=0.001, find_unused_parameters=True)
     (step,), total = loader, 0
+    # On NCCL, DDP's reduction and an exchange of keys in one pass could wait for each other.
+    assert [batch.remote is None for batch in step.micro_batches[-2:]] == [False, True]
     for _ in range(2):  # DDP makes its buckets anew after the first backward.
         model.zero_grad()
         for batch, weight in step.accumulate(wrapped):
