@@ -60,21 +60,22 @@ class Source:
         """Unless `split` says which to read, held-out rows are refused beside others."""
         for path in self.unread:
             report.add("Files of another split, not read", str(path))
-        wanted, seen = words_in(self.split or ""), set()
+        seen, wants_training = set(), "train" in words_in(self.split or "")
+        is_chosen = self.has_split or self.split in (None, "train")
         for record in self._all_records(columns, report):
             if not isinstance(record.fields, dict):  # a bad row, of whichever split
                 yield record
                 continue
-            column, words = split_of(record, columns)
-            seen.add(is_held_out := not HELD_OUT.isdisjoint(words))
+            column, name = split_of(record, columns)
+            seen.add(held_out := is_held_out(name))
             if not self.split and len(seen) > 1:
                 raise InputError(
                     f"{record.where}: {self.name} has held-out rows beside others, by their "
                     f"{column or 'split'} column. Choose with --split train, or with a source's "
                     f"own split. Or read them all: --columns {column or 'split'}="
                 )
-            belongs = not is_held_out if "train" in wanted else self.has_split or words >= wanted
-            if belongs:
+            is_named = is_chosen or _names_split(name, str(self.split))
+            if is_named and not (held_out and wants_training):
                 yield record
             elif column:
                 report.add("Rows of another split, not read", record.where)
@@ -194,11 +195,16 @@ def _docstring_records() -> Iterator[Record]:
 
 
 def _open_files(patterns: list[str], split: str | None, encoding: str | None) -> Source:
+    if split and not {"[", "+"}.isdisjoint(split):
+        raise InputError(
+            f"only a data set on the Hub takes the split {split!r}. Name one split, and use "
+            "--max_samples or --holdout for a part of it."
+        )
     once: dict[Path, Path] = {}  # A file may be named twice, or reached through a link too.
     unread, has_split = [], bool(patterns)
     for pattern in patterns:
         names = _files_of(pattern)
-        named = [path for path in names if words_in(names[path]) >= words_in(split or "train")]
+        named = [path for path in names if _names_split(names[path], split or "train")]
         files = named if split and named else _training_files(names, named, split, pattern)
         if 0 < len(texts := [path for path in files if format_of(path) in TEXT]) < len(files):
             raise InputError(
@@ -299,18 +305,33 @@ def held_out_among(paths: list[Path]) -> list[Path]:
     return [path for path, is_sure in _held_out(names, HELD_OUT).items() if is_sure or has_train]
 
 
-def split_of(record: Record, columns: Columns) -> tuple[str | None, Words]:
-    """The column that names a record's split, and the words there that may."""
+def split_of(record: Record, columns: Columns) -> tuple[str | None, str]:
+    """The column that names a record's split, and that name."""
     column = columns.split_column(record.fields)
-    words = words_in(record.fields[column]) if column else frozenset()
+    name = record.fields[column] if column else ""
     # A `subset` such as "unit test generation" is a topic.
-    return column, words if len(words) < 2 or "split" in str(column).lower() else frozenset()
+    return column, name if len(words_in(name)) < 2 or "split" in str(column).lower() else ""
+
+
+def is_held_out(split: str) -> bool:
+    return not HELD_OUT.isdisjoint(words_in(split))
+
+
+def _names_split(name: str, split: str) -> bool:
+    """Whether it holds the split's words and numbers in a row, as `Fold_1-a.csv` does `fold1`."""
+    return name == split or f" {_spaced(split)} " in f" {_spaced(name)} "
+
+
+def words_in(name: str) -> Words:
+    return frozenset(word for word in _spaced(name).split() if not word.isdigit())
 
 
 @lru_cache(maxsize=1024)
-def words_in(name: str) -> Words:
+def _spaced(name: str) -> str:
+    """Its words and numbers, in lower case and with a space between them."""
     name = re.sub(r"[0-9a-f]{16}", "", name)  # the hash in the name of a shard on the Hub
-    return frozenset(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+    parts = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_a-zA-Z]+", name)
+    return " ".join(parts).lower()
 
 
 def checksum(path: Path) -> str:

@@ -18,7 +18,7 @@ from hf_attn.data.images import LazyProcessor
 from hf_attn.data.load import load_rows
 from hf_attn.data.records import Record, Report
 from hf_attn.data.shapes.columns import Columns
-from hf_attn.data.sources import HELD_OUT, Source, held_out_among, open_source, split_of
+from hf_attn.data.sources import Source, held_out_among, is_held_out, open_source, split_of
 from hf_attn.data.tokenise import LoadOptions
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.training.arguments import PackedTrainingArguments, flag
@@ -115,9 +115,15 @@ def load_data(
     from hf_attn.data.mixing import MixedStream, Sampling, Weighted, mix  # `datasets` is slow
 
     if pairs and (run.streaming or run.train_on in ("all", "each_turn")):
-        raise InputError("dpo learns final answers from a whole file: unset streaming, train_on")
+        raise InputError(
+            "preference pairs are read whole, and learnt from where their sides part: leave out "
+            "--streaming and --train_on"
+        )
+    if pairs and run.train_on == "last":
+        reason = "a pair's targets are all its replies from where its sides part"
+        warnings.warn(f"hf_attn: --train_on does nothing here, as {reason}.", stacklevel=1)
     if pairs and args.group_column:
-        raise InputError("a pair always shares a forward, so dpo takes no --group_column")
+        raise InputError("a pair always shares a forward, so leave out --group_column")
     if run.streaming and run.holdout and args.group_column:
         raise InputError("a stream cannot hold whole groups out: drop --streaming or --holdout")
     if run.template_date:
@@ -235,7 +241,7 @@ def _refuse_held_out_sources(entries: list[_Entry]) -> None:
     found = held_out_among(paths) if is_expanded else []
     for path, entry in zip(paths, entries, strict=True):
         record = None if entry.source.split else entry.first_record()
-        if record and split_of(record, Columns(entry.columns))[1] & HELD_OUT:
+        if record and is_held_out(split_of(record, Columns(entry.columns))[1]):
             found.append(path)
     if 0 < len(set(found)) < len(paths):
         raise InputError(

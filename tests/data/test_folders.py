@@ -80,6 +80,23 @@ def test_rows_of_a_held_out_split_are_not_read_beside_others(suffix, tmp_path, r
             read(source, split="dev")
 
 
+@pytest.mark.parametrize(
+    "splits",
+    ["fold1 fold10 fold2", "2024 2023 test", "test1 test2", "train_sft train_gen"],
+)
+def test_a_split_is_told_from_those_with_a_like_name(splits, folder, jsonl, read):
+    wanted = splits.split()[0]
+    for source in (folder(splits), jsonl(*({"text": x, "split": x} for x in splits.split()))):
+        with pytest.warns(UserWarning, match="of another split, not read"):
+            assert read(source, split=wanted) == wanted
+
+
+@pytest.mark.parametrize("split", ["train[:1]", "train+test"])
+def test_a_slice_of_files_is_refused(split, folder, read):
+    with pytest.raises(ValueError, match="only a data set on the Hub takes the split"):
+        read(folder("train-1 train-2 test"), split=split)
+
+
 def test_rows_of_one_split_or_of_a_topic_are_all_read(jsonl, read):
     assert read(jsonl(*({"text": x, "split": "test"} for x in "ab"))) == "a b"
     assert read(jsonl({"text": "a", "subset": "unit test"}, {"text": "b", "subset": "x"})) == "a b"
