@@ -106,7 +106,7 @@ class Rules:
         chunk_trees: Cut a prefix tree that is larger than a forward over several passes.
         chunk_samples: Do so with a sample that shares nothing, too. Otherwise it runs whole.
         costly_copies: Each copy of a shared token takes memory, and not only each target.
-        backward: There are gradients, as there are none in evaluation.
+        backward: The passes have gradients. False in evaluation.
         reference: The loss needs the log-probabilities of the model without its adapter.
         router_loss: The loss needs the experts' counts over the whole step.
     """

@@ -129,7 +129,7 @@ class MemoryFitter(ExitStack[None]):
                 self.model.zero_grad()
             clear_device_cache(garbage_collection=True)
             self._make_room(step)
-            step = self.source.build(step.batch, stop_requested=step.work[0].stop_requested)
+            step = self.source.build(step.batch, stop_requested=step.stop_requested)
 
     def _fit_gpu(self) -> str:
         """Returns why layers are checkpointed, if that is our choice."""

@@ -42,6 +42,11 @@ class Step:
     expert_load: ExpertLoad | None
 
     @property
+    def stop_requested(self) -> bool:
+        """Whether any rank has asked to stop after this step."""
+        return any(own.stop_requested for own in self.work)
+
+    @property
     def loss_count(self) -> int:
         """How many targets, or pairs, the step's loss is a mean over, on all ranks."""
         return self.objective.loss_count(len(self.batch.lengths), sum(self.metadata.targets))

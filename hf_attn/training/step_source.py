@@ -46,7 +46,7 @@ SHARING_PER_EVAL_STEP = 64  # samples of the longest length: a conversation's tu
 
 
 class StepSource:
-    """A data set as optimizer steps that do not depend on the number of ranks.
+    """A data set as optimizer steps of a given size, which are the same on any number of ranks.
 
     Every rank makes one, from the whole data set and a patched model.
 
@@ -135,7 +135,7 @@ class StepSource:
                 return
 
     def next_step(self, *, stop_requested: bool = False) -> Step:
-        """If one rank passes `stop_requested`, all see it in the step's work."""
+        """If one rank passes `stop_requested`, all see it in the step."""
         batch, self._upcoming = self._upcoming or next(self._batches), None
         if not self._ranks_agree:
             self._check_agreement(batch)

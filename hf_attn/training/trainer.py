@@ -38,7 +38,7 @@ from hf_attn.training.step_source import StepSource
 
 
 class PackedTrainer(Trainer):
-    """A `Trainer` that packs its samples, with a result that does not depend on the ranks.
+    """A `Trainer` that packs its samples. For a given step size, the ranks change no result.
 
     It takes Trainer's arguments, with `PackedTrainingArguments`, and data sets of `input_ids` and
     `labels`. The model is patched while it runs, unless it already was.
@@ -207,7 +207,7 @@ class PackedTrainer(Trainer):
             self._count_step(step, loss, time.perf_counter() - started)
             state.epoch = epoch + (number + 1) / steps_in_epoch
             self.control = callbacks.on_step_end(args, state, self.control)
-            if step.work[0].stop_requested or (self.stop_requested and args.world_size == 1):
+            if step.stop_requested or (self.stop_requested and args.world_size == 1):
                 self.control.should_save = self.control.should_training_stop = True
             log_evaluate_and_save()
 
