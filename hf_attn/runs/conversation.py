@@ -122,8 +122,17 @@ def prepare_to_generate(model: Any, base: BaseModel, template: ChatTemplate) -> 
     tokenizer, added = base.tokenizer, base.tokenizer.get_added_vocab()
     tags = (tokenizer.eos_token, *stop_tokens(tokenizer, template.variables))
     stops = [*stop_ids(vars(settings)), *(added[tag] for tag in tags if tag in added)]
-    settings.eos_token_id, settings.pad_token_id = stops or None, tokenizer.pad_token_id or 0
-    settings.num_beams = 1  # Several could not be shown as they are written.
+    # Padding only follows a stop, and the tokenizer's own may have no embedding.
+    settings.eos_token_id, settings.pad_token_id = stops or None, 0
+    # One reply at a time, as tokens alone, and ended by a token.
+    settings.num_beams = settings.num_return_sequences = 1
+    settings.return_dict_in_generate = False
+    settings.stop_strings = model.generation_config.stop_strings = None
+    # A config that was written for vLLM says "greedy" and "no limit" in these ways.
+    if settings.temperature == 0:
+        settings.do_sample, settings.temperature = False, 1.0
+    if settings.top_k == -1:
+        settings.top_k = 0
     return settings
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -144,3 +145,29 @@ def test_a_run_lends_its_settings_only_where_they_hold(given, run, report, capsy
 def test_early_stopping_alone_evaluates_often_enough_to_stop():
     _, args = parsed("lora --holdout 2 --early_stopping_patience 2".split())
     assert (args.eval_strategy, args.eval_steps, args.save_steps) == ("steps", 1 / 16, 0.5)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "temperature": 0, "stop_strings": ["QXZJ"]},
+        {
+            "do_sample": True,
+            "top_k": -1,
+            "num_return_sequences": 2,
+            "return_dict_in_generate": True,
+        },
+    ],
+)
+def test_a_model_answers_whatever_its_generation_config_was_written_for(
+    settings, run, report, model_folder
+):
+    shutil.copytree(model_folder, "base")
+    tokenizer = AutoTokenizer.from_pretrained("base")
+    tokenizer.add_tokens([f"<spare{number}>" for number in range(28)])
+    tokenizer.add_special_tokens({"pad_token": "<has no embedding>"})
+    tokenizer.save_pretrained("base")
+    stops = {"eos_token_id": list(range(3, 30))}  # Answers end at different times.
+    Path("base/generation_config.json").write_text(json.dumps(settings | stops))
+    assert main("generate --model base --prompt q --max_new_tokens 2".split()) == 0
+    assert report("--model base --data data.jsonl --generate --max_new_tokens 9")["stopped"] > 0
