@@ -3,14 +3,17 @@
 import importlib.util
 import json
 import os
+import warnings
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError, StrictDataclassError
 from safetensors import SafetensorError
 from tqdm import tqdm
 from transformers import (
@@ -38,7 +41,8 @@ from hf_attn.training.arguments import PackedTrainingArguments
 from hf_attn.training.objectives.base import Objective
 from hf_attn.training.rows import RowReader
 
-UNLOADABLE = (OSError, ValueError, ImportError, SafetensorError)  # as transformers reports it
+# How transformers reports a model that it cannot load.
+UNLOADABLE = (OSError, ValueError, KeyError, ImportError, SafetensorError, StrictDataclassError)
 MODEL_CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 # The files that belong to a model, beside its weights. Its folder may hold the user's own too.
@@ -51,7 +55,7 @@ TOKENIZER_FILES = (
 OTHER_FILES = (
     "config.json generation_config.json processor_config.json preprocessor_config.json "
     "video_preprocessor_config.json audio_tokenizer_config.json params.json LICEN[CS]E "
-    "LICEN[CS]E.md LICEN[CS]E.txt NOTICE NOTICE.txt USE_POLICY.md"
+    "LICEN[CS]E.md LICEN[CS]E.txt LICENSE-MODEL LICENSE-CODE NOTICE NOTICE.txt USE_POLICY.md"
 ).split()
 
 
@@ -233,10 +237,14 @@ def load_pretrained(model_class: AutoClass, name: str, **options: object) -> Pre
             loaded: Any = model_class.from_pretrained(
                 name, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
-    except RuntimeError as error:
-        if "conversion" not in str(error):
+    except (RuntimeError, UnpicklingError, EOFError) as error:
+        if "conversion" in str(error):
+            raise InputError(f"{problem}: its experts or fused layers lack weights") from error
+        if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):
             raise
-        raise InputError(f"{problem}: its experts or fused layers lack weights") from error
+        raise InputError(
+            f"{problem}: its weights are damaged. Download or copy them again."
+        ) from error
     model, report = loaded
     if lacking := sorted([*report["missing_keys"], *(x[0] for x in report["mismatched_keys"])]):
         raise InputError(
@@ -301,9 +309,9 @@ def _locate(run: RunConfig, may_be_adapter: bool) -> tuple[str, Path, SavedAdapt
     if revision and name and Path(name).is_dir():
         raise InputError(f"--revision is for a model on the Hub, and {name} is a folder")
     if run.adapter:
-        adapter = SavedAdapter.read(run.adapter, _folder_of(run.adapter, None, run, "--adapter"))
+        adapter = SavedAdapter.read(run.adapter, _folder_of(run.adapter, None, "--adapter"))
     else:
-        folder = _folder_of(name, revision, run)
+        folder = _folder_of(name, revision)
         if may_be_adapter and _holds_adapter(name, folder):
             name, adapter, revision = "", SavedAdapter.read(name, folder), None
     if adapter:
@@ -315,7 +323,7 @@ def _locate(run: RunConfig, may_be_adapter: bool) -> tuple[str, Path, SavedAdapt
             )
         if name in ("", recorded):
             name, revision = str(recorded), revision or adapter.config.revision
-        folder = _folder_of(name, revision, run)
+        folder = _folder_of(name, revision)
     if _holds_adapter(name, folder):
         raise InputError(
             f"{name} holds an adapter. Give it as --adapter, or give a whole model, as hf-attn "
@@ -324,15 +332,26 @@ def _locate(run: RunConfig, may_be_adapter: bool) -> tuple[str, Path, SavedAdapt
     return str(folder.absolute()) if Path(name).is_dir() else name, folder, adapter
 
 
-def _folder_of(name: str, revision: str | None, run: RunConfig, flag: str = "--model") -> Path:
+def _folder_of(name: str, revision: str | None, flag: str = "--model") -> Path:
     """For a name on the Hub, this downloads all but a whole model's weights."""
     if _is_missing(name):
         raise InputError(f"{flag} {name} is not a folder")
     if Path(name).is_dir():
         return Path(name)
-    wanted = [*TOKENIZER_FILES, *OTHER_FILES, "adapter_model.*", *["*.py"] * run.trust_remote_code]
+    # A result needs the code that its config names, even if this run does not use it.
+    wanted = [*TOKENIZER_FILES, *OTHER_FILES, ADAPTER_CONFIG, "adapter_model.*", "*.py"]
     with as_input_error(f"cannot load the model {name}", *UNLOADABLE):
-        found = snapshot_download(name, revision=revision, allow_patterns=wanted, tqdm_class=_NoBar)
+        try:
+            found = snapshot_download(
+                name, revision=revision, allow_patterns=wanted, tqdm_class=_NoBar
+            )
+        except LocalEntryNotFoundError as error:
+            # Offline, the cache may have only what transformers loads, and no licence or code.
+            if not (found := getattr(error, "snapshot_path", "")):
+                raise
+            warnings.warn(
+                f"hf_attn: going on with the files that are cached. {error}", stacklevel=1
+            )
     return Path(found)
 
 

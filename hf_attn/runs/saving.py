@@ -108,7 +108,7 @@ def companion_files(base: BaseModel) -> dict[str, Path]:
         files |= _matching(base.adapter.folder, TOKENIZER_FILES)
     if base.adapter:
         files |= _matching(base.adapter.folder, [GENERATION_CONFIG])
-    return {name: x for name, x in files.items() if name not in (MODEL_CONFIG, ADAPTER_CONFIG)}
+    return {name: x for name, x in files.items() if name != MODEL_CONFIG}
 
 
 def _own_code(folder: Path, configs: list[Path]) -> dict[str, Path]:

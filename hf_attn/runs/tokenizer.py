@@ -31,9 +31,8 @@ TRIAL_CHATS = ([QUESTION, ANSWER], [SYSTEM, QUESTION, ANSWER])  # Some need a sy
 
 def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
     """That of a folder, or of a name on the Hub. `options` go to `from_pretrained`."""
-    with as_input_error(
-        f"cannot load the tokenizer of {name}", OSError, ValueError, KeyError, ImportError
-    ):
+    # The tokenizers library reports a file that it cannot parse as a bare Exception.
+    with as_input_error(f"cannot load the tokenizer of {name}", Exception):
         # Mistral's own class, which tekken.json would bring, has no chat template.
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
             name, **{"trust_remote_code": False, **options}, mistral_format=False

@@ -55,7 +55,8 @@ def weight_files(model: str, revision: str | None = None) -> list[Path]:
 
 def read_shard(file: Path) -> dict[str, Tensor]:
     """The tensors are mapped from the disk, so only those that are used take memory."""
-    with as_input_error(f"{file} is damaged", SafetensorError, UnpicklingError, RuntimeError):
+    damage = (SafetensorError, UnpicklingError, EOFError, RuntimeError, OSError)
+    with as_input_error(f"{file} is damaged", *damage):
         if file.suffix == ".safetensors":
             return load_file(file)
         tensors: dict[str, Tensor] = torch.load(
