@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from copy import copy, deepcopy
 from dataclasses import dataclass, fields
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,9 +26,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from hf_attn.errors import InputError, as_input_error
-from hf_attn.models.parts import PLAIN_DTYPES, in_routers, is_experts, model_parts
+from hf_attn.models.parts import PLAIN_DTYPES, in_routers, is_experts, layer_kinds, model_parts
 from hf_attn.models.widths import layer_widths
 from hf_attn.patches.experts import FOUR_BITS
 from hf_attn.patches.forwards import origin
@@ -39,7 +41,7 @@ if TYPE_CHECKING:  # It would import the data's libraries, which the GPU checks 
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 KEY_PREFIX = "base_model.model."  # that peft puts before the model's own names
-UNREADABLE = (OSError, ValueError, TypeError, KeyError, SafetensorError)
+UNREADABLE = (OSError, ValueError, TypeError, KeyError, SafetensorError, UnpicklingError, EOFError)
 HAVE_FLAGS = {  # settings of LoraConfig that must not be given twice
     "r": "lora_rank",
     "lora_alpha": "lora_alpha",
@@ -81,8 +83,7 @@ class SavedAdapter:
     @property
     def trained_tokens(self) -> set[int]:
         """The tokens whose embeddings it trains."""
-        rows = getattr(self.config, "trainable_token_indices", None) or []
-        return set().union(*rows.values()) if isinstance(rows, dict) else set(rows)
+        return _trained_tokens(self.config)
 
     def resize_embeddings(self, model: Any, vocabulary: int) -> None:
         """Give the model as many as it had in training. `vocabulary` is the tokenizer's size."""
@@ -102,6 +103,10 @@ class SavedAdapter:
             )
         if needed != rows:
             model.resize_token_embeddings(needed, mean_resizing=False)
+            # New rows began training at the mean, and peft does not always save the frozen ones.
+            for layer in (model.get_output_embeddings(), model.get_input_embeddings()):
+                for weight in layer.parameters():
+                    weight.data[rows:] = weight.data[:rows].mean(0)
 
     def apply(
         self, model: PreTrainedModel, *, trainable: bool = False, in_place_of_weights: bool = False
@@ -113,6 +118,7 @@ class SavedAdapter:
         """
         settings = deepcopy(self.config)
         settings.inference_mode, settings.base_model_name_or_path = not trainable, None
+        _check_settings(model, settings)
         problem = f"the adapter {self.name} does not fit {model.name_or_path}"
         with as_input_error(problem, *UNREADABLE):
             adapted: Any = get_peft_model(model, settings, low_cpu_mem_usage=in_place_of_weights)
@@ -138,6 +144,11 @@ class SavedAdapter:
         return adapted  # type: ignore[no-any-return]
 
 
+def _trained_tokens(settings: PeftConfig) -> set[int]:
+    rows = getattr(settings, "trainable_token_indices", None) or []
+    return set().union(*rows.values()) if isinstance(rows, dict) else set(rows)
+
+
 def lora_config(config: "RunConfig") -> LoraConfig:
     """What the flags ask for, whatever the model."""
     known = [setting.name for setting in fields(LoraConfig)]
@@ -152,7 +163,7 @@ def lora_config(config: "RunConfig") -> LoraConfig:
         "r": config.lora_rank,
         "lora_alpha": config.lora_alpha or config.lora_rank,
         "lora_dropout": config.lora_dropout,
-        "target_modules": "all-linear" if names == ["all-linear"] else names,
+        "target_modules": "all-linear" if "all-linear" in names else names,
         "modules_to_save": config.lora_modules_to_save and list(config.lora_modules_to_save),
         "task_type": "CAUSAL_LM",
     }
@@ -167,28 +178,54 @@ def with_new_adapter(
     decoder = model_parts(model)[1]
     paths = {module: path for path, module in model.named_modules()}
     if config.train_vision:
-        lora.exclude_modules = lora.exclude_modules or ".*audio.*"
-    elif decoder.config is not model.config and not lora.exclude_modules:
+        _exclude(lora, ".*audio.*")
+    elif decoder.config is not model.config:
         kept = (re.escape(paths[part]) for part in (decoder, model.get_output_embeddings()))
-        lora.exclude_modules = rf"(?!({'|'.join(kept)})(\.|$)).*"  # such as a vision tower
+        _exclude(lora, rf"(?!({'|'.join(kept)})(\.|$)).*")  # such as a vision tower
     named = named_by_flags(model, config)
     if tokens:
-        layers = _layers_with_token_rows(model, named)
-        lora.trainable_token_indices = {paths[x]: sorted(tokens) for x in layers} or None
-    set_default_targets(model, lora, with_towers=config.train_vision)
+        layers, rows = _layers_with_token_rows(model, named), {*tokens, *_trained_tokens(lora)}
+        lora.trainable_token_indices = {paths[x]: sorted(rows) for x in layers} or None
+    also = set(config.lora_target_modules or ()) - {"all-linear"}
+    set_default_targets(model, lora, with_towers=config.train_vision, also=also)
     if lora.target_parameters:  # `set_dropout` sets it in the layers themselves.
         lora.lora_dropout = 0.0
     return initialised(model, lora)
+
+
+def _exclude(lora: LoraConfig, pattern: str) -> None:
+    """Beside what the user excludes, which is a pattern or a list of names."""
+    given = lora.exclude_modules or ()
+    own = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(x)}" for x in sorted(given)]
+    lora.exclude_modules = "|".join([*own, pattern])
 
 
 def initialised(model: PreTrainedModel, settings: PeftConfig) -> PeftModel:
     """The model with an untrained adapter."""
     settings = deepcopy(settings)
     settings.inference_mode, settings.base_model_name_or_path = False, None
-    refusals = (ValueError, TypeError, NotImplementedError)
+    _check_settings(model, settings)
+    refusals = (ValueError, TypeError, NotImplementedError, IndexError, re.error)
     with as_input_error("peft cannot make this adapter", *refusals):
         adapted: Any = get_peft_model(model, settings)
     return adapted  # type: ignore[no-any-return]
+
+
+def _check_settings(model: PreTrainedModel, settings: PeftConfig) -> None:
+    """Refuse what peft would fail on, or accept and then fail to run."""
+    whole = tuple(getattr(settings, "modules_to_save", None) or ())
+    for path, module in model.named_modules():
+        if path.endswith(whole) and not all(x.is_floating_point() for x in module.parameters()):
+            raise InputError(
+                f"{path} is quantised, so an adapter cannot hold it whole. Load the model "
+                "unquantised, or train without it in --lora_modules_to_save."
+            )
+    layers = sum(stop - start for start, stop in getattr(settings, "layer_replication", None) or ())
+    if 0 < len(layer_kinds(model.config.get_text_config())) < layers:
+        raise InputError(
+            "layer_replication cannot add layers to this model, as peft leaves its config's "
+            "layer_types as they are. Save a model with the added layers first."
+        )
 
 
 def named_by_flags(model: nn.Module, config: "RunConfig") -> set[nn.Module]:
@@ -225,19 +262,23 @@ def _layers_with_token_rows(model: PreTrainedModel, named: set[nn.Module]) -> li
 
 
 def set_default_targets(
-    model: PreTrainedModel, lora: LoraConfig, *, with_towers: bool = False
+    model: PreTrainedModel,
+    lora: LoraConfig,
+    *,
+    with_towers: bool = False,
+    also: Collection[str] = (),
 ) -> None:
-    """Every linear layer and every expert, and no router.
+    """Every linear layer and every expert, no router, and `also` the modules of these names.
 
     This takes the place of `all-linear`, which peft reads in another way for each mixture.
     """
     decoder = model_parts(model)[1]
     parts = set((model if with_towers else decoder).modules()) - {model.get_output_embeddings()}
     left_out = in_routers(decoder) | _unadaptable(parts)
-    if lora.target_modules != "all-linear" or not (left_out or any(map(is_experts, parts))):
+    if lora.target_modules != "all-linear" or not (also or left_out or any(map(is_experts, parts))):
         return
     modules = {path: x for path, x in model.named_modules() if x in parts and x not in left_out}
-    lora.target_modules = _endings(x for x in modules if _is_linear(modules[x]))
+    lora.target_modules = [*_endings(x for x in modules if _is_linear(modules[x])), *also]
     if lora.target_parameters is None:
         stacks = {path: names for path in modules if (names := _stacks(modules[path]))}
         _target_experts(lora, stacks, max(x.experts for x in layer_widths(decoder.config)))
@@ -273,7 +314,10 @@ def _unadaptable(modules: set[Any]) -> set[nn.Module]:
     for module in modules:
         kind = type(module).__name__
         if re.search("Mamba|Mixer", kind) and hasattr(module, "conv1d"):
-            found.add(module.out_proj)  # Its kernels read the weight, and would pass an adapter by.
+            # It reads these layers' weights itself, and would pass an adapter by.
+            found.update(
+                x for name, x in module.named_children() if name in ("out_proj", "dt_proj")
+            )
         if kind.startswith("MistralLarge4") and hasattr(module, "experts"):
             found.update(module.modules())  # peft garbles these names as it loads an adapter.
     return found
@@ -289,7 +333,7 @@ def sharing_a_weight(modules: set[nn.Module]) -> set[nn.Module]:
 def _is_linear(module: nn.Module) -> bool:
     """A family's own subclass may compute something else, as DeepSeek V4's grouped layer does."""
     is_own = origin(type(module).forward).startswith("transformers.models.")
-    return isinstance(module, nn.Linear) and not is_own
+    return isinstance(module, nn.Linear | Conv1D) and not is_own
 
 
 def _stacks(module: nn.Module) -> list[str]:
@@ -326,7 +370,7 @@ def describe_adapter(model: nn.Module) -> list[str]:
     routers = in_routers(decoder)
     plain = [path for path, x in layers.items() if x not in routers and x not in stacks]
     adapted = sorted({path.rpartition(".")[2] for path in plain})
-    trained_whole = (x for x in modules.values() if isinstance(x, AuxiliaryTrainingWrapper))
+    trained_whole = [x for x in modules.values() if isinstance(x, AuxiliaryTrainingWrapper)]
     covered = routers.union(*(x.modules() for x in (*layers.values(), *trained_whole)))
     bare = (path for path, x in modules.items() if isinstance(x, nn.Linear) and x not in covered)
     frozen = sorted(set(_endings(bare)) - set(_endings(plain)))
@@ -335,7 +379,7 @@ def describe_adapter(model: nn.Module) -> list[str]:
         adapted.append(f"the experts, each with rank {_listed(list(map(str, ranks)))}")
     elif any(map(is_experts, modules.values())):
         frozen.append("the experts")
-    if routers:
+    if routers and routers.isdisjoint(trained_whole):
         (frozen if routers.isdisjoint(layers.values()) else adapted).append("the routers")
     lines = [f"LoRA adapts {', '.join(adapted)}"]
     return [*lines, f"  {_listed(frozen)} stay as they are"] if frozen else lines

@@ -103,6 +103,7 @@ def fine_tune(config: RunConfig, progress: TrainerCallback) -> list[str]:
             losses = _losses(data, before["eval_loss"], after["eval_loss"], state)
             summary = [str(losses), *_summary(trainer, data, metrics | after)]
             expected = saving.predict(model, data.first_ids, compute_dtype(args))
+            embeddings = model.config.get_text_config().vocab_size
             trainer.accelerator.wait_for_everyone()  # The processes that save go on alone.
             del model, trainer
             clear_device_cache(garbage_collection=True)
@@ -118,7 +119,7 @@ def fine_tune(config: RunConfig, progress: TrainerCallback) -> list[str]:
                 saving.write_trained(base, trained, staging)
                 saving.write_companions(base, staging)
                 checked = f"the result {saving.verify(staging, base, expected, placement)}"
-                hub.write_card(config, base, losses, staging)
+                hub.write_card(config, base, losses, embeddings, staging)
 
         if config.merge:  # from the published adapter, as `hf-attn merge` would
             clear_device_cache(garbage_collection=True)

@@ -39,12 +39,17 @@ class Losses:
         return f"loss on {self.samples}: {self.before:.4f} before, {self.after:.4f} after"
 
 
-def write_card(run: RunConfig, base: BaseModel, losses: Losses, staging: Path) -> None:
-    """Leave out a card or a plot if the run's folder has one that the user wrote or edited."""
+def write_card(
+    run: RunConfig, base: BaseModel, losses: Losses, embeddings: int, staging: Path
+) -> None:
+    """Leave out a card or a plot if the run's folder has one that the user wrote or edited.
+
+    `embeddings` is how many the trained model has.
+    """
     folder = Path(run.output_dir)
     ours = own_card_and_plot(folder)
     free = [name for name in (CARD, PLOT) if folder / name in ours or not (folder / name).exists()]
-    text = _card(run, base, losses)
+    text = _card(run, base, losses, embeddings)
     if PLOT in free and importlib.util.find_spec("matplotlib"):
         _plot(losses, staging / PLOT)
         text += f"\n![The loss at each step]({PLOT})\n"
@@ -69,7 +74,7 @@ def _seal(text: bytes) -> bytes:
     return f"\n<!-- {note}: {zlib.crc32(text):08x} -->\n".encode()
 
 
-def _card(run: RunConfig, base: BaseModel, losses: Losses) -> str:
+def _card(run: RunConfig, base: BaseModel, losses: Losses, embeddings: int) -> str:
     header = ModelCardData(
         base_model=None if os.path.exists(base.name) else base.name,  # The Hub refuses a path.
         library_name="peft" if run.lora_rank else "transformers",
@@ -78,16 +83,6 @@ def _card(run: RunConfig, base: BaseModel, losses: Losses) -> str:
     )
     sources = [x["path"] if isinstance(x, dict) else x for x in run.data or ()]
     kind = "An adapter" if run.lora_rank else "A model"
-    auto = base.auto_class.__name__
-    imports = f"from transformers import {auto}, AutoTokenizer"
-    loading = f"{auto}.from_pretrained(name)"
-    if run.lora_rank and base.auto_class is AutoModelForCausalLM:
-        imports = "from peft import AutoPeftModelForCausalLM\n"
-        imports += "from transformers import AutoTokenizer"
-        loading = "AutoPeftModelForCausalLM.from_pretrained(name)"
-    elif run.lora_rank:  # AutoPeftModelForCausalLM would leave the vision tower out.
-        imports = f"from peft import PeftModel\n{imports}"
-        loading = f"PeftModel.from_pretrained({auto}.from_pretrained({_shown(base.name)}), name)"
     # Names stand in an indented block, in which Markdown and HTML mean nothing.
     return f"""---
 {header.to_yaml()}
@@ -105,13 +100,30 @@ def _card(run: RunConfig, base: BaseModel, losses: Losses) -> str:
 ## Use
 
 ```python
-{imports}
-
-name = "."  # this folder, or its name on the Hub
-model = {loading}
-tokenizer = AutoTokenizer.from_pretrained(name)
+{_loading_code(run, base, embeddings)}
 ```
 """
+
+
+def _loading_code(run: RunConfig, base: BaseModel, embeddings: int) -> str:
+    auto, own = base.auto_class.__name__, base.config.get_text_config().vocab_size
+    imports = f"from transformers import {auto}, AutoTokenizer"
+    trust = ", trust_remote_code=True" if base.trust_remote_code else ""
+    # AutoPeftModelForCausalLM leaves a vision tower out, and gives every token an embedding.
+    if not run.lora_rank:
+        lines = [f"model = {auto}.from_pretrained(name{trust})"]
+    elif base.auto_class is AutoModelForCausalLM and embeddings == max(own, len(base.tokenizer)):
+        imports = "from peft import AutoPeftModelForCausalLM\n"
+        imports += "from transformers import AutoTokenizer"
+        lines = [f"model = AutoPeftModelForCausalLM.from_pretrained(name{trust})"]
+    else:
+        imports = f"from peft import PeftModel\n{imports}"
+        revision = f', revision="{base.revision}"' if base.revision else ""
+        lines = [f"model = {auto}.from_pretrained({_shown(base.name)}{revision}{trust})"]
+        lines += [f"model.resize_token_embeddings({embeddings})"] if embeddings != own else []
+        lines.append("model = PeftModel.from_pretrained(model, name)")
+    lines.append(f"tokenizer = AutoTokenizer.from_pretrained(name{trust})")
+    return "\n".join([imports, "", 'name = "."  # this folder, or its name on the Hub', *lines])
 
 
 def _shown(name: str) -> str:

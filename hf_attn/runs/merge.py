@@ -124,11 +124,11 @@ class MergedWeights:
         return self._stored_value(name) if weight is self._placeholders[name] else weight.detach()
 
     def _stored_value(self, name: str) -> Tensor:
-        """With as many rows as the model now has. The adapter brings the values of new ones."""
+        """With as many rows as the model now has. New ones start at the mean, as in training."""
         value, rows = self.stored.read(name), self._placeholders[name].shape[:1]
         if value.shape[:1] == rows:
             return value
-        return torch.cat([value, value.new_zeros(*rows, *value.shape[1:])])[: rows[0]]
+        return torch.cat([value, value.mean(0).expand(*rows, *value.shape[1:])])[: rows[0]]
 
     @torch.no_grad()
     def _merge_layer(self, path: str) -> dict[str, Tensor]:

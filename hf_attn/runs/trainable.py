@@ -111,9 +111,9 @@ def _freeze_towers(model: PreTrainedModel, config: RunConfig) -> None:
         for name, weight in model.named_parameters():
             weight.requires_grad &= "audio" not in name
     elif decoder.config is not model.config:
-        model.requires_grad_(False)
-        for part in (decoder, model.get_output_embeddings()):
-            part.requires_grad_(True)
+        own = {*decoder.parameters(), *model.get_output_embeddings().parameters()}
+        for weight in model.parameters():
+            weight.requires_grad = weight in own and weight.is_floating_point()  # unlike 4 bits
 
 
 def _make_room_for_tokens(model: PreTrainedModel, base: BaseModel, config: RunConfig) -> set[int]:

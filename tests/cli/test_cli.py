@@ -19,6 +19,7 @@ from hf_attn.cli.main import main
 from hf_attn.runs import recipes
 from tests.cli.support import LOSSES, STEADY, parsed, with_data, write
 from tests.helpers import tiny_config
+from tests.images.support import checkpoint
 from tests.short_runs import assert_same_weights, load, mean_loss, weights
 
 ROOT = Path(__file__).parents[2]
@@ -66,6 +67,9 @@ packed.save_pretrained("packed")
 assert main(["train", "qlora", *{[*given, *STEADY]}, "--merge"]) == 0
 assert main("eval --model out/merged --data data.jsonl --load_in_4bit".split()) == 0
 assert main("merge --model packed --adapter out --output_dir dequantised".split()) == 0
+short = ["train", "qlora", *{given}, "--max_steps", "1", "--output_dir", "other"]
+assert main([*short, "--lora_modules_to_save", "down_proj"]) == 2
+assert main([*short, "--model", {checkpoint("gemma3")!r}]) == 0  # which has a vision tower
 """
     shutil.copytree(model_folder, tmp_path / "packed")
     path = os.pathsep.join([f"{sys.prefix}/side/qlora", str(ROOT)])

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants
 from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from tokenizers import normalizers
@@ -304,15 +305,46 @@ def test_losing_an_update_that_logits_cannot_show_fails(fault, save_base, monkey
     assert not Path("merged").exists()
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
-def test_a_model_with_a_tower_takes_new_tokens(family, run, tokenizer):
+def load_as_the_card_says(folder):
+    code = Path(folder, "README.md").read_text().split("```")[1].removeprefix("python")
+    exec(code.replace('"."', repr(folder)), names := {})
+    return names["model"]
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("qwen3_5", "--lora_target_modules all-linear lm_head"),  # peft saves no row of this head.
+        ("gemma4", '--lora_config {"exclude_modules":["up_proj"],"trainable_token_indices":[5]}'),
+    ],
+)
+def test_a_model_with_a_tower_takes_new_tokens(family, flags, run, tokenizer):
     config = shrink(AutoConfig.for_model(family))
     config.text_config.vocab_size = config.text_config.vocab_size_per_layer_input = len(tokenizer)
     random_model(config, "eager", AutoModelForImageTextToText).save_pretrained("base")
     tokenizer.save_pretrained("base")
-    assert run("--model base --max_steps 1 --add_tokens <go> --merge --save_strategy no") == 0
+    assert (
+        run(f"--model base --max_steps 1 --add_tokens <go> --merge --save_strategy no {flags}") == 0
+    )
     merged = AutoModelForImageTextToText.from_pretrained("out/merged")
     assert len(merged.lm_head.weight) == len(AutoTokenizer.from_pretrained("out/merged"))
+    found = logits(load_as_the_card_says("out"))  # transformers adds a little noise to new rows.
+    torch.testing.assert_close(found, logits(merged), rtol=0, atol=1e-3)
+    adapted = {key.split(".")[-3] for key in tensors("out") if "lora_A" in key}
+    assert "o_proj" in adapted and not any("vis" in key for key in tensors("out"))
+    if family == "gemma4":
+        rows = LoraConfig.from_pretrained("out").trainable_token_indices.values()
+        assert "up_proj" not in adapted and set(map(tuple, rows)) == {(5, 100)}
+    else:
+        assert "lm_head" in adapted
+
+
+def test_the_cards_code_loads_an_adapter_whose_base_has_more_tokens_than_embeddings(run, save_base):
+    save_base("gpt2", vocab_size=99)  # as Gemma 3 1B has
+    flags = "--lora_target_modules all-linear wpe --lora_modules_to_save lm_head"
+    assert run(f"--model base --max_steps 1 --merge --save_strategy no {flags}") == 0
+    assert_same_logits(load_as_the_card_says("out"), load("out/merged"))
+    assert any("c_attn" in key for key in tensors("out"))
 
 
 @pytest.mark.parametrize("flags", ["--merge", "--lora_rank 0"])
@@ -365,7 +397,7 @@ def test_shared_experts_whose_names_peft_would_garble_are_adapted(run, save_base
 
 @pytest.mark.parametrize(
     ("family", "left_out"),
-    [("jamba", "mamba.out_proj"), ("mistral_large4", "shared_experts.up_proj")],
+    [("jamba", "mamba.dt_proj, mamba.out_proj"), ("mistral_large4", "shared_experts.up_proj")],
 )
 def test_a_run_names_the_layers_that_the_default_leaves_out(family, left_out):
     with torch.device("meta"):
@@ -374,6 +406,76 @@ def test_a_run_names_the_layers_that_the_default_leaves_out(family, left_out):
         model = adapters.with_new_adapter(model, settings, adapters.lora_config(settings), ())
     adapted, frozen = adapters.describe_adapter(model)
     assert "o_proj" in adapted and left_out in frozen and "o_proj" not in frozen
+
+
+def test_routers_that_are_trained_whole_are_not_said_to_stay(run, save_base, capsys):
+    save_base("olmoe")
+    assert run("--model base --max_steps 1 --save_strategy no --lora_modules_to_save gate") == 0
+    assert "routers stay" not in capsys.readouterr().out
+
+
+def test_settings_that_peft_cannot_apply_are_refused(run, save_base, capsys):
+    save_base("qwen3")
+    for settings, cause in {
+        '{"layer_replication":[[0,2],[1,2]]}': "layer_types",
+        '{"trainable_token_indices":[999]}': "999",
+        '{"exclude_modules":"("}': "missing )",
+    }.items():
+        assert run(f"--model base --lora_config {settings}") == 2
+        assert cause in capsys.readouterr().err
+
+
+def test_a_damaged_base_is_a_short_error(run, save_base, capsys):
+    save_base()
+    torch.save(load("base").state_dict(), "base/pytorch_model.bin")
+    Path("base/model.safetensors").unlink()
+    whole = contents(Path("base"))
+    pickled = whole[Path("pytorch_model.bin")]
+    for name, damage in [
+        ("pytorch_model.bin", pickled[: len(pickled) // 2]),
+        ("pytorch_model.bin", b"version https://git-lfs.github.com/spec/v1"),
+        ("pytorch_model.bin", b""),
+        ("config.json", {"hidden_size": "64"}),
+        ("config.json", {"rope_parameters": {"rope_type": "yarn"}}),
+        ("tokenizer.json", {"pre_tokenizer": {"type": "FromANewerRelease"}}),
+    ]:
+        file = Path("base", name)
+        edit(file, **damage) if isinstance(damage, dict) else file.write_bytes(damage)
+        assert run("--model base") == 2 and "cannot load the" in capsys.readouterr().err
+        file.write_bytes(whole[Path(name)])
+
+
+def test_all_that_a_result_needs_comes_from_the_hub(save_base, monkeypatch):
+    def snapshot_download(name, allow_patterns, **_):
+        (snapshot := cached(name) / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
+        (cached(name) / "refs").mkdir(exist_ok=True)
+        (cached(name) / "refs/main").write_text(commit)
+        for pattern in (*allow_patterns, "model.safetensors"):  # transformers would fetch the last.
+            for file in Path(Path(name).name).glob(pattern):
+                shutil.copy(file, snapshot)
+        return snapshot
+
+    def cached(name):
+        return Path("hub", f"models--{name.replace('/', '--')}").absolute()
+
+    save_base()
+    adapted, commit = adapter_by_peft(LoraConfig(target_modules=["q_proj"])), "a" * 40
+    edit("out/adapter_config.json", base_model_name_or_path="some/base")
+    edit("base/config.json", auto_map={"AutoConfig": "own.Config"})
+    Path("base/own.py").write_text("raise SystemExit")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
+    with monkeypatch.context() as online:
+        online.setattr(base_model, "snapshot_download", snapshot_download)
+        assert main("merge --model some/out --output_dir merged".split()) == 0
+    assert_same_logits(load("merged"), adapted)
+    assert Path("merged/own.py").exists()
+
+    # Offline, a file that is listed and was never fetched does not stand in the way.
+    listed = {"format_version": 1, "files": {"LICENSE": {"size": 1, "blob_id": commit}}}
+    (trees := cached("some/base") / "trees").mkdir()
+    (trees / f"{commit}.json").write_text(json.dumps(listed))
+    assert main("generate --model some/out --prompt q --max_new_tokens 1".split()) == 0
 
 
 def test_a_new_template_and_its_tokens_reach_every_file_that_holds_them(run, save_base):
