@@ -377,7 +377,7 @@ def describe_adapter(model: nn.Module) -> list[str]:
     if stacks:
         ranks = sorted({rank for stack in stacks for rank in stack.r.values()})
         adapted.append(f"the experts, each with rank {_listed(list(map(str, ranks)))}")
-    elif any(map(is_experts, modules.values())):
+    elif any(is_experts(x) and x not in covered for x in modules.values()):
         frozen.append("the experts")
     if routers and routers.isdisjoint(trained_whole):
         (frozen if routers.isdisjoint(layers.values()) else adapted).append("the routers")

@@ -296,7 +296,10 @@ def _store_as_in_training(model: nn.Module, *, in_4_bits: bool) -> None:
     if not hasattr(model, "peft_config"):
         return
     root = model_parts(model)[0]
-    unquantised = {root.get_input_embeddings().weight, root.get_output_embeddings().weight}
+    unquantised = {
+        *root.get_input_embeddings().parameters(),
+        *root.get_output_embeddings().parameters(),
+    }
     for experts in routable(model) if in_4_bits else ():
         vars(experts)[FOUR_BITS] = {}
     for module in model.modules():

@@ -17,6 +17,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer, replicate_layers
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.models.parts import model_parts
@@ -203,11 +204,17 @@ def _save_plain_base(
         problem = f"{base.name} is quantised. Merge into the unquantised model, given as --model"
         with as_input_error(problem, NotImplementedError):
             model.dequantize()
+        for path, stock in base.skeleton().named_modules():
+            # GPT-2's layers come back as linear ones, whose weights lie the other way round.
+            if isinstance(stock, Conv1D) and isinstance(
+                layer := model.get_submodule(path), nn.Linear
+            ):
+                layer.weight.data = layer.weight.data.T.contiguous()
     if changes:
         decoder: Any = model_parts(model)[1]
         replicate_layers(decoder, vars(adapter.config)["layer_replication"])
-        for number, layer in enumerate(decoder.layers):  # The copies share their weights.
-            decoder.layers[number] = deepcopy(layer)
+        for number, block in enumerate(decoder.layers):  # The copies share their weights.
+            decoder.layers[number] = deepcopy(block)
         decoder.config.update(changes)
     vars(model).pop("_weight_conversions", None)  # which would quantise it again
     model.generation_config = GenerationConfig()

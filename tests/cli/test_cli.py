@@ -70,7 +70,12 @@ assert main("merge --model packed --adapter out --output_dir dequantised".split(
 short = ["train", "qlora", *{given}, "--max_steps", "1", "--output_dir", "other"]
 assert main([*short, "--lora_modules_to_save", "down_proj"]) == 2
 assert main([*short, "--model", {checkpoint("gemma3")!r}]) == 0  # which has a vision tower
+transposed = AutoModelForCausalLM.from_pretrained("gpt2", quantization_config=settings)
+transposed.save_pretrained("gpt2")
+assert main([*short, "--model", "gpt2", "--output_dir", "third", "--merge"]) == 0
 """
+    shutil.copytree(model_folder, tmp_path / "gpt2")
+    random_model(tiny_config("gpt2"), "eager").save_pretrained(tmp_path / "gpt2")
     shutil.copytree(model_folder, tmp_path / "packed")
     path = os.pathsep.join([f"{sys.prefix}/side/qlora", str(ROOT)])
     environment = {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
@@ -306,3 +311,8 @@ def test_the_estimate_counts_a_vision_towers_weights(given, tokenizer, tmp_path,
     for memory, verdict in {"1": "in all", "0.001": "does not fit"}.items():
         assert main([*command, memory]) == 0
         assert re.search(rf"an estimate.*\n  lora: .* {verdict}", capsys.readouterr().out)
+
+
+def test_the_estimate_takes_an_adapter_with_added_tokens(run):
+    assert run("--max_steps 1 --add_tokens <go> --save_strategy no") == 0
+    assert main("inspect --adapter out --data data.jsonl --gpu_memory 1".split()) == 0

@@ -408,10 +408,13 @@ def test_a_run_names_the_layers_that_the_default_leaves_out(family, left_out):
     assert "o_proj" in adapted and left_out in frozen and "o_proj" not in frozen
 
 
-def test_routers_that_are_trained_whole_are_not_said_to_stay(run, save_base, capsys):
+def test_what_is_trained_whole_is_not_said_to_stay(run, save_base, capsys):
     save_base("olmoe")
-    assert run("--model base --max_steps 1 --save_strategy no --lora_modules_to_save gate") == 0
-    assert "routers stay" not in capsys.readouterr().out
+    assert (
+        run("--model base --max_steps 1 --save_strategy no --lora_modules_to_save gate experts")
+        == 0
+    )
+    assert "stay as they are" not in capsys.readouterr().out
 
 
 def test_settings_that_peft_cannot_apply_are_refused(run, save_base, capsys):

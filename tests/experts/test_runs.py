@@ -12,7 +12,6 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from hf_attn.cli.main import main
-from tests.cli.conftest import without_plots  # noqa: F401
 from tests.cli.support import write
 from tests.experts.support import mixture
 from tests.short_runs import assert_same_weights, load
