@@ -6,6 +6,7 @@ from pathlib import Path
 from hf_attn.cli.flags import FlagParser
 from hf_attn.cli.terminal import say
 from hf_attn.errors import InputError
+from hf_attn.runs.base_model import BaseModel
 from hf_attn.runs.config import OBJECTIVE_FLAGS
 from hf_attn.runs.measuring import Report, measure
 
@@ -31,8 +32,9 @@ def main(argv: list[str]) -> int:
     if limit is not None and limit < 1:
         raise InputError(f"--max_new_tokens must be 1 or more, got {limit}")
     limit = (limit or NEW_TOKENS) if options.generate else None
+    base = BaseModel.open(config, may_be_adapter=True)
     try:
-        report = measure(config, max_new_tokens=limit, answers=options.answers)
+        report = measure(base, config, max_new_tokens=limit, answers=options.answers)
     except InputError as error:
         if "columns" not in parser.inherited:
             raise

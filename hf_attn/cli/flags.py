@@ -14,7 +14,8 @@ from hf_attn.errors import InputError
 from hf_attn.runs import recipes
 from hf_attn.runs.config import DEFAULTS, Flags, RunConfig, is_fixed_on_resume
 from hf_attn.runs.data import Sources
-from hf_attn.runs.folder import RESUME, SETTINGS, inherited_flags, place_to_resume
+from hf_attn.runs.folder import inherited_flags, place_to_resume
+from hf_attn.runs.recipes import SETTINGS
 from hf_attn.training import checkpoints
 from hf_attn.training.arguments import PackedTrainingArguments
 
@@ -106,7 +107,7 @@ class FlagParser(HfArgumentParser):
             if before[name] != now[name]:
                 raise InputError(
                     f"cannot resume: {name} was {before[name]} and is now {now[name]}. To go on "
-                    f"as before: hf-attn train {file} {RESUME}"
+                    f"as before: {recipes.resume_command(file.parent)}"
                 )
         return flags
 
@@ -130,7 +131,10 @@ class FlagParser(HfArgumentParser):
             raise InputError(f"{unknown[0]!r} belongs to no flag. See {self.prog} --help.")
         if unknown:
             known = [f"--{name}" for name in self.flags]
-            hint = recipes.suggestion(unknown[0].partition("=")[0], known, recipes.ALL_FLAGS)
+            flag = unknown[0].partition("=")[0]
+            if (ours := recipes.our_name(flag.lstrip("-").replace("-", "_"))) in self.flags:
+                flag = f"--{ours}"
+            hint = recipes.suggestion(flag, known, recipes.ALL_FLAGS)
             raise InputError(f"unknown flag {unknown[0]}. {hint}")
         flags = {name: value for name, value in vars(parsed).items() if value is not None}
         return recipes.with_paths(flags, os.path.expanduser)

@@ -23,16 +23,19 @@ def main(argv: list[str]) -> int:
     if options.json:
         say(json.dumps(report, indent=2))
         return 0
-    say(_as_text(report))
+    say(_as_text(report, options.gpu_memory))
     for sample in report["samples"]:
         print(_marked(sample))
     return 0
 
 
-def _as_text(report: inspection.Report) -> str:
+def _as_text(report: inspection.Report, gpu_memory: float | None) -> str:
     most = max(row["samples"] for row in report["histogram"])
+    rows = f"{report['rows']:,} rows"
+    if (samples := sum(row["samples"] for row in report["histogram"])) != report["rows"]:
+        rows += f" ({samples:,} samples)"
     lines = [
-        f"{report['rows']:,} rows, {report['tokens']:,} tokens, {report['target_share']:.0%} of "
+        f"{rows}, {report['tokens']:,} tokens, {report['target_share']:.0%} of "
         f"them targets. Median {report['median_length']:,.0f}, longest {report['longest']:,}.",
         "",
         *(
@@ -44,17 +47,22 @@ def _as_text(report: inspection.Report) -> str:
         f"without a target: {_listed(report['without_target'])}",
         *inspection.describe_features(report["why_not"]),
     ]
+    if report["evaluation_rows"]:
+        lines.append(
+            f"held out for evaluation, and not counted above: {report['evaluation_rows']:,}"
+        )
     if report["images"]:
         lines.append(f"distinct images: {report['images']:,}")
     if seen := report["seen_in_training"]:
         lines.append(inspection.describe_seen(seen, report["evaluation_rows"]))
     if plan := report["plan"]:
+        steps = f"{plan['simulated_steps']} steps" if plan["simulated_steps"] > 1 else "step"
         lines += inspection.describe_sources(plan["sources"])
         lines += [
             f"left out of this plan: {plan['lost_tokens']:,} tokens",
             f"padding saved: {plan['padding_saved']:.0%} of padded batches of {plan['batch_size']}",
             f"steps per epoch: {plan['steps_per_epoch']:,}",
-            f"in the first {plan['simulated_steps']} steps, with ranks={plan['ranks']} and "
+            f"in the first {steps}, with ranks={plan['ranks']} and "
             f"max_tokens={plan['max_tokens']}:",
             f"  balance: the costliest rank is {plan['imbalance']:.1%} above the mean",
         ]
@@ -62,17 +70,19 @@ def _as_text(report: inspection.Report) -> str:
         saved = f"{plan['shared_tokens']:,} tokens, {plan['shared_share']:.0%}"
         lines.append(f"  shared prefixes save {saved}")
     if estimates := report.get("gpu_memory"):
-        lines.append(f"an estimate for each of {plan['ranks']} such GPUs, in bf16 with AdamW:")
+        gpus = f"each of {plan['ranks']} GPUs" if plan["ranks"] > 1 else "one GPU"
+        lines.append(f"an estimate for {gpus} of {gpu_memory:g} GiB, in bf16 with AdamW:")
         lines += map(_estimated, estimates)
     return "\n".join(lines)
 
 
 def _estimated(row: inspection.Report) -> str:
-    line = f"  {row['recipe']}: {row['weights_gib']:.1f} GiB for weights and optimizer, "
+    verdict = "fits" if row["fits"] else "does not fit"
+    line = f"  {row['recipe']}: {verdict}. {row['weights_gib']:.1f} GiB for weights and optimizer"
     if not row["fits"]:
-        return f"{line}and it does not fit"
+        return line
     checkpointed = f"{row['checkpointed_layers']} of {row['layers']} layers checkpointed"
-    line += f"{row['peak_gib']:.1f} in all"
+    line += f", {row['peak_gib']:.1f} in all"
     return f"{line}, with max_tokens={row['max_tokens']} and {checkpointed}"
 
 

@@ -23,6 +23,8 @@ class ProgressDisplay(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         self.is_training, self.started, self.first = True, time.monotonic(), state.global_step
+        if self.first:
+            say(f"resuming after step {self.first} of {state.max_steps}")
         self.has_bar = from_all(sys.stdout.isatty() and not args.disable_tqdm)[0]
         if self.has_bar and state.is_world_process_zero:
             size = {"initial": state.global_step, "total": state.max_steps}

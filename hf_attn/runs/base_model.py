@@ -31,10 +31,10 @@ from hf_attn.data.images import LazyProcessor
 from hf_attn.errors import InputError, as_input_error
 from hf_attn.models.parts import AutoClass, auto_class
 from hf_attn.patches.four_bit_experts import with_experts
-from hf_attn.runs import weights
+from hf_attn.runs import recipes, weights
 from hf_attn.runs.adapters import ADAPTER_CONFIG, SavedAdapter, has_random_start
 from hf_attn.runs.config import RunConfig
-from hf_attn.runs.result import RECORD, Result
+from hf_attn.runs.result import CONFIGS, RECORD, Result
 from hf_attn.runs.tokenizer import customised, load_processor, load_tokenizer, with_tokens
 from hf_attn.training import checkpoints
 from hf_attn.training.arguments import PackedTrainingArguments
@@ -336,11 +336,15 @@ def _folder_of(name: str, revision: str | None, flag: str = "--model") -> Path:
     """For a name on the Hub, this downloads all but a whole model's weights."""
     if _is_missing(name):
         raise InputError(f"{flag} {name} is not a folder")
-    if Path(name).is_dir():
-        return Path(name)
+    if (path := Path(name)).is_dir():
+        _check_finished(path)
+        return path
     # A result needs the code that its config names, even if this run does not use it.
     wanted = [*TOKENIZER_FILES, *OTHER_FILES, ADAPTER_CONFIG, "adapter_model.*", "*.py"]
-    with as_input_error(f"cannot load the model {name}", *UNLOADABLE):
+    problem = f"cannot load the model {name}"
+    if len(path.parts) == 1 or path.parent.is_dir():
+        problem = f"there is no folder {name}, and no model of that name loads from the Hub"
+    with as_input_error(problem, *UNLOADABLE):
         try:
             found = snapshot_download(
                 name, revision=revision, allow_patterns=wanted, tqdm_class=_NoBar
@@ -353,6 +357,17 @@ def _folder_of(name: str, revision: str | None, flag: str = "--model") -> Path:
                 f"hf_attn: going on with the files that are cached. {error}", stacklevel=1
             )
     return Path(found)
+
+
+def _check_finished(folder: Path) -> None:
+    has_result = any((folder / name).exists() for name in CONFIGS)
+    if not has_result and recipes.saved_in(folder / recipes.SETTINGS):
+        whole = (x for x in checkpoints.numbered(folder) if not checkpoints.damage(x))
+        instead = f"\nOr give its last checkpoint, {last}." if (last := next(whole, None)) else ""
+        raise InputError(
+            f"the run in {folder} is unfinished, so it has no result yet. To finish it: "
+            f"{recipes.resume_command(folder)}{instead}"
+        )
 
 
 def _load_config(name: str, **options: Any) -> PreTrainedConfig:

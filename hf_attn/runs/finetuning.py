@@ -101,7 +101,10 @@ def fine_tune(config: RunConfig, progress: TrainerCallback) -> list[str]:
                 adapters.subtract_start(trained, random_start)
             after = trainer.evaluate(data.measured)
             losses = _losses(data, before["eval_loss"], after["eval_loss"], state)
-            summary = [str(losses), *_summary(trainer, data, metrics | after)]
+            summary = [
+                str(losses),
+                *_summary(trainer, data, metrics | after, is_resumed=bool(folder.checkpoint)),
+            ]
             expected = saving.predict(model, data.first_ids, compute_dtype(args))
             embeddings = model.config.get_text_config().vocab_size
             trainer.accelerator.wait_for_everyone()  # The processes that save go on alone.
@@ -118,7 +121,7 @@ def fine_tune(config: RunConfig, progress: TrainerCallback) -> list[str]:
             with folder.publishing_result(base) as staging:
                 saving.write_trained(base, trained, staging)
                 saving.write_companions(base, staging)
-                checked = f"the result {saving.verify(staging, base, expected, placement)}"
+                checked = [f"the result {saving.verify(staging, base, expected, placement)}"]
                 hub.write_card(config, base, losses, embeddings, staging)
 
         if config.merge:  # from the published adapter, as `hf-attn merge` would
@@ -126,10 +129,10 @@ def fine_tune(config: RunConfig, progress: TrainerCallback) -> list[str]:
             saved = RunConfig(adapter=config.output_dir, trust_remote_code=config.trust_remote_code)
             tuned = replace(BaseModel.open(saved), stop_tokens=base.stop_tokens)
             with folder.publishing_merged() as staging:
-                checked += f"; the merged model {merge.save_merged(tuned, staging)}"
+                checked.append(f"the merged model {merge.save_merged(tuned, staging)}")
         if repository:
             hub.push(config, repository)
-    return [*summary, f"loaded again: {checked}"]
+    return [*summary, *(f"loaded again: {line}" for line in checked)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -279,7 +282,9 @@ def _losses(data: RunData, before: float, after: float, state: TrainerState) -> 
     return hub.Losses(samples=samples, before=before, after=after, state=state)
 
 
-def _summary(trainer: PackedTrainer, data: RunData, metrics: dict[str, float]) -> list[str]:
+def _summary(
+    trainer: PackedTrainer, data: RunData, metrics: dict[str, float], *, is_resumed: bool
+) -> list[str]:
     """Tokens, speed and memory are this launch's, without the steps before a resumption."""
     args, state, totals = trainer.args, trainer.state, trainer.meter.run
     by_source = loss_by_source(metrics, data.held_out) if data.held_out else {}
@@ -290,7 +295,7 @@ def _summary(trainer: PackedTrainer, data: RunData, metrics: dict[str, float]) -
         lines.append(inspection.describe_seen(data.seen, len(data.measured)))
     if not totals.computed:
         return lines
-    tokens = f"tokens computed: {totals.computed:,}"
+    tokens = f"tokens computed{' since resuming' if is_resumed else ''}: {totals.computed:,}"
     if isinstance(data.training, IndexedData):
         padded = round(totals.tokens / (1 - inspection.padding_share(data.training, args)))
         tokens += f", where padded batches of {args.per_device_train_batch_size} would compute "

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import shlex
 import shutil
 import tempfile
 import warnings
@@ -21,13 +20,12 @@ from hf_attn.parallel.ranks import from_all
 from hf_attn.runs import hub, recipes, result, saving
 from hf_attn.runs.base_model import BaseModel
 from hf_attn.runs.config import DEFAULTS, OBJECTIVE_FLAGS, RunConfig
+from hf_attn.runs.recipes import RESUME, SETTINGS
 from hf_attn.runs.result import ADAPTER, CONFIGS, EITHER, LOADED, MERGED, MODEL, RECORD, Result
 from hf_attn.training import checkpoints
 from hf_attn.training.finite import NonFiniteError
 
-SETTINGS = "settings.yaml"
 EARLIER_SETTINGS = "settings.earlier.yaml"  # of a result that --overwrite has yet to replace
-RESUME = "--resume_from_checkpoint last"
 # What `eval` takes from a run, and what more it takes to find the rows that the run held out.
 READING = (
     "columns encoding train_on chat_template_kwargs template_date max_pixels seed data_seed"
@@ -84,7 +82,7 @@ class RunFolder:
 
     def resume_command(self) -> str:
         trust = " --trust_remote_code" if self.config.trust_remote_code else ""
-        return f"hf-attn train {shlex.quote(str(self.path / SETTINGS))} {RESUME}{trust}"
+        return recipes.resume_command(self.path) + trust
 
     def check(self, base: BaseModel) -> None:
         """Refuse a run that would not go on as it began, or that would cost the user a file."""

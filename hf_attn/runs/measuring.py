@@ -51,10 +51,13 @@ Report = dict[str, Any]  # as `--json` prints it
 
 
 def measure(
-    config: RunConfig, *, max_new_tokens: int | None = None, answers: Path | None = None
+    base: BaseModel,
+    config: RunConfig,
+    *,
+    max_new_tokens: int | None = None,
+    answers: Path | None = None,
 ) -> Report:
     """Every process calls this. With `max_new_tokens`, the model's own answers are graded too."""
-    base = BaseModel.open(config, may_be_adapter=True)
     with TemporaryDirectory() as unused:  # Trainer makes its output folder.
         args = config.training_arguments(output_dir=unused)
         if holds_pairs(config):

@@ -10,6 +10,7 @@ import glob
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from importlib import resources
@@ -22,6 +23,7 @@ from transformers.hf_argparser import string_to_bool
 
 from hf_attn.errors import InputError, as_input_error
 
+SETTINGS, RESUME = "settings.yaml", "--resume_from_checkpoint last"
 FORMAT = 1  # of saved settings
 HEADER = "# The settings of this run. `hf-attn train` takes this file.\n"
 ALL_FLAGS = "--help_all lists every flag. See also docs/cli.md#keys-of-other-tools."
@@ -73,6 +75,7 @@ OTHER_TOOLS = {  # our setting, and its keys in Axolotl, LLaMA-Factory and TRL
     "load_in_4bit": "quantization_bit",
     "tokens_per_step": "micro_batch_size",
     "num_train_epochs": "num_epochs",
+    "learning_rate": "lr",
     "lr_scheduler_type": "lr_scheduler",
     "optim": "optimizer",
     "warmup_steps": "warmup_ratio",
@@ -159,6 +162,10 @@ def saved_in(file: Path) -> dict[str, Any] | None:
     return saved if isinstance(saved, dict) and {"format", "lora_rank"} <= saved.keys() else None
 
 
+def resume_command(folder: Path) -> str:
+    return f"hf-attn train {shlex.quote(str(folder / SETTINGS))} {RESUME}"
+
+
 def is_from_earlier_release(saved: Mapping[str, object]) -> bool:
     return EARLIER_DEFAULTS.keys().isdisjoint(saved)
 
@@ -177,8 +184,12 @@ def with_paths(flags: Mapping[str, Any], change: Callable[[str], str]) -> dict[s
 def _hint(key: str, known: Iterable[str]) -> str:
     if key in NOT_NEEDED:
         return "Nothing needs setting for this here."
-    ours = next((ours for ours, theirs in OTHER_TOOLS.items() if key in theirs.split()), None)
-    return f"Here that is {ours}." if ours else suggestion(key, known, "")
+    return f"Here that is {ours}." if (ours := our_name(key)) else suggestion(key, known, "")
+
+
+def our_name(key: str) -> str | None:
+    """That of a setting which other tools call `key`."""
+    return next((ours for ours, theirs in OTHER_TOOLS.items() if key in theirs.split()), None)
 
 
 def absolute(name: str) -> str:

@@ -276,13 +276,15 @@ def verify(folder: Path, base: BaseModel, expected: SampleLogits | None, where: 
     dtypes = {expected.dtype}
     if saved.adapter is None:
         dtypes |= {x.dtype for file in saved.weight_files for x in read_shard(file).values()}
-    tolerance = max(TOLERANCES.get(dtype, 0) for dtype in (*dtypes, torch.float32))
+    coarsest = max((*dtypes, torch.float32), key=lambda dtype: TOLERANCES.get(dtype, 0))
+    tolerance = TOLERANCES[coarsest]
     if not difference <= tolerance:
         raise ResultError(
             f"the saved result's logits differ from the trained model's by {difference:.1e}, and "
             f"rounding explains only {tolerance:.0e}"
         )
-    return f"matches to {difference:.0e}"
+    rounding = f", up to {str(coarsest).removeprefix('torch.')} rounding" if difference else ""
+    return f"gives the trained model's logits{rounding}"
 
 
 def _compare_tokenizers(saved: BaseModel, trained: BaseModel) -> None:

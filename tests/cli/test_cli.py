@@ -308,11 +308,39 @@ def test_the_estimate_counts_a_vision_towers_weights(given, tokenizer, tmp_path,
     (few, small), (many, large) = estimate(64), estimate(4096)
     # The frozen tower is in bf16, in 4 bits, and in fp32 with autocast's copy.
     assert ((large - small) / (many - few)).tolist() == pytest.approx([2, 0.5, 6], abs=0.05)
-    for memory, verdict in {"1": "in all", "0.001": "does not fit"}.items():
+    for memory, verdict in {"1": "fits", "0.001": "does not fit"}.items():
         assert main([*command, memory]) == 0
-        assert re.search(rf"an estimate.*\n  lora: .* {verdict}", capsys.readouterr().out)
+        assert re.search(
+            rf"estimate for one GPU of {memory} GiB.*\n  lora: {verdict}", capsys.readouterr().out
+        )
 
 
 def test_the_estimate_takes_an_adapter_with_added_tokens(run):
     assert run("--max_steps 1 --add_tokens <go> --save_strategy no") == 0
     assert main("inspect --adapter out --data data.jsonl --gpu_memory 1".split()) == 0
+
+
+def test_a_first_users_slips_are_told_in_plain_words(run, model_folder, monkeypatch, capsys):
+    def said(line, status):
+        capsys.readouterr()
+        assert main(line.split()) == status
+        return capsys.readouterr()[bool(status)]
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert run("--max_steps 2 --save_steps 1 --columns prompt=prompt") == 0
+    shutil.rmtree("out/checkpoint-2")
+    for name in ("adapter_config.json", "adapter_model.safetensors", "hf_attn_result.json"):
+        Path("out", name).rename(name)
+    unfinished = said("eval --model out --data data.jsonl", 2)
+    assert "unfinished" in unfinished and unfinished.endswith("out/checkpoint-1.\n")
+    assert "error: there is no folder out/typo" in said("generate --model out/typo", 2)
+    assert "Did you mean --learning_rate?" in said("train --lr 1e-4", 2)
+    Path("hf_attn_result.json").rename("out/hf_attn_result.json")
+    resumed = said(re.search("hf-attn (train .*)", unfinished)[1], 0)
+    assert "resuming after step 1 of 2" in resumed and "computed since resuming" in resumed
+    assert "the result gives the trained model's logits" in resumed
+
+    write(Path("p.jsonl"), [{"prompt": f"q{n}", "chosen": "a", "rejected": "b"} for n in range(4)])
+    shown = said(f"inspect dpo --model {model_folder} --data p.jsonl --holdout 1", 0)
+    assert shown.startswith("3 rows (6 samples)") and "not counted above: 1" in shown
+    assert "in the first step," in shown
