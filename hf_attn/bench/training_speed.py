@@ -237,13 +237,16 @@ def bench_dpo(setup: Setup) -> Iterator[Table]:
         f"TRL, {size} pairs a batch": partial(trl, size=size),
         "TRL, one pair at a time": partial(trl, size=1),
         "TRL with hf_attn.patch": partial(trl, size=size, patched=True),
-        "hf_attn": partial(
-            packed_trainer, pairs, objective=DPO(), share_prefixes=True, tokens_per_step=None
-        ),
+        "hf_attn": partial(_packed_dpo_trainer, pairs),
     }
     lengths = [sum(len(pair[f"{side}_labels"]) for side in DPO.sides) for pair in pairs]
     title = f"DPO of {Path(setup.model).name} on {setup.source}"
     yield race_trainers(title, setup, builders, lengths)
+
+
+def _packed_dpo_trainer(pairs: list[Row], setup: Setup, arguments: CommonArguments) -> Trainer:
+    """An objective keeps state, so each trainer gets its own."""
+    return packed_trainer(pairs, setup, arguments, DPO(), share_prefixes=True, tokens_per_step=None)
 
 
 def _trl_dpo_trainer(

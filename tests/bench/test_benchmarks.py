@@ -1,6 +1,7 @@
 """The benchmarks run. Nothing here is timed."""
 
 import json
+import pickle
 from functools import partial
 
 import pytest
@@ -24,8 +25,11 @@ def bench(model_folder, capsys):
 
 @pytest.fixture
 def in_process(monkeypatch):
+    def as_if_sent(function):
+        return pickle.loads(pickle.dumps(function))()
+
     for module in (measure, data_loading):
-        monkeypatch.setattr(module, "in_fresh_process", lambda function: function())
+        monkeypatch.setattr(module, "in_fresh_process", as_if_sent)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", None)  # which `loading` moves
 
 
