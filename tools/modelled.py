@@ -1,9 +1,10 @@
-"""Prints the modelled time of a layer and of the loss on an H100, from the pretend GPU's counts.
+"""Prints modelled times of a layer, the loss and a step on an H100, from the pretend GPU's counts.
 
-python -m tests.pretend_gpu tools.modelled [--only layers|loss] [--uncompiled]
+python -m tests.pretend_gpu tools.modelled [--only layers|loss|checkpointing] [--uncompiled]
 """
 
 import argparse
+import warnings
 from collections.abc import Sequence
 from itertools import product
 from unittest import mock
@@ -20,14 +21,26 @@ LABEL = (
     "Launches cost nothing. Compiled kernels are those that Inductor plans for CUDA."
 )
 LAYER_TOKENS, LOSS_TARGETS = 2048, 8192
+LAYERS = 32  # of Llama-8B
 HEADS = ((LLAMA_1B, False), (LLAMA_8B, True), (GEMMA_1B, True))  # and whether each is trained
 Figures = dict[str, float]
 
 
-def layer_figures(shape: ModelShape, *, dropout: float, compiled: bool) -> Figures:
+def layer_figures(
+    shape: ModelShape, *, dropout: float, compiled: bool, checkpointed: bool = False
+) -> Figures:
     """What a third layer adds to two, forward and backward."""
     fewer, more = (
-        _count(workloads.lora_layers(shape, n, LAYER_TOKENS, dropout=dropout, compiled=compiled))
+        _count(
+            workloads.lora_layers(
+                shape,
+                n,
+                LAYER_TOKENS,
+                dropout=dropout,
+                compiled=compiled,
+                checkpointed=checkpointed,
+            )
+        )
         for n in (2, 3)
     )
     added = {name: more[name] - fewer[name] for name in more}
@@ -62,6 +75,22 @@ def loss_figures(shape: ModelShape, *, trained: bool, compiled: bool) -> Figures
     }
 
 
+def checkpointing_figures(*, compiled: bool) -> Figures:
+    """A step of Llama-8B as the sum of its layers and its loss, with every token a target."""
+    # The compiler would ask for a CUDA generator to replay, which the pretend GPU lacks.
+    with mock.patch("torch._functorch.config.graphsafe_rng_functionalization", False):
+        plain, checkpointed = (
+            layer_figures(LLAMA_8B, dropout=0.0, compiled=compiled, checkpointed=flag)["ms"]
+            for flag in (False, True)
+        )
+    loss = loss_figures(LLAMA_8B, trained=False, compiled=compiled)["ms"]
+    none, half, every = (
+        count * checkpointed + (LAYERS - count) * plain + loss * LAYER_TOKENS / LOSS_TARGETS
+        for count in (0, LAYERS // 2, LAYERS)
+    )
+    return {"none, ms": none, "half, ms": half, "all, ms": every, "all / half": every / half}
+
+
 def _count(forward: Forward) -> Figures:
     workloads.backward_from(forward())  # Whatever happens only once is left out.
     with GPU.recording() as recording:
@@ -82,7 +111,7 @@ def _print_table(title: str, rows: dict[str, Figures]) -> None:
     columns = next(iter(rows.values()))
     print(f"\n{f'Modelled: {title}':60}", *(f"{column:>12}" for column in columns))
     for name, figures in rows.items():
-        print(f"  {name:58}", *(f"{figure:12.3g}" for figure in figures.values()), flush=True)
+        print(f"  {name:58}", *(f"{figure:12.4g}" for figure in figures.values()), flush=True)
 
 
 def _print_layers(modes: dict[str, bool]) -> None:
@@ -105,7 +134,12 @@ def _print_losses(modes: dict[str, bool]) -> None:
     _print_table(f"the loss for {LOSS_TARGETS:,} targets", rows)
 
 
-TABLES = {"layers": _print_layers, "loss": _print_losses}
+def _print_checkpointing(modes: dict[str, bool]) -> None:
+    rows = {mode: checkpointing_figures(compiled=compiled) for mode, compiled in modes.items()}
+    _print_table("a Llama-8B LoRA step, by its checkpointed layers", rows)
+
+
+TABLES = {"layers": _print_layers, "loss": _print_losses, "checkpointing": _print_checkpointing}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -119,6 +153,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("this needs the pretend GPU: python -m tests.pretend_gpu tools.modelled")
     modes = {"uncompiled": False} if options.uncompiled else {"uncompiled": False, "compiled": True}
     print(LABEL)
+    warnings.simplefilter("ignore", FutureWarning)
+    warnings.filterwarnings("error", ".*uncompiled")  # or that would pass for a compiled figure
     with GPU.without_computing(), planning_inductor():
         for name in [options.only] if options.only else TABLES:
             TABLES[name](modes)

@@ -75,12 +75,20 @@ def lora_model(shape: ModelShape, layers: int, *, dropout: float = 0.0) -> PeftM
 
 
 def lora_layers(
-    shape: ModelShape, layers: int, tokens: int, *, dropout: float = 0.0, compiled: bool = False
+    shape: ModelShape,
+    layers: int,
+    tokens: int,
+    *,
+    dropout: float = 0.0,
+    compiled: bool = False,
+    checkpointed: bool = False,
 ) -> Forward:
     """The backbone of a `lora_model` on a pack of short chats."""
     model = lora_model(shape, layers, dropout=dropout)
     root, decoder = model_parts(model)
     root.enable_input_require_grads()  # The first layer then does what all the others do.
+    if checkpointed:
+        root.gradient_checkpointing_enable({"use_reentrant": False})
     if compiled:
         for layer in decoder.get_submodule("layers").children():
             layer.compile(dynamic=True, backend=COMPILER.compile_graph)

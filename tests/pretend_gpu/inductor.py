@@ -70,7 +70,9 @@ def _launch_of(node):
         op = getattr(node.node, "op_overload", None)
         if _is_custom(op) or isinstance(node.node, ir.MultiOutput):
             return None
-        name = op._schema.name.removeprefix("aten::") if op else type(node.node).__name__
+        name = (
+            op.name().removeprefix("aten::").partition(".")[0] if op else type(node.node).__name__
+        )
         if name in PRODUCTS:
             right = node.node.inputs[-1]
             count = 2 * node.node.get_numel() * right.get_size()[-2]
