@@ -16,7 +16,7 @@ from hf_attn.integration.layout import Arguments, BatchLayout, layout_in, once
 from hf_attn.layers.linear import has_hooks
 from hf_attn.patches import forwards
 from hf_attn.patches.forwards import forward_of, has_foreign_hooks, is_like, origin
-from hf_attn.patches.lean_layers import TOKENWISE, attention_heads, is_long, is_mlp, uses_cache
+from hf_attn.patches.lean_layers import attention_heads, is_long, is_mlp, is_tokenwise, uses_cache
 
 MOST_TARGETS = 0.8  # as a share of the positions. With more there is too little to save.
 LAYER = "llama.LlamaDecoderLayer.forward"
@@ -40,7 +40,7 @@ def prepared(backbone: Any, share_of_targets: float) -> nn.Module | None:
         return None
     layer: nn.Module = backbone.layers[-1]
     runs_once = layer not in list(backbone.layers)[:-1]
-    norm_is_plain = _is_tokenwise(backbone.norm) and not has_foreign_hooks(backbone.norm, pre=True)
+    norm_is_plain = is_tokenwise(backbone.norm) and not has_foreign_hooks(backbone.norm, pre=True)
     if not (runs_once and norm_is_plain and is_like(forward_of(layer), LAYER)):
         return None
     forwards.replace(layer, "forward", _forward)
@@ -49,7 +49,7 @@ def prepared(backbone: Any, share_of_targets: float) -> nn.Module | None:
 
 def _forward(layer: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     layout = None if torch.compiler.is_compiling() else layout_in(kwargs)
-    if layout is None or layout.request.last_layer is not layer or uses_cache(kwargs):
+    if layout is None or layout.request.last_layer != layer or uses_cache(kwargs):
         return original(*args, **kwargs)
     # Decided once, so that a checkpointed layer runs the same way twice.
     rows = once(layout.memo, "last layer", _rows_to_compute, layer, layout, *args)
@@ -71,7 +71,10 @@ def _rows_to_compute(layer: Any, layout: BatchLayout, hidden: Tensor) -> Tensor 
     if has_foreign_hooks(layer) or is_long(layer, hidden) or not is_mlp(layer.mlp):
         return None
     end = (layer.self_attn.o_proj, layer.post_attention_layernorm, layer.mlp)
-    if not all(_is_tokenwise(x) and not has_hooks(x) for part in end for x in part.modules()):
+    if any(has_hooks(part) or not is_tokenwise(part) for part in end):
+        return None
+    dropouts = (x for part in end for x in part.modules() if isinstance(x, nn.Dropout))
+    if any(x.training and x.p for x in dropouts):  # which would draw other masks for fewer tokens
         return None
     assert layout.request.targets is not None
     count = hidden.shape[:2].numel()
@@ -83,13 +86,6 @@ def _rows_to_compute(layer: Any, layout: BatchLayout, hidden: Tensor) -> Tensor 
     # The model gives its head the last position. With it, the layer also never runs on no token.
     rows = torch.cat([tokens[positions], tokens[-1:]])
     return rows if len(rows) < count else None  # A shared token is there for each of its samples.
-
-
-def _is_tokenwise(module: nn.Module) -> bool:
-    """Whether its own code gives a token the same result among fewer. Dropout would draw anew."""
-    drops = isinstance(module, nn.Dropout) and module.training and module.p > 0
-    is_known = origin(forward_of(module)).startswith(TOKENWISE)
-    return is_known and not drops and not getattr(module, "lora_variant", None)
 
 
 def _at_rows(layer: Any, rows: Tensor, kwargs: Arguments, hidden: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from hf_attn.layers.linear import (
     Projection,
     compute_dtype,
     has_hooks,
-    linear_is_stock,
+    is_stock_linear,
     project,
 )
 from hf_attn.layers.saved_tensors import in_tiles, recomputed
@@ -52,6 +52,7 @@ LIGER_KERNELS = {
 }
 # Their modules treat each token by itself.
 TOKENWISE = ("torch.nn.", "transformers.", "peft.tuners.lora.", "bitsandbytes.", "liger_kernel.")
+HUB_KERNEL = "_kernel_repo"  # on a norm or an activation that runs a kernel from the Hub
 LINEAR = "torch.nn.modules.linear:Linear.forward"
 DROPOUT = "torch.nn.modules.dropout:Dropout.forward"
 IDENTITY = "torch.nn.modules.linear:Identity.forward"
@@ -72,7 +73,7 @@ def rewrite(parent: nn.Module) -> None:
         else:
             if is_mlp(module):
                 forwards.replace(module, "forward", _mlp_forward)
-            elif is_attention(module):
+            elif _is_attention(module):
                 forwards.replace(module, "forward", _attention_forward)
             rewrite(module)
 
@@ -97,7 +98,7 @@ def _needs_tiles(module: nn.Module, x: Tensor) -> bool:
 # Attention, as Llama, Qwen, Mistral and others have it
 
 
-def is_attention(module: nn.Module) -> bool:
+def _is_attention(module: nn.Module) -> bool:
     method = forward_of(module) if hasattr(module, "q_proj") else None
     return any(is_like(method, reference) for reference in (*PLAIN_ATTENTION, WITH_HEAD_NORMS))
 
@@ -175,7 +176,7 @@ def _known_attention(module: Any, kwargs: Arguments) -> Any:
     if not plain_tables or method is None or module.config._attn_implementation != NAME:
         return None
     method = undecorated(method)
-    return method if is_attention(module) and _rotates_as_stock(module, method) else None
+    return method if _is_attention(module) and _rotates_as_stock(module, method) else None
 
 
 def _rotates_as_stock(module: nn.Module, method: Callable[..., Any]) -> bool:
@@ -208,7 +209,7 @@ def _mlp_forward(mlp: nn.Module, original: Callable[..., Any], /, *args: Any, **
     if x is None or (gating := _gating(mlp, x)) is None:
         return original(*args, **kwargs)
     compute = partial(_gated_mlp, mlp, gating)
-    return in_tiles(compute, x) if _needs_tiles(mlp, x) and _is_tokenwise(mlp) else compute(x)
+    return in_tiles(compute, x) if _needs_tiles(mlp, x) and is_tokenwise(mlp) else compute(x)
 
 
 def _gated_mlp(mlp: Any, gating: Gating, x: Tensor) -> Tensor:
@@ -236,14 +237,13 @@ def _gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> 
     return activation(gate) * up
 
 
-def _is_tokenwise(mlp: nn.Module) -> bool:
-    """A hook, a wrapper or an unknown adapter might look at a token's place in the sample."""
+def is_tokenwise(module: nn.Module) -> bool:
+    """Whether it treats each token by itself, as a hook inside it or unknown code might not."""
     return all(
-        type(part).__module__.startswith(TOKENWISE)
-        and forward_of(part) is not None
+        (origin(forward_of(part)).startswith(TOKENWISE) or HUB_KERNEL in vars(part))
         and not getattr(part, "lora_velora_embed", None)
-        and (part is mlp or not has_hooks(part))
-        for part in mlp.modules()
+        and (part is module or not has_hooks(part))
+        for part in module.modules()
     )
 
 
@@ -365,13 +365,11 @@ def _read_adapter(module: Any, name: str, x: Tensor) -> Adapter | None:
     return Adapter(down.weight.to(dtype), up.weight.to(dtype), scale, rate)
 
 
-def _is_plain_linear(module: nn.Module, x: Tensor) -> bool:
+def _is_plain_linear(module: Any, x: Tensor) -> bool:
     """Whether it is one product with a whole weight, on x's device and in x's dtype."""
     return (
-        type(module) is nn.Linear
+        is_stock_linear(module)
         and origin(forward_of(module, x.device)) == LINEAR
-        and linear_is_stock()
-        and type(module.weight) is nn.Parameter
         and module.weight.device == x.device
         and compute_dtype(module.weight) == compute_dtype(x)
     )

@@ -216,14 +216,13 @@ def _is_amd_with_avx512() -> bool:
 # What a module's call does
 
 
-def is_bare_linear(module: nn.Module) -> bool:
-    """Whether calling it is nothing but a product with its own whole weight."""
-    plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter
-    return plain and "forward" not in vars(module) and not has_hooks(module) and linear_is_stock()
+def is_stock_linear(module: nn.Module) -> bool:
+    """Whether it is torch's own linear layer, with a whole weight."""
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and _linear_is_stock()
 
 
 @torch.compiler.assume_constant_result
-def linear_is_stock() -> bool:
+def _linear_is_stock() -> bool:
     """Whether nobody has replaced `nn.Linear.forward` or `F.linear`."""
     own_forward = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
     return own_forward and F.linear is torch._C._nn.linear

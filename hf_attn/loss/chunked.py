@@ -22,7 +22,7 @@ from torch.utils._triton import has_triton
 from torch.utils.checkpoint import checkpoint
 
 from hf_attn.attention.first_order import first_order_only
-from hf_attn.layers.linear import compute_dtype, is_bare_linear, linear
+from hf_attn.layers.linear import compute_dtype, has_hooks, is_stock_linear, linear
 
 IGNORE_INDEX = -100  # the label of a token that is no target
 CHUNK_BYTES = 128 * 2**20  # of fp32 logits, on anything but a CUDA device
@@ -86,7 +86,8 @@ def _losses(head: Head, hidden: Tensor, targets: Tensor, logits: Logits, summed:
 def _plain_layer(head: Any) -> nn.Linear | None:
     """The linear layer, if calling `head` is nothing but a product with that layer's weights."""
     if isinstance(head, nn.Module):
-        return head if isinstance(head, nn.Linear) and is_bare_linear(head) else None
+        is_bare = is_stock_linear(head) and "forward" not in vars(head) and not has_hooks(head)
+        return head if isinstance(head, nn.Linear) and is_bare else None
     # A sharded head comes as its bare `forward`, inside the call that has gathered its weights.
     if getattr(head, "__func__", None) is nn.Linear.forward:
         layer: nn.Linear = head.__self__

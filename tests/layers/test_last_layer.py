@@ -159,8 +159,9 @@ def test_a_layer_that_runs_twice(llama):
     assert_exact(patch(model), stock)
 
 
-def test_dropout_draws_the_masks_that_it_would_have(llama):
-    model, stock = (with_lora(loaded(llama), lora_dropout=0.3) for _ in range(2))
+@pytest.mark.parametrize("settings", [{"lora_dropout": 0.3}, {"use_dora": True}])
+def test_dropouts_masks_and_other_adapters_are_as_in_stock(settings, llama):
+    model, stock = (with_lora(loaded(llama), **settings) for _ in range(2))
     assert_exact(patch(model, unpad=False), stock)
 
 

@@ -128,21 +128,21 @@ def test_a_change_to_one_module(part, way, patch_first, adapted):
 def test_hub_kernels_run_and_the_layer_stays_as_lean(patch_first, qwen):
     """Through the real `kernels` package, which puts them in again at each change of mode."""
     kernels = pytest.importorskip("kernels")
-    calls = set()
+    calls = {}  # the tokens of each kernel's last call
 
     class Norm(nn.Module):
         def forward(self, hidden_states):
-            calls.add("norm")
+            calls["norm"] = hidden_states.shape[1]
             return F.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
 
     class Activation(nn.Module):
         def forward(self, input):
-            calls.add("activation")
+            calls["activation"] = input.shape[1]
             return F.silu(input)
 
     class Rotary(nn.Module):
         def forward(self, q, k, cos, sin, unsqueeze_dim=1):
-            calls.add("rotary")
+            calls["rotary"] = q.shape[2]
             return [x * cos[:, None] + modeling.rotate_half(x) * sin[:, None] for x in (q, k)]
 
     class Repository:
@@ -158,7 +158,9 @@ def test_hub_kernels_run_and_the_layer_stays_as_lean(patch_first, qwen):
     with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
         kernels.kernelize(model, mode=kernels.Mode.TRAINING, device="cpu")
     assert_agree(model if patch_first else patch(model), stock)
-    assert calls == {"norm", "activation", "rotary"}
+    assert calls.keys() == {"norm", "activation", "rotary"}
+    model(**BATCH | {"labels": BATCH["labels"].where(torch.arange(7) > 4, -100)})
+    assert calls["activation"] == 3 * 2 + 1  # The last layer still runs only at the targets.
     assert kept_by_a_layer(model.bfloat16()) <= alone
 
 
