@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hf_attn import PackingCollator, patch, sequence_logprobs, unpatch
 from hf_attn.patches import lean_layers
 from hf_attn.training.compile import LayerCompiler
-from tests.helpers import assert_same, assert_same_gradients, labelled, random_samples
+from tests.helpers import assert_same, assert_same_gradients, labelled, patched_pair, random_samples
 from tests.layers.common import loaded, saved, with_lora
 
 PREFIX, *ENDS = random_samples([7, 5, 9, 2])
@@ -74,10 +74,11 @@ def test_every_layout_is_exact(layout, options, lora, llama, tokens_in_mlps):
     assert not any("hf_attn" in name for x in unpatch(model).modules() for name in vars(x))
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral", "smollm3"])
-def test_other_families(family, tmp_path, tokens_in_mlps):
-    model, stock = map(loaded, [saved(tmp_path, family)] * 2)
-    assert_exact(patch(model), stock)
+@pytest.mark.parametrize(
+    "family", ["qwen2", "qwen3", "mistral", "smollm3", "qwen2_5_vl", "qwen3_vl"]
+)
+def test_other_families(family, tokens_in_mlps):
+    assert_exact(*patched_pair(family))
     assert tokens_in_mlps[-1] == TARGETS + 1
 
 
