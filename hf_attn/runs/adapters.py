@@ -230,7 +230,8 @@ def _check_settings(model: PreTrainedModel, settings: PeftConfig) -> None:
 
 def named_by_flags(model: nn.Module, config: "RunConfig") -> set[nn.Module]:
     """The modules that LoRA's flags name. peft would pass over a name that matches nothing."""
-    modules, named = dict(model.named_modules()), set()
+    modules, named, (root, decoder) = dict(model.named_modules()), set(), model_parts(model)
+    of_text = {*decoder.modules(), root.get_output_embeddings()}
     for flag in ("lora_target_modules", "lora_modules_to_save"):
         for name in set(getattr(config, flag) or ()) - {"all-linear"}:
             matching = {x for path, x in modules.items() if f".{path}".endswith(f".{name}")}
@@ -239,6 +240,12 @@ def named_by_flags(model: nn.Module, config: "RunConfig") -> set[nn.Module]:
                 listed = ", ".join(each for each in known if not each.isdigit())
                 hint = recipes.suggestion(name, known, f"It has {listed}.")
                 raise InputError(f"--{flag}: the model has no {name}. {hint}")
+            is_frozen = of_text.isdisjoint(matching) and not config.train_vision
+            if flag == "lora_target_modules" and is_frozen and decoder.config is not root.config:
+                raise InputError(
+                    f"--{flag}: {name} is not in the text decoder, and the rest stays frozen. Add "
+                    "--train_vision, or leave it out."
+                )
             named |= matching
     return named
 

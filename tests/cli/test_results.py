@@ -311,6 +311,17 @@ def load_as_the_card_says(folder):
     return names["model"]
 
 
+def test_a_target_in_a_frozen_tower_is_refused(run, tokenizer, capsys):
+    config = shrink(AutoConfig.for_model("qwen3_5"))
+    random_model(config, "eager", AutoModelForImageTextToText).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    flags = "--model base --max_steps 1 --save_strategy no --lora_target_modules q_proj qkv"
+    assert run(flags) == 2
+    assert "qkv is not in the text decoder" in capsys.readouterr().err
+    assert run(f"{flags} --train_vision") == 0
+    assert any("visual" in key for key in tensors("out"))
+
+
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
