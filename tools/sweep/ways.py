@@ -109,18 +109,21 @@ def continued(
     """A padded batch fills a cache that the model makes, and each row then gets its last token."""
     if expected.generated is None:
         return None
-    batch = oracle.pad(expected.samples, "left")
-    batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
 
     @torch.no_grad()
-    def last_logits(each: PreTrainedModel) -> Tensor:
+    def last_logits(each: PreTrainedModel, samples: list[Tensor]) -> Tensor:
+        batch = oracle.pad(samples, "left")
+        batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
         first = each.eval()(**{name: x[:, :-1] for name, x in batch.items()}, use_cache=True)
         cache = {name: x for name, x in first.items() if isinstance(x, Cache)}
         step = {name: batch[name][:, -1:] for name in ("input_ids", "position_ids")}
         logits: Tensor = each(**step, attention_mask=batch["attention_mask"], **cache).logits
         return logits
 
-    return RelativeErrors(logits=relative_error(last_logits(model), last_logits(stock)))
+    # The stock model gets each alone, since padding moves Llama 4's scale on the queries.
+    samples = [sample for sample in expected.samples if len(sample) > 1]
+    alone = torch.cat([last_logits(stock, [sample]) for sample in samples])
+    return RelativeErrors(logits=relative_error(last_logits(model, samples), alone))
 
 
 def compiled(model: PreTrainedModel, expected: Expected) -> RelativeErrors:
