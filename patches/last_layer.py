@@ -70,8 +70,9 @@ def _rows_to_compute(layer: Any, layout: BatchLayout, hidden: Tensor) -> Tensor 
     """
     if has_foreign_hooks(layer) or is_long(layer, hidden) or not is_mlp(layer.mlp):
         return None
-    end = (layer.self_attn.o_proj, layer.post_attention_layernorm, layer.mlp)
-    if any(has_hooks(part) or not is_tokenwise(part) for part in end):
+    projection: Any = getattr(layer.self_attn, "o_proj", None)
+    end = (projection, layer.post_attention_layernorm, layer.mlp)
+    if any(part is None or has_hooks(part) or not is_tokenwise(part) for part in end):
         return None
     dropouts = (x for part in end for x in part.modules() if isinstance(x, nn.Dropout))
     if any(x.training and x.p for x in dropouts):  # which would draw other masks for fewer tokens

@@ -164,7 +164,7 @@ def _has_hub_kernel(module: nn.Module) -> bool:
 def _known_attention(module: Any, kwargs: Arguments) -> Any:
     """The stock forward that this call would run, if the rewritten one computes the same."""
     hidden, tables = kwargs.get("hidden_states"), kwargs.get("position_embeddings")
-    if uses_cache(kwargs) or tables is None or not is_plain(hidden):
+    if uses_cache(kwargs) or tables is None or not is_plain(hidden) or not _is_attention(module):
         return None
     plain_tables = all(
         table.shape[-1] == module.head_dim
@@ -176,7 +176,7 @@ def _known_attention(module: Any, kwargs: Arguments) -> Any:
     if not plain_tables or method is None or module.config._attn_implementation != NAME:
         return None
     method = undecorated(method)
-    return method if _is_attention(module) and _rotates_as_stock(module, method) else None
+    return method if _rotates_as_stock(module, method) else None
 
 
 def _rotates_as_stock(module: nn.Module, method: Callable[..., Any]) -> bool:

@@ -75,7 +75,7 @@ def test_every_layout_is_exact(layout, options, lora, llama, tokens_in_mlps):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen2", "qwen3", "mistral", "smollm3", "qwen2_5_vl", "qwen3_vl"]
+    "family", ["qwen2", "qwen3", "mistral", "smollm3", "qwen2_5_vl", "qwen3_vl", "youtu"]
 )
 def test_other_families(family, tokens_in_mlps):
     assert_exact(*patched_pair(family))
