@@ -45,6 +45,7 @@ WEIGHTS = (
     "model.safetensors.index.json",
     "model-?????-of-?????.safetensors",
 )
+RENAMES_KEYS = "laguna"  # the model type whose adapters are saved under other keys
 SENT_AT_ONCE = 2**26  # bytes of a file, from one node to the others
 
 
@@ -86,7 +87,7 @@ def copy_model_to_each_node(folder: Path, *, saves: bool) -> None:
 
 def with_loadable_keys(adapter: dict[str, Tensor], model_type: str) -> dict[str, Tensor]:
     """Laguna's `shared_experts` get the name in its own files, since peft garbles the other."""
-    if model_type != "laguna":
+    if model_type != RENAMES_KEYS:
         return adapter
     return {
         key.replace(".shared_experts.", ".shared_expert.") if ".lora_" in key else key: weight
@@ -95,6 +96,8 @@ def with_loadable_keys(adapter: dict[str, Tensor], model_type: str) -> dict[str,
 
 
 def make_adapter_loadable(folder: Path, model_type: str) -> None:
+    if model_type != RENAMES_KEYS:
+        return
     for file in folder.glob("adapter_model.safetensors"):
         renamed = with_loadable_keys(saved := load_file(file), model_type)
         if renamed.keys() != saved.keys():
