@@ -31,9 +31,8 @@ def launch(ranks, work):
         for process in running:
             process.start()
         wait([process.sentinel for process in running])
-        for (
-            process
-        ) in running:  # Once one has ended, the others have finished or would wait for it.
+        # Once one has ended, the others have finished or would wait for it.
+        for process in running:
             process.join(10)
             process.kill()
     return all(process.exitcode == 0 for process in running)
